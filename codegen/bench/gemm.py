@@ -1,0 +1,122 @@
+"""One GEMM workload: its inputs, its peer, a check against float64, and then the timing."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from runtime import Library, epilogue
+from runtime.dtypes import DTYPES
+from runtime.plan import Report
+
+from .. import reference
+from ..errors import CheckError
+from ..ops.gemm_verify import operand_shape
+from . import timing
+from .report import Result
+from .workloads import Workload
+
+_MAX_SETS = 200
+_CHECK_ELEMENTS = 1 << 25  # of the float64 reference, at a time
+
+
+def _cublas(a: Any, b: Any, out: Any, **_: Any) -> Any:
+    product = torch.bmm if a.dim() == 3 else torch.mm
+    return product(a, b, out=out) if out.shape[-1] == b.shape[-1] else product(a, b)
+
+
+def _eager_swiglu(a: Any, b: Any, out: Any) -> Any:
+    gate, up = torch.mm(a, b).chunk(2, dim=-1)
+    return torch.mul(torch.nn.functional.silu(gate), up, out=out)
+
+
+# cuBLAS computes the product alone, whatever our epilogue is.
+PEERS: dict[str, Callable[..., Any]] = {
+    "cublas": _cublas,
+    "cublaslt_gelu": lambda a, b, out, bias: torch._addmm_activation(bias, a, b, use_gelu=True, out=out),
+    "eager_swiglu": _eager_swiglu,
+    "eager_residual": lambda a, b, out, bias, residual: torch.addmm(bias, a, b, out=out).add_(residual),
+}
+
+
+class Inputs:
+    def __init__(self, workload: Workload) -> None:
+        self.workload = w = workload
+        self.formula = epilogue.parse(w.epilogue)
+        batch, n = (w.batch,) * (w.batch > 1), w.n // (1 + self.formula.gated)
+        dtype = getattr(torch, DTYPES[w.dtype].array_name)
+
+        def random(shape: tuple[int, ...], order: str = "row") -> Any:
+            if order == "col":
+                return random((*shape[:-2], shape[-1], shape[-2])).mT
+            return torch.randn(shape, dtype=dtype, device="cuda")
+
+        self.a = random((*batch, w.m, w.k), w.layout[0])
+        self.b = random((*batch, w.k, w.n), w.layout[1]).mul_(w.k**-0.5)
+        self.out = torch.full((*batch, w.m, n), math.nan, dtype=dtype, device="cuda")
+        self.operands: dict[str, Any] = {
+            name: 0.5 if kind == "scalar" else random(operand_shape(kind, batch, w.m, n))
+            for name, kind in self.formula.operands
+        }
+
+    @property
+    def read_bytes(self) -> int:
+        return sum(x.nbytes for x in (self.a, self.b, *self.operands.values()) if isinstance(x, torch.Tensor))
+
+    def ours(self, library: Library, **options: Any) -> Any:
+        return library.gemm(self.a, self.b, epilogue=self.workload.epilogue, out=self.out, **self.operands, **options)
+
+    def plan(self, library: Library, **options: Any) -> Report:
+        epilogue = self.workload.epilogue
+        return library.plan("gemm", self.a, self.b, epilogue=epilogue, out=self.out, **self.operands, **options)
+
+    def peer(self) -> Any:
+        return PEERS[self.workload.peer](self.a, self.b, self.out, **self.operands)
+
+    def check(self, library: Library, **options: Any) -> None:
+        self.out.fill_(math.nan)
+        self.ours(library, **options)
+        w, b = self.workload, self.b.double()
+        step = max(1, _CHECK_ELEMENTS // (w.n * w.batch))
+        for start in range(0, w.m, step):
+            rows = slice(start, start + step)
+            operands = dict(self.operands)
+            for name, kind in self.formula.operands:
+                if kind != "scalar":
+                    x = operands[name]
+                    operands[name] = (
+                        x[rows] if kind == "row" else x[..., rows, :] if kind == "element" else x
+                    ).double()
+            expected = reference.gemm(self.a[..., rows, :].double(), b, self.formula, operands, w.dtype)
+            worst = reference.worst(self.out[..., rows, :].double(), expected, w.dtype)
+            if worst.ratio > 1:
+                where = f"row {start + worst.at[-2]}, column {worst.at[-1]}"
+                raise CheckError(f"{w.label}: {where} is {worst.got}, not {worst.expected}. It was not timed.")
+
+
+def rotation(workload: Workload) -> list[Inputs]:
+    """Enough sets of inputs that none is still in L2 when its turn comes again."""
+    first = Inputs(workload)
+    cache_bytes = torch.cuda.get_device_properties(first.a.device).L2_cache_size
+    count = min(math.ceil(2 * cache_bytes / first.read_bytes), _MAX_SETS)
+    return [first, *(Inputs(workload) for _ in range(count - 1))]
+
+
+def variants(workload: Workload) -> list[dict[str, str]]:
+    """The options of each of our calls that is timed."""
+    return [{}, {"schedule": "data_parallel"}][: 1 + workload.against_data_parallel]
+
+
+def measure(library: Library, workload: Workload) -> Result:
+    sets = rotation(workload)
+    calls: list[timing.Call] = [lambda index: sets[index].peer()]
+    for options in variants(workload):
+        sets[0].check(library, **options)
+        calls.append(lambda index, options=options: sets[index].ours(library, **options))  # type: ignore[misc]
+    report = sets[0].plan(library)
+    peer, ours, *plain = timing.microseconds(calls, len(sets), report.estimated_us)
+    moved = sets[0].read_bytes + sets[0].out.nbytes
+    kernel = f"{report.kernel}, {report.schedule}" + "".join(f", repacks {name}" for name in report.repacks)
+    tflops, gbps = workload.flops / ours / 1e6, moved / ours / 1e3
+    return Result(workload.suite, workload.label, kernel, ours, workload.peer, peer, tflops, gbps, *plain)

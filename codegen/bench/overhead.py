@@ -1,0 +1,78 @@
+"""The `overhead` suite: host time for a call, a cold compile, and the time to a first launch."""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+
+import runtime
+from runtime import toolchain
+
+from .. import jit
+from ..ops import gemm
+from ..render import headers, render
+from .gemm import Inputs
+from .report import Result
+from .workloads import Workload
+
+_CALLS, _ROUNDS = 500, 21
+
+# Prints the seconds to the first result of torch.mm, then from `import runtime` to ours.
+_FIRST_LAUNCH = """
+import sys, time, torch
+a, b = (torch.randn(128, 64, device="cuda", dtype=torch.bfloat16) for _ in range(2))
+torch.cuda.synchronize()
+start = time.perf_counter()
+torch.mm(a, b.T)
+torch.cuda.synchronize()
+middle = time.perf_counter()
+import runtime
+runtime.load(sys.argv[1], compile=False).gemm(a, b.T)
+torch.cuda.synchronize()
+print(middle - start, time.perf_counter() - middle)
+"""
+
+
+def measure() -> Iterator[Result]:
+    library = jit()
+    sets = [Inputs(Workload("overhead", 128, 128, 64)) for _ in range(2)]
+    sets[0].check(library)
+    for label, count in (("host time, same arrays", 1), ("host time, new addresses", 2)):
+        arrays = [(x.a, x.b, x.out) for x in sets[:count]] * (_CALLS // count)
+        rounds = [[_host_us(product, arrays) for product in (library.gemm, torch.mm)] for _ in range(_ROUNDS)]
+        ours, peer = map(statistics.median, zip(*rounds, strict=True))
+        yield Result("overhead", label, "128x128x64 with out=", ours, "torch.mm", peer)
+    yield _first_launch(library)
+    yield _cold_compile()
+
+
+def _host_us(product: Callable[..., object], arrays: list[tuple[object, object, object]]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for a, b, out in arrays:
+        product(a, b, out=out)
+    return (time.perf_counter() - start) * 1e6 / len(arrays)
+
+
+def _first_launch(library: runtime.Library) -> Result:
+    with tempfile.TemporaryDirectory() as folder:
+        library.save(folder)
+        output = subprocess.run([sys.executable, "-c", _FIRST_LAUNCH, folder], check=True, capture_output=True).stdout
+    peer, ours = (float(seconds) * 1e6 for seconds in output.split())
+    return Result("overhead", "import to first launch", "from a built bundle", ours, "first torch.mm", peer)
+
+
+def _cold_compile() -> Result:
+    config = gemm.Config.model_validate({"name": "default", "op": "gemm", "dtype": "bf16"})
+    stock = toolchain.Program("stock", "sm_90a", Path(__file__).with_name("stock_gemm.cu").read_bytes(), headers())
+    times = []
+    for program in (render(gemm.design(config, config.name)), stock):
+        start = time.perf_counter()
+        toolchain.compile_program(program)
+        times.append((time.perf_counter() - start) * 1e6)
+    return Result("overhead", "cold compile", "the default kernel", times[0], "GemmUniversal", times[1])

@@ -1,0 +1,44 @@
+"""Device time, from CUDA graphs replayed in turn so that all the contestants share the same clocks."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+
+import torch
+
+ROUNDS = 12
+_GRAPH_US = 1500.0  # long enough that starting a graph is noise
+_MAX_CALLS = 200
+
+Call = Callable[[int], object]  # takes the index of the set of inputs to use
+
+
+def microseconds(calls: Sequence[Call], sets: int, rough_us: float, rounds: int = ROUNDS) -> list[float]:
+    """The median time of each call. The order is reversed every other round, so none always follows another."""
+    repeats = sets * max(1, min(math.ceil(max(_GRAPH_US / rough_us, 2) / sets), _MAX_CALLS // sets))
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        graphs = [_capture(call, sets, repeats) for call in calls]
+        events: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in calls]
+        for turn in range(rounds + 1):
+            for index in range(len(calls))[:: 1 if turn % 2 else -1]:
+                start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+                start.record()
+                graphs[index].replay()
+                end.record()
+                events[index].append((start, end))
+    stream.synchronize()
+    return [statistics.median(start.elapsed_time(end) for start, end in pairs[1:]) * 1e3 / repeats for pairs in events]
+
+
+def _capture(call: Call, sets: int, repeats: int) -> torch.cuda.CUDAGraph:
+    call(0)
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()  # torch.cuda.graph would also collect garbage and empty the cache, for every graph
+    try:
+        for index in range(repeats):
+            call(index % sets)
+    finally:
+        graph.capture_end()
+    return graph

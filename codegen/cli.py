@@ -1,0 +1,29 @@
+"""The `codegen` command. It exits with 0 on success, 1 when a check fails and 2 for bad input."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+import runtime
+
+from .commands import bench, build, config, doctor, emit, verify
+from .errors import CheckError
+
+app = typer.Typer(
+    help="CUTLASS kernels from a YAML file, compiled by NVRTC.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (config.init, emit.emit, build.build, verify.verify, bench.bench, config.schema, doctor.doctor):
+    app.command()(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="codegen")
+    except (runtime.Error, OSError) as error:
+        print(f"{error.filename}: {error.strerror}." if isinstance(error, OSError) else error, file=sys.stderr)
+        sys.exit(1 if isinstance(error, CheckError | runtime.CompileError) else 2)

@@ -1,0 +1,1 @@
+"""One module for each command: its arguments and what it prints."""

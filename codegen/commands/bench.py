@@ -1,0 +1,114 @@
+"""`codegen bench`."""
+
+import importlib.util
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import runtime
+from runtime import driver, epilogue
+from runtime.bundle import Bundle
+
+from ..bench import report
+from ..bench.workloads import Workload, suites
+from ..config import fields
+from ..errors import UsageError
+from ..resolver import Resolver
+from .common import ShapesOption, compile_with_progress, parse_shape, print_table
+
+OVERHEAD = "overhead"
+
+
+def bench(
+    names: Annotated[
+        list[str] | None,
+        typer.Option("--suite", help=f"{', '.join(suites())}, {OVERHEAD} or all. May be repeated. Default: dense."),
+    ] = None,
+    shapes: ShapesOption = None,
+    dtype: Annotated[str, typer.Option(help="Of each --shape.")] = "bf16",
+    layout: Annotated[str, typer.Option(help="Of A and B in each --shape.")] = "row,col",
+    formula: Annotated[str | None, typer.Option("--epilogue", help="Of each --shape; the peer has none.")] = None,
+    bundle: Annotated[Path | None, typer.Option(help="Time this bundle's kernels instead of the JIT's.")] = None,
+    json: Annotated[Path | None, typer.Option(help="Write the results here.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw the ratios here, as .png, .svg or .pdf.")] = None,
+) -> None:
+    """Check, then time, workloads beside cuBLAS."""
+    shipped = suites()
+    known = [*shipped, OVERHEAD]
+    chosen = [_option("--suite", fields.choice([*known, "all"]), x) for x in names or ["dense"] * (not shapes)]
+    chosen = known if "all" in chosen else list(dict.fromkeys(chosen))
+    workloads = [workload for name in chosen for workload in shipped.get(name, ())]
+    workloads += _own_workloads(shapes or (), dtype, layout, formula)
+    _check_outputs(json, plot)
+    device = driver.device(0)
+    _require("torch")
+    import torch
+
+    if not torch.cuda.is_available():
+        raise UsageError("this torch has no CUDA, and the peers need it. Install a CUDA build of torch.")
+    machine = {"gpu": device.name, "torch": str(torch.__version__)}
+    results: list[report.Result] = []
+    try:
+        results.extend(_measure(workloads, OVERHEAD in chosen, bundle))
+    except torch.OutOfMemoryError:
+        raise UsageError(f"{workloads[len(results)].label} does not fit in the GPU's memory.") from None
+    finally:  # what was measured before a failure is kept
+        for suite, rows in report.by_suite(results).items():
+            print_table(report.HEADERS, [row.row() for row in rows], f"{suite} on {device.name}")
+            print(f"{suite}: {report.summary(rows)}\n" * (suite != OVERHEAD))
+        if json and results:
+            report.write_json(json, machine, results)
+        if plot and results:
+            report.write_plot(plot, machine, results)
+
+
+def _measure(workloads: Sequence[Workload], with_overhead: bool, bundle: Path | None) -> Iterator[report.Result]:
+    from ..bench import gemm, overhead
+
+    catalog = Bundle(bundle) if bundle else Resolver()
+    library = runtime.Library(catalog, compile=True, cache_dir=None, repack="allow")
+    needed = {gemm.Inputs(x).plan(library, **options).kernel for x in workloads for options in gemm.variants(x)}
+    if isinstance(catalog, Resolver):
+        kernels = [catalog.kernel(name) for name in needed if name]
+    else:
+        kernels = [kernel for kernel in catalog.kernels if kernel.name in needed and not catalog.built(kernel)]
+    for _ in compile_with_progress([catalog.program(kernel) for kernel in kernels]):
+        pass  # into the cache, where the library finds them
+    yield from (gemm.measure(library, workload) for workload in workloads)
+    if with_overhead:
+        yield from overhead.measure()
+
+
+def _own_workloads(shapes: Sequence[str], dtype: str, layout: str, formula: str | None) -> list[Workload]:
+    dtype = _option("--dtype", fields.choice(("bf16", "fp16")), _option("--dtype", fields.dtype, dtype))
+    orders = [_option("--layout", fields.order, word) for word in layout.split(",")]
+    if len(orders) != 2:
+        raise UsageError(f"--layout {layout!r}: expected the layouts of A and B, as in row,col.")
+    _option("--epilogue", epilogue.parse, formula)
+    keys: dict[str, Any] = {"dtype": dtype, "layout": tuple(orders), "epilogue": formula}
+    return [Workload("shapes", **dict(keys, **parse_shape(shape))) for shape in shapes]
+
+
+def _option(flag: str, parse: Callable[[Any], Any], value: object) -> Any:
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise UsageError(f"{flag}: {error}") from None
+
+
+def _check_outputs(json: Path | None, plot: Path | None) -> None:
+    """Before minutes of measuring, not after."""
+    for path in filter(None, (json, plot)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise UsageError(f"{path} must be a file in a folder that exists.")
+    if plot:
+        _require("matplotlib")
+        if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise UsageError(f"--plot {plot}: the name must end in .png, .svg or .pdf.")
+
+
+def _require(package: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise UsageError(f"this needs {package}. Install cutlass-codegen with its 'bench' extra.")

@@ -1,0 +1,47 @@
+"""`codegen build`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from runtime import CompileError, cubins
+from runtime.bundle import CUBINS, Bundle
+from runtime.files import write_atomically
+
+from .common import BundleArgument, compile_with_progress, print_table
+
+
+def build(
+    path: BundleArgument = Path("generated"),
+    jobs: Annotated[int | None, typer.Option("--jobs", "-j", min=1, help="The default is one for each core.")] = None,
+    lineinfo: Annotated[bool, typer.Option("--lineinfo", help="Keep source lines, for profilers.")] = False,
+    ptx: Annotated[bool, typer.Option("--ptx", help="Also write each kernel's PTX.")] = False,
+) -> None:
+    """Compile a bundle, so that it loads with no compiler."""
+    bundle = Bundle(path)
+    flags = ("-lineinfo",) * lineinfo
+    programs = [dataclasses.replace(bundle.program(kernel), flags=flags) for kernel in bundle.kernels]
+    binaries, errors = {}, []
+    for program, binary, text, error, log in compile_with_progress(programs, jobs, ptx):
+        log_file = path / CUBINS / f"{program.name}.log"
+        if binary is None:
+            write_atomically(log_file, log.encode())
+            errors.append(f"{error}\n  The whole log is in {log_file}.")
+            continue
+        log_file.unlink(missing_ok=True)
+        cubins.write(path / CUBINS, program.name, program.digest, binary)
+        if text:
+            write_atomically(log_file.with_suffix(".ptx"), text.encode())
+        binaries[program.name] = binary
+
+    rows = [
+        (x.name, x.launch.block, binary.registers, f"{x.launch.shared_bytes:,}", binary.spill_bytes, note)
+        for x in bundle.kernels
+        if (binary := binaries.get(x.name))
+        for note in ["wgmma serialised" * binary.serialized]
+    ]
+    print_table(("kernel", "threads", "registers at launch", "shared bytes", "spilled bytes", ""), rows)
+    if errors:
+        raise CompileError("\n".join(sorted(errors)))

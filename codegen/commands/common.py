@@ -1,0 +1,50 @@
+"""Arguments and output that several commands share."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import rich.console
+import rich.progress
+import rich.table
+import typer
+
+from runtime.toolchain import Program
+
+from ..build import Outcome, compile_all
+from ..errors import UsageError
+
+BundleArgument = Annotated[Path, typer.Argument(metavar="[BUNDLE]", help="A folder that `emit` wrote.")]
+ConfigOption = Annotated[Path, typer.Option("--config", "-c", help="The config to read.")]
+ShapesOption = Annotated[
+    list[str] | None, typer.Option("--shape", help="MxNxK, or MxNxKxBATCH. N counts B's columns. May be repeated.")
+]
+
+
+def parse_shape(text: str) -> dict[str, int]:
+    if not re.fullmatch(r"\s*[1-9][0-9]{0,8}(\s*[xX,]\s*[1-9][0-9]{0,8}){2,3}\s*", text):
+        raise UsageError(f"--shape {text!r}: expected positive sizes, as in 4096x4096x1024.")
+    return {"batch": 1, **dict(zip(("m", "n", "k", "batch"), map(int, re.findall("[0-9]+", text)), strict=False))}
+
+
+def print_table(headers: Sequence[str], rows: Sequence[Sequence[Any]], title: str | None = None) -> None:
+    """Columns whose cells all start with a digit go to the right. Nothing is cut to fit a narrow terminal."""
+    table = rich.table.Table(title=title, title_justify="left", box=None, pad_edge=False)
+    for column, header in enumerate(headers):
+        numeric = column and all(re.fullmatch(r"[0-9.,-]*", str(row[column])) for row in rows)
+        table.add_column(header, justify="right" if numeric else "left")
+    for row in rows:
+        table.add_row(*map(str, row))
+    console = rich.console.Console(width=400, markup=False, highlight=False)
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines() if line.strip()))
+
+
+def compile_with_progress(programs: Sequence[Program], jobs: int | None = None, ptx: bool = False) -> Iterator[Outcome]:
+    console = rich.console.Console(stderr=True)
+    outcomes = compile_all(programs, jobs, ptx)
+    yield from rich.progress.track(
+        outcomes, "Compiling", len(programs), console=console, transient=True, disable=not console.is_terminal
+    )

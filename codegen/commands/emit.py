@@ -1,0 +1,36 @@
+"""`codegen emit`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from runtime import bundle_writer
+
+from ..config import loader
+from ..emit import bundle_files
+from ..errors import CheckError
+from .common import ConfigOption
+
+
+def emit(
+    config: ConfigOption = Path("tiles.yaml"),
+    out: Annotated[Path, typer.Option("--out", "-o", help="The bundle's folder.")] = Path("generated"),
+    check: Annotated[bool, typer.Option("--check", help="Write nothing; fail if the bundle is stale.")] = False,
+) -> None:
+    """Write a bundle: sources, headers and a manifest."""
+    loaded = loader.load(config)
+    for line in loaded.skipped:
+        print(line, file=sys.stderr)
+    files = bundle_files(loaded.designs)
+    if check:
+        if stale := bundle_writer.stale(out, files):
+            listed = ", ".join(stale[:8]) + ", ..." * (len(stale) > 8)
+            raise CheckError(f"{out} is stale ({listed}). Run `codegen emit --config {config} --out {out}`.")
+        print(f"{out} is up to date.")
+        return
+    for kept in bundle_writer.write(out, files):
+        print(f"A generated file had been edited. The edited one is kept as {kept}.", file=sys.stderr)
+    skipped = f", and skipped {len(loaded.skipped):,}" * bool(loaded.skipped)
+    print(f"Wrote {len(loaded.designs):,} kernel{'s' * (len(loaded.designs) != 1)} to {out}{skipped}.")

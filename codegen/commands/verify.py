@@ -1,0 +1,40 @@
+"""`codegen verify`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import runtime
+from runtime import driver
+from runtime.bundle import Bundle
+from runtime.errors import suggestion
+
+from ..errors import CheckError, UsageError
+from ..ops import OPERATIONS
+from .common import BundleArgument, ShapesOption, compile_with_progress, parse_shape, print_table
+
+
+def verify(
+    path: BundleArgument = Path("generated"),
+    names: Annotated[list[str] | None, typer.Option("--kernel", help="A kernel or family. May be repeated.")] = None,
+    shapes: ShapesOption = None,
+) -> None:
+    """Run each kernel on the GPU against a float64 reference."""
+    bundle, library = Bundle(path), runtime.load(path)
+    chosen = [parse_shape(shape) for shape in shapes or ()]
+    for name in names or ():
+        if name not in library:
+            raise UsageError(f"--kernel: {path} has no kernel named {name!r}. {suggestion(name, library)}")
+    kernels = [x for x in bundle.kernels if x.op in OPERATIONS and (not names or {x.name, x.family} & set(names))]
+    device = driver.device(0)
+    for _ in compile_with_progress([bundle.program(x) for x in kernels if not bundle.built(x)]):
+        pass  # into the cache, where the library finds them
+
+    with driver.on_device(device.index):
+        checks = [check for x in kernels for check in OPERATIONS[x.op].verify(library, x, chosen, device)]
+    rows = [(x.kernel, x.shape, "ok" if x.passed else "FAILED", f"{x.ratio:.2f}", x.worst) for x in checks]
+    print_table(("kernel", "shape", "result", "of tolerance", "worst element"), rows, device.name)
+    if failed := sum(not check.passed for check in checks):
+        raise CheckError(f"{failed} of {len(checks)} checks failed.")
+    print(f"All {len(checks)} checks passed.")

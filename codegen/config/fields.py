@@ -1,0 +1,154 @@
+"""The kinds of value in a config. Each accepts the spellings that people use, and describes them for editors."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, PlainValidator, StrictStr, WithJsonSchema
+
+from runtime import epilogue
+from runtime.dtypes import DTYPES, dtype_name
+from runtime.errors import suggestion
+from runtime.manifest import NAME
+
+MAX_NAME = 64
+ARCHS = ("sm_90a",)
+_COUNT = {"type": "integer", "minimum": 1}
+
+
+def show(value: object) -> str:
+    """A value as it would be written in YAML."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(show, value[:8]))}{', ...' * (len(value) > 8)}]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {show(item)}" for key, item in list(value.items())[:8]) + "}"
+    if isinstance(value, str):
+        return repr(value[:80])
+    return "nothing" if value is None else str(value).lower()
+
+
+def choice(options: Sequence[str], aliases: dict[str, str] | None = None) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        word = str(value).strip().lower().replace("-", "_")
+        word = (aliases or {}).get(word, word)
+        if word not in options:
+            raise ValueError(f"{show(value)} is not known. {suggestion(word, options)}")
+        return word
+
+    return parse
+
+
+def count(value: object) -> int:
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}", value.strip()):
+        value = int(value)
+    if type(value) is not int or not 1 <= value < 2**31:
+        raise ValueError(f"expected a whole number from 1 to 2^31 - 1, not {show(value)}.")
+    return value
+
+
+def extents(example: Sequence[int]) -> Callable[[object], tuple[int, ...]]:
+    def parse(value: object) -> tuple[int, ...]:
+        parts = re.split("[xX\N{MULTIPLICATION SIGN}*,]", value) if isinstance(value, str) else value
+        if not isinstance(parts, list | tuple) or len(parts) != len(example):
+            spellings = f"{show(example)} or {'x'.join(map(str, example))}"
+            raise ValueError(f"expected {len(example)} numbers, as in {spellings}, not {show(value)}.")
+        return tuple(map(count, parts))
+
+    return parse
+
+
+def extents_schema(length: int) -> WithJsonSchema:
+    as_list = {"type": "array", "items": _COUNT, "minItems": length, "maxItems": length}
+    return WithJsonSchema({"anyOf": [as_list, {"type": "string"}]})
+
+
+def by_key(
+    keys: Sequence[str] | None, parse: Callable[[object], str], everywhere: Sequence[str] = ()
+) -> Callable[[object], dict[str, str]]:
+    """A mapping with some of `keys`. A single value stands for each key in `everywhere`."""
+
+    def parse_all(value: object) -> dict[str, str]:
+        if everywhere and isinstance(value, str):
+            return dict.fromkeys(everywhere, parse(value))
+        if not isinstance(value, dict):
+            raise ValueError(f"expected a mapping{' of ' + ', '.join(keys) if keys else ''}, not {show(value)}.")
+        for key in value:
+            if keys and key not in keys:
+                raise ValueError(f"unknown key '{key}'. {suggestion(key, keys)}")
+        return {key: parse(item) for key, item in value.items()}
+
+    return parse_all
+
+
+def by_key_schema(keys: Sequence[str], values: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "object", "properties": dict.fromkeys(keys, values), "additionalProperties": False}
+
+
+def dtype(value: object) -> str:
+    return choice(list(DTYPES))(dtype_name(value))
+
+
+DTYPE_SCHEMA = {"type": "string", "examples": list(DTYPES)}
+order = choice(("row", "col"), {"row_major": "row", "column": "col", "col_major": "col", "column_major": "col"})
+
+
+def _name(value: str) -> str:
+    if not NAME.fullmatch(value) or len(value) > MAX_NAME:
+        raise ValueError(f"{show(value)} must be a letter followed by letters, digits or '_', {MAX_NAME} at most.")
+    return value
+
+
+def _stages(value: object) -> int | Literal["auto"]:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    try:
+        return count(value)
+    except ValueError:
+        raise ValueError(f"expected a whole number or 'auto', not {show(value)}.") from None
+
+
+def _flag(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "false", "no", "off"):
+        raise ValueError(f"expected true or false, not {show(value)}.")
+    return word in ("true", "yes", "on")
+
+
+def _counts(value: object) -> tuple[int, ...]:
+    return tuple(map(count, value if isinstance(value, list) and value else [value]))
+
+
+Name = Annotated[StrictStr, AfterValidator(_name)]
+Count = Annotated[int, PlainValidator(count), WithJsonSchema(_COUNT)]
+Counts = Annotated[
+    tuple[int, ...], PlainValidator(_counts), WithJsonSchema({"anyOf": [_COUNT, {"type": "array", "items": _COUNT}]})
+]
+Flag = Annotated[bool, PlainValidator(_flag), WithJsonSchema({"type": "boolean"})]
+Stages = Annotated[
+    int | Literal["auto"], PlainValidator(_stages), WithJsonSchema({"anyOf": [_COUNT, {"const": "auto"}]})
+]
+Arch = Annotated[str, PlainValidator(choice(ARCHS, {"sm90a": "sm_90a"})), WithJsonSchema({"enum": list(ARCHS)})]
+Expression = Annotated[StrictStr, AfterValidator(lambda source: epilogue.parse(source).text)]
+OperandTypes = Annotated[
+    dict[str, str],
+    PlainValidator(by_key(None, dtype)),
+    WithJsonSchema({"type": "object", "additionalProperties": DTYPE_SCHEMA}),
+]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+class KernelConfig(Section):
+    """The keys that every operation has."""
+
+    SWEEPABLE: ClassVar[tuple[str, ...]] = ()
+
+    name: Name
+    """What the kernel is called, in Python and on disk."""
+    op: str
+    arch: Arch | None = None
+    """Overrides the file's architecture."""
+    sweep: dict[str, list[Any]] = {}
+    """Lists of values for other keys. Each legal combination becomes a kernel."""

@@ -1,0 +1,195 @@
+"""Checks a document's keys, expands its sweeps and applies each operation's rules."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from runtime.errors import suggestion
+
+from ..errors import ConfigError, RuleError
+from ..ops import OPERATIONS, Operation
+from ..render import Design
+from . import document
+from .document import MAX_KERNELS, Item
+from .fields import Arch, KernelConfig, Section, choice, show
+
+VERSION = 1
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class File(Section):
+    """A config of cutlass-codegen. Keys that start with 'x-' are ignored, so they can hold anchors."""
+
+    version: Any = VERSION
+    """The version of this format."""
+    arch: Arch = "sm_90a"
+    """The GPU architecture of every kernel that does not name its own."""
+    kernels: list[Any]
+
+
+@dataclass
+class Config:
+    designs: list[Design] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)  # the illegal members of sweeps, each with its reason
+
+
+@dataclass(frozen=True)
+class Place:
+    """Part of a file, for errors."""
+
+    path: Path
+    item: Item
+    subject: str = ""
+
+    def describe(self, keys: Sequence[str | int], message: str) -> str:
+        named = ".".join(key[:80] for key in keys if isinstance(key, str))
+        return ": ".join(filter(None, (f"{self.path}:{self.item.line_of(keys)}", self.subject, named, message)))
+
+    def error(self, keys: Sequence[str | int], message: str) -> ConfigError:
+        return ConfigError(self.describe(keys, message))
+
+    def mapping(self, what: str) -> dict[str, Any]:
+        if not isinstance(self.item.value, dict):
+            raise self.error((), f"expected {what}, not {show(self.item.value)}.")
+        return self.item.value
+
+    def validate(self, model: type[Model], data: dict[str, Any], swept: Sequence[str | int] = ()) -> Model:
+        try:
+            return model.model_validate(data)
+        except ValidationError as failure:
+            # A misspelt key also shows up as a missing one, and is the better clue.
+            error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
+        keys = error["loc"]
+        if error["type"] == "extra_forbidden":
+            known = model.model_fields if len(keys) == 1 else _nested_keys(model, str(keys[0]))
+            message = f"unknown key. {suggestion(str(keys[-1]), known)}"
+        elif error["type"] == "missing":
+            message = "this key is required."
+        elif error["type"] == "value_error":
+            message = str(error["ctx"]["error"])
+        else:
+            kind = {"string": "text", "list": "a list", "tuple": "a list"}.get(error["type"].split("_")[0], "a mapping")
+            message = f"expected {kind}, not {show(error['input'])}."
+        raise self.error(swept or keys, message)
+
+
+def _nested_keys(model: type[BaseModel], key: str) -> Sequence[str]:
+    annotation: Any = model.model_fields[key].annotation
+    return list(annotation.__args__[0].model_fields)
+
+
+def load(path: Path) -> Config:
+    top = Place(path, document.read(path))
+    data = {key: value for key, value in top.mapping("a mapping with 'kernels'").items() if not key.startswith("x-")}
+    if (version := data.get("version", VERSION)) is True or str(version) not in (str(VERSION), f"{VERSION}.0"):
+        raise top.error(["version"], f"this release reads version {VERSION}, not {show(version)}.")
+    file = top.validate(File, data)
+    if not file.kernels:
+        raise top.error(["kernels"], "the list is empty.")
+
+    entries = [_entry(path, item) for item in top.item.children["kernels"].children.values()]
+    total = 0
+    for place, _, sweep in entries:
+        total += math.prod(map(len, sweep.values()))
+        if total > MAX_KERNELS:
+            raise place.error(["sweep"] * bool(sweep), f"this makes {total:,} kernels; the limit is {MAX_KERNELS:,}.")
+
+    config = Config()
+    lines: dict[str, int] = {}  # by lower-case name, since names become files
+    for place, operation, sweep in entries:
+        designs = list(_members(place, operation, sweep, file.arch, config.skipped))
+        for name in dict.fromkeys([designs[0].kernel.family, *(design.kernel.name for design in designs)]):
+            if name.lower() in lines:
+                raise place.error(["name"], f"'{name}' is already a kernel's name, on line {lines[name.lower()]}.")
+            lines[name.lower()] = place.item.line_of(["name"])
+        config.designs += designs
+    return config
+
+
+def _entry(path: Path, item: Item) -> tuple[Place, Operation, dict[str, list[Any]]]:
+    data = Place(path, item).mapping("a kernel: a mapping with name, op and dtype")
+    place = Place(path, item, f"kernel {show(data['name'])}" if isinstance(data.get("name"), str) else "kernel")
+    if "op" not in data:
+        raise place.error(["op"], f"this key is required. Choose from: {', '.join(OPERATIONS)}.")
+    try:
+        operation = OPERATIONS[choice(list(OPERATIONS))(data["op"])]
+    except ValueError as error:
+        raise place.error(["op"], str(error)) from None
+    sweep = data.get("sweep", {})
+    if not isinstance(sweep, dict):
+        raise place.error(["sweep"], f"expected a mapping from keys to lists, not {show(sweep)}.")
+    for key, values in sweep.items():
+        if key not in operation.Config.SWEEPABLE:
+            raise place.error(["sweep", key], f"this cannot be swept. {suggestion(key, operation.Config.SWEEPABLE)}")
+        if not isinstance(values, list) or not values:
+            raise place.error(["sweep", key], f"expected a list of values, not {show(values)}.")
+    return place, operation, sweep
+
+
+def _members(
+    place: Place, operation: Operation, sweep: dict[str, list[Any]], arch: str, skipped: list[str]
+) -> Iterator[Design]:
+    required = {key: values[0] for key, values in sweep.items() if key not in place.item.value}
+    axes = {key: _axis(place, operation.Config, key, values) for key, values in sweep.items()}
+    base = place.validate(operation.Config, {**place.item.value, **required, "sweep": {}})
+    failures: list[tuple[KernelConfig, RuleError]] = []
+    for values in itertools.product(*axes.values()):
+        swept = dict(zip(axes, values, strict=True))
+        name = "_".join([base.name, *(_label(key, swept[key]) for key in base.SWEEPABLE if key in swept)])
+        member = base.model_copy(update={**swept, "name": name, "arch": base.arch or arch})
+        try:
+            yield operation.design(member, base.name)
+        except RuleError as error:
+            failures.append((member, error))
+            skipped.append(Place(place.path, place.item).describe(["sweep"], f"skipped '{name}': {error}"))
+    if len(failures) == math.prod(map(len, axes.values())):
+        member, failure = failures[0]
+        keys = ["sweep", failure.key] if failure.key in sweep else [failure.key]
+        start = f"no combination is legal. For '{member.name}': " if sweep else ""
+        raise place.error(keys, f"{start}{failure.reason} {operation.advice(member, failure.key)}".strip())
+
+
+def _axis(place: Place, model: type[KernelConfig], key: str, values: list[Any]) -> list[Any]:
+    """The values of one swept key, checked and without repeats."""
+    parsed = {}
+    for index, value in enumerate(values):
+        data = {"name": "probe", "op": "probe", "dtype": "bf16", key: value}
+        item = getattr(place.validate(model, data, ["sweep", key, index]), key)
+        parsed[_label(key, item)] = item
+    return list(parsed.values())
+
+
+def _label(key: str, value: object) -> str:
+    """A swept value, as part of a kernel's name."""
+    if isinstance(value, bool):
+        return key if value else f"no{key}"
+    if isinstance(value, dict):
+        same = len(value) == 2 and len(set(value.values())) == 1 and key == "dtype" and "out" not in value
+        return str(value["a"]) if same else "_".join(f"{part}{item}" for part, item in sorted(value.items()))
+    text = "x".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
+    return text if key in ("tile", "schedule") else key + text
+
+
+def schema() -> dict[str, Any]:
+    result = File.model_json_schema()
+    kernels = []
+    for name, operation in OPERATIONS.items():
+        kernel = operation.Config.model_json_schema()
+        result.setdefault("$defs", {}).update(kernel.pop("$defs", {}))
+        keys = kernel["properties"]
+        keys["op"] = {"const": name, "description": "The operation."}
+        lists = {key: {"type": "array", "items": keys[key]} for key in operation.Config.SWEEPABLE}
+        keys["sweep"] |= {"properties": lists, "additionalProperties": False}
+        kernel["required"].remove("dtype")
+        kernel["anyOf"] = [{"required": ["dtype"]}, {"required": ["sweep"]}]
+        kernels.append(kernel)
+    result["properties"]["version"]["const"] = VERSION
+    result["properties"]["kernels"] |= {"items": {"anyOf": kernels}, "minItems": 1}
+    header = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "tiles.yaml"}
+    return result | header | {"patternProperties": {"^x-": {}}}

@@ -1,0 +1,53 @@
+"""Just enough of a GPU array for `codegen verify`, which must work with no array library installed."""
+
+from collections.abc import Hashable
+from typing import Any, Literal
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
+import numpy
+from cuda.bindings import driver as cuda
+
+from runtime import driver, frameworks
+from runtime.dtypes import DTYPES
+from runtime.frameworks import foreign
+from runtime.views import ALIGNMENT, Layout
+
+_GUARD_BYTES = 4096
+_POISON = 0xFF  # NaN in every floating-point format
+
+
+class DeviceArray:
+    """A copy of `values` on the current device, between two bands of poison."""
+
+    def __init__(self, values: numpy.ndarray, dtype: str, order: Literal["row", "col"] = "row") -> None:
+        self._transposed = order == "col"
+        stored = numpy.ascontiguousarray(self._turn(values).astype(DTYPES[dtype].array_name))
+        self._image = numpy.full(stored.nbytes + 2 * _GUARD_BYTES, _POISON, numpy.uint8)
+        self._body = self._image[_GUARD_BYTES:-_GUARD_BYTES].view(stored.dtype).reshape(stored.shape)
+        self._body[...] = stored
+        device = driver.current_device() or 0
+        self._memory = foreign.Scratch(device, self._image.nbytes, 0)
+        driver.check(cuda.cuMemcpyHtoD(self._memory.address, self._image.ctypes.data, self._image.nbytes), "copying")
+        self.address = self._memory.address + _GUARD_BYTES
+        strides = tuple(stride // stored.itemsize for stride in self._turn(self._body).strides)
+        self.layout = Layout(values.shape, strides, dtype, device, self.address % ALIGNMENT)
+
+    def values(self) -> numpy.ndarray:
+        """What the device holds now, in float64."""
+        driver.check(cuda.cuMemcpyDtoH(self._image.ctypes.data, self._memory.address, self._image.nbytes), "running")
+        return self._turn(self._body).astype(numpy.float64)
+
+    def guards_intact(self) -> bool:
+        """As of the last call of `values`."""
+        return bool((self._image[:_GUARD_BYTES] == _POISON).all() and (self._image[-_GUARD_BYTES:] == _POISON).all())
+
+    def _turn(self, array: numpy.ndarray) -> numpy.ndarray:
+        return array.swapaxes(-1, -2) if self._transposed else array
+
+
+class _Adapter(foreign.Adapter):
+    def read(self, value: Any, name: str, stream: int) -> tuple[Any, Hashable]:
+        return value.address, value.layout
+
+
+frameworks.register(DeviceArray, _Adapter())

@@ -1,0 +1,37 @@
+"""The operations. Each is a module with the members of `Operation`, and a namesake in `runtime.ops`."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+from ..config.fields import KernelConfig
+from ..render import Design
+from . import gemm
+
+
+class Operation(Protocol):
+    @property
+    def Config(self) -> type[KernelConfig]:  # noqa: N802
+        """Its keys in the config."""
+
+    @property
+    def design(self) -> Callable[[Any, str], Design]:
+        """Applies the rules to a Config in a named family, or raises RuleError."""
+
+    @property
+    def advice(self) -> Callable[[Any, str], str]:
+        """The nearest value of a key that makes a refused Config legal."""
+
+    @property
+    def candidates(self) -> Callable[[Any], Iterable[Design]]:
+        """What the JIT offers for a request."""
+
+    @property
+    def verify(self) -> Callable[..., Iterable[Any]]:
+        """Takes a library, one of its kernels, shapes and a device, and yields a Check for each shape."""
+
+    @property
+    def helpers(self) -> Callable[[str], Iterable[Design]]:
+        """The other kernels that it launches, for an architecture."""
+
+
+OPERATIONS: dict[str, Operation] = {"gemm": gemm}

@@ -1,0 +1,230 @@
+"""GEMM: its config keys, its defaults, and the kernel that they describe."""
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar
+
+from pydantic import PlainValidator, WithJsonSchema
+
+from runtime import epilogue
+from runtime.errors import suggestion
+from runtime.manifest import Entry, Kernel, Parameter
+from runtime.ops.gemm import GemmRequest
+from runtime.schedule import RASTERS, SCHEDULES
+
+from .. import epilogue_cpp, hopper
+from ..config import fields
+from ..config.fields import Counts, Expression, Flag, KernelConfig, OperandTypes, Section, Stages, show
+from ..errors import RuleError
+from ..hopper import Budget, Geometry
+from ..render import CPP_TYPES, Design, Signature
+from . import gemm_catalog, repack
+from .gemm_verify import verify as verify
+
+# Tried in order where the config is silent.
+DEFAULT_TILES = (
+    (128, 256, 64),
+    (128, 128, 64),
+    (192, 128, 64),
+    (256, 64, 64),
+    (64, 192, 64),
+    (128, 64, 64),
+    (64, 64, 64),
+)
+DEFAULT_WARPS = ((8, 1), (12, 1), (4, 1), (4, 2), (8, 2), (16, 1), (4, 3), (4, 4))
+MAX_SHAPES = 1000
+
+_DTYPE_KEYS, _LAYOUT_KEYS = ("a", "b", "out"), ("a", "b")
+
+
+class Shapes(Section):
+    """Every combination of these sizes."""
+
+    m: Counts
+    n: Counts
+    k: Counts
+    batch: Counts = (1,)
+
+
+class Config(KernelConfig):
+    """A matrix product with a fused epilogue."""
+
+    SWEEPABLE: ClassVar = ("dtype", "layout", "tile", "warps", "cluster", "stages", "pingpong", "schedule", "raster")
+
+    dtype: Annotated[
+        dict[str, str],
+        PlainValidator(fields.by_key(_DTYPE_KEYS, fields.dtype, everywhere=("a", "b"))),
+        WithJsonSchema({"anyOf": [fields.DTYPE_SCHEMA, fields.by_key_schema(_DTYPE_KEYS, fields.DTYPE_SCHEMA)]}),
+    ]
+    """One type, or those of a, b and out."""
+    layout: Annotated[
+        dict[str, str],
+        PlainValidator(fields.by_key(_LAYOUT_KEYS, fields.order)),
+        WithJsonSchema(fields.by_key_schema(_LAYOUT_KEYS, {"enum": ["row", "col"]})),
+    ] = {}
+    """The default, a: row and b: col, is x @ weight.T."""
+    tile: Annotated[tuple[int, ...], PlainValidator(fields.extents((128, 256, 64))), fields.extents_schema(3)] = ()
+    """M, N and K of one block's tile."""
+    warps: Annotated[tuple[int, ...], PlainValidator(fields.extents((8, 1))), fields.extents_schema(2)] = ()
+    """The warps along M and N that work on one tile. Along M they come in warpgroups of 4."""
+    cluster: Annotated[tuple[int, ...], PlainValidator(fields.extents((2, 1))), fields.extents_schema(2)] = (2, 1)
+    """The blocks along M and N that share their loads by multicast."""
+    stages: Stages = "auto"
+    """The tiles of A and B in flight."""
+    pingpong: Flag = False
+    """Two teams of warps take turns on tiles, which hides the epilogue."""
+    schedule: Annotated[str, PlainValidator(fields.choice(SCHEDULES)), WithJsonSchema({"enum": list(SCHEDULES)})] = (
+        "auto"
+    )
+    """How the work is divided among the SMs."""
+    raster: Annotated[str, PlainValidator(fields.choice(RASTERS)), WithJsonSchema({"enum": list(RASTERS)})] = "auto"
+    """The axis along which consecutive tiles lie."""
+    epilogue: Expression | None = None
+    """An expression over acc, or over gate and up, such as gelu(acc + bias[n])."""
+    operands: OperandTypes = {}
+    """The types of the epilogue's arrays. The default is the output's."""
+    shapes: tuple[Shapes, ...] = ()
+    """The problems that `codegen verify` runs."""
+
+
+def design(config: Config, family: str) -> Design:
+    geometry, budget = _fit(config)
+    formula = geometry.epilogue
+    layout = {"a": "row", "b": "col", **config.layout}
+    spec = {
+        "dtype": {"a": geometry.dtype, "b": geometry.dtype, "out": geometry.out_dtype},
+        "layout": layout,
+        "tile": geometry.tile,
+        "warps": geometry.warps,
+        "cluster": geometry.cluster,
+        "stages": budget.stages,
+        "pingpong": config.pingpong,
+        "schedule": config.schedule,
+        "raster": config.raster,
+        "epilogue": formula.text,
+        "operands": geometry.operands,
+        "shapes": _shapes(config.shapes),
+    }
+    signature = _signature(geometry, budget)
+    cluster = (config.cluster[0], config.cluster[1])
+    entry = Entry(f"gemm_{config.name}", budget.threads, cluster, budget.shared_bytes, tuple(signature.parameters))
+    context = {
+        "struct": "".join(word[:1].upper() + word[1:] for word in family.split("_")) + "Gemm",
+        "geometry": geometry,
+        "budget": budget,
+        "extended": geometry.instruction_n not in hopper.COMMON_INSTRUCTION_N,
+        "expression": epilogue_cpp.expression(formula, geometry.out_dtype != "fp32"),
+        "needed": functools.partial(epilogue_cpp.needed, formula),
+    }
+    kernel = Kernel(config.name, family, "gemm", config.arch or "sm_90a", spec, entry)
+    return Design(kernel, "gemm.cu.j2", signature.lines, context)
+
+
+def advice(config: Config, key: str) -> str:
+    """Tries values of the key, nearest first."""
+    options: list[Any] = []
+    if key == "stages":
+        return f"Use {_fit(config.model_copy(update={key: 'auto'}))[1].stages}, or 'auto'."
+    if key == "tile":
+        options = list(itertools.product(range(64, 513, 64), range(8, 513, 8), (16, 32, 64, 128, 256)))
+    elif key in ("warps", "cluster"):
+        options = list(DEFAULT_WARPS if key == "warps" else itertools.product((1, 2, 4), repeat=2))
+    if given := options and getattr(config, key):
+        options.sort(key=lambda value: sum(abs(math.log(x / y)) for x, y in zip(value, given, strict=True)))
+    for value in options:
+        with contextlib.suppress(RuleError):
+            _fit(config.model_copy(update={key: value, "stages": "auto"}))
+            return f"The nearest that works is {show(value)}."
+    return ""
+
+
+def candidates(request: GemmRequest) -> Iterator[Design]:
+    wanted = (tuple(request.dtype.items()), tuple(request.layout.items()), tuple(sorted(request.operands.items())))
+    for choices in gemm_catalog.choices(request):
+        if found := _candidate(choices, request.epilogue, *wanted):
+            yield found
+
+
+def helpers(arch: str) -> list[Design]:
+    return [repack.design(arch)]
+
+
+@functools.lru_cache(maxsize=4096)
+def _candidate(choices: gemm_catalog.Choices, formula: str, *wanted: tuple[tuple[str, str], ...]) -> Design | None:
+    dtype, layout, operands = map(dict, wanted)
+    name = gemm_catalog.name(choices, dtype, layout, formula, operands)
+    keys: dict[str, Any] = {"dtype": dtype, "layout": layout, "epilogue": formula, "operands": operands}
+    try:
+        return design(Config.model_construct(name=name, op="gemm", **keys, **choices._asdict()), name)
+    except RuleError:
+        return None
+
+
+def _fit(config: Config) -> tuple[Geometry, Budget]:
+    """Fills in the tile and warps that the config leaves out, with the first that pass the rules."""
+    dtype, out_dtype = _dtypes(config.dtype)
+    formula = epilogue.parse(config.epilogue)
+    for name in config.operands:
+        if name not in formula.arrays:
+            hint = suggestion(name, formula.arrays) if formula.arrays else ""
+            raise RuleError("operands", f"'{name}' is not an array of the epilogue '{formula.text}'. {hint}".strip())
+    operands = {name: config.operands.get(name, out_dtype) for name in formula.arrays}
+    k_major = config.layout.get("a", "row") == "row", config.layout.get("b", "col") == "col"
+    default_warps = ((4, 1), (8, 1), (4, 2)) if config.pingpong else DEFAULT_WARPS
+    errors = []
+    for tile in [config.tile] if config.tile else DEFAULT_TILES:
+        for warps in [config.warps] if config.warps else default_warps:
+            choices = (tile, warps, config.cluster, config.stages, config.pingpong)
+            geometry = Geometry(*choices, dtype, out_dtype, *k_major, formula, operands)
+            try:
+                return geometry, hopper.budget(geometry)
+            except RuleError as error:
+                errors.append(error)
+    # A default that does not suit the user's own choice is no fault of theirs.
+    raise min(errors, key=lambda error: (error.key == "warps" and not config.warps, error.key != "stages"))
+
+
+def _dtypes(given: dict[str, str]) -> tuple[str, str]:
+    inputs = {given[key] for key in ("a", "b") if key in given}
+    if len(inputs) != 1 or not inputs <= {"fp16", "bf16"}:
+        got = " and ".join(sorted(inputs)) or "not given"
+        raise RuleError("dtype", f"a and b must both be fp16 or both be bf16, and are {got}. Only out may be fp32.")
+    (dtype,) = inputs
+    return dtype, given.get("out", dtype)
+
+
+def _shapes(entries: tuple[Shapes, ...]) -> list[dict[str, int]]:
+    if (total := sum(len(x.m) * len(x.n) * len(x.k) * len(x.batch) for x in entries)) > MAX_SHAPES:
+        raise RuleError("shapes", f"these are {total:,} problems, and the limit is {MAX_SHAPES:,}.")
+    sizes = (size for x in entries for size in itertools.product(x.m, x.n, x.k, x.batch))
+    return [dict(zip(("m", "n", "k", "batch"), size, strict=True)) for size in sizes]
+
+
+def _signature(geometry: Geometry, budget: Budget) -> Signature:
+    signature = Signature()
+
+    def tensor_map(name: str, dtype: str, box: hopper.Box) -> Signature:
+        parameter = Parameter(name, "tensor_map", dtype, (box.inner, box.outer, 1), box.swizzle)
+        return signature.add(parameter, f"const __grid_constant__ TensorMap {name}")
+
+    tensor_map("a", geometry.dtype, budget.a).scalars("int32", "a_batched").line()
+    tensor_map("b", geometry.dtype, budget.b).scalars("int32", "b_batched").line()
+    if geometry.epilogue.gated:
+        tensor_map("b_up", geometry.dtype, budget.b).line()
+    tensor_map("d", geometry.out_dtype, budget.store).scalars("int32", "d_mapped").line()
+    signature.pointer("d_data", CPP_TYPES[geometry.out_dtype]).scalars("int64", "d_stride", "d_batch_stride").line()
+    signature.scalars("int32", "m", "n", "k").line()
+    signature.scalars("int32", "tiles_m", "tiles_n", "batches", "band", "along_n", "k_tiles").line()
+    for name, kind in geometry.epilogue.operands:
+        if kind == "scalar":
+            signature.scalars("float32", f"x_{name}").line()
+            continue
+        element = f"const {CPP_TYPES[geometry.operands[name]]}"
+        if kind == "device_scalar":
+            signature.pointer(f"x_{name}", element, f"address_{name}").line()
+        else:
+            signature.pointer(f"x_{name}", element).scalars("int64", f"stride_{name}", f"batch_stride_{name}").line()
+    return signature

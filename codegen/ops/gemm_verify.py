@@ -1,0 +1,77 @@
+"""Runs one GEMM kernel on random data and compares every element with float64."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from runtime import Library, epilogue
+from runtime.driver import Device
+from runtime.manifest import Kernel
+from runtime.ops.gemm import Spec, spec_of
+
+from ..errors import UsageError
+
+
+class Check(NamedTuple):
+    kernel: str
+    shape: str
+    ratio: float  # of the worst element's error to its tolerance
+    worst: str
+
+    @property
+    def passed(self) -> bool:
+        return self.ratio <= 1
+
+
+def operand_shape(kind: str, batch: tuple[int, ...], m: int, n: int) -> tuple[int, ...]:
+    return {"column": (n,), "row": (m,), "element": (*batch, m, n)}.get(kind, (1,))
+
+
+def shape_text(shape: dict[str, int]) -> str:
+    return f"{shape['m']}x{shape['n']}x{shape['k']}" + f"x{shape['batch']}" * (shape["batch"] > 1)
+
+
+def verify(library: Library, kernel: Kernel, shapes: Sequence[dict[str, int]], device: Device) -> Iterator[Check]:
+    spec = spec_of(kernel)
+    for shape in shapes or spec.shapes or _awkward_shapes(spec, device.sms):
+        try:
+            yield _check(library, kernel.name, spec, shape)
+        except MemoryError:
+            raise UsageError(f"the float64 reference for {shape_text(shape)} does not fit in memory.") from None
+
+
+def _awkward_shapes(spec: Spec, sms: int) -> list[dict[str, int]]:
+    """Tiny; unaligned; batched; few tiles with a long K; and over two tiles for each SM, with ragged edges."""
+    (m, n, k), side = spec.tile, math.isqrt(2 * sms) + 1
+    sizes = [(3, 10, 7, 1), (m + 1, 2 * n + 2, 3 * k + 1, 1), (m + 8, n + 16, k + 8, 3), (m + 8, n + 16, 8200, 1)]
+    sizes.append((side * m - 24, side * n - 16, (spec.stages + 1) * k + 8, 1))
+    return [dict(zip(("m", "n", "k", "batch"), size, strict=True)) for size in sizes]
+
+
+def _check(library: Library, name: str, spec: Spec, shape: dict[str, int]) -> Check:
+    import numpy  # these are slow to import, and no other command needs them
+
+    from .. import reference
+    from ..device_array import DeviceArray
+
+    formula, random = epilogue.parse(spec.epilogue), numpy.random.default_rng(0)
+    batch = (shape["batch"],) * (shape["batch"] > 1)
+    m, columns, k = shape["m"], shape["n"], shape["k"]
+    n, tile_n = (extent // (1 + formula.gated) for extent in (columns, spec.tile[1]))
+    a = DeviceArray(random.standard_normal((*batch, m, k)), spec.dtype["a"], spec.layout["a"])
+    b = DeviceArray(random.standard_normal((*batch, k, columns)) / math.sqrt(k), spec.dtype["b"], spec.layout["b"])
+    operands: dict[str, Any] = {key: random.uniform(0.5, 2) for key, _ in formula.operands}
+    for key, kind in formula.operands:
+        if kind != "scalar":
+            operands[key] = DeviceArray(random.standard_normal(operand_shape(kind, batch, m, n)), spec.operands[key])
+    out = DeviceArray(numpy.full((*batch, m, n), math.nan), spec.dtype["out"])
+    library[name](a, b, out=out, operands=operands)
+
+    values = {key: x.values() if isinstance(x, DeviceArray) else x for key, x in operands.items()}
+    expected = reference.gemm(a.values(), b.values(), formula, values, spec.dtype["out"])
+    worst = reference.worst(out.values(), expected, spec.dtype["out"])
+    if not out.guards_intact():
+        return Check(name, shape_text(shape), math.inf, "memory outside the output was written")
+    tile = worst.at[-2] // spec.tile[0], worst.at[-1] // tile_n
+    text = f"{list(worst.at)} in tile {list(tile)}: {worst.got:.7g}, expected {worst.expected:.7g}"
+    return Check(name, shape_text(shape), worst.ratio, text)

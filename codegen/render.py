@@ -1,0 +1,92 @@
+"""Renders a designed kernel into a program: its source, and our headers."""
+
+import functools
+import importlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from runtime.manifest import Kernel, Parameter
+from runtime.toolchain import Program
+
+TEMPLATES = Path(str(importlib.import_module("codegen.templates").__file__)).parent
+CPP_TYPES = {"fp16": "half_t", "bf16": "bfloat16_t", "fp32": "float"}
+_SCALARS = {"int32": "int", "int64": "int64_t", "float32": "float"}
+
+
+@dataclass(frozen=True)
+class Design:
+    """A kernel that has passed the rules. `signature` groups its parameters into the lines of its declaration."""
+
+    kernel: Kernel
+    template: str
+    signature: tuple[tuple[str, ...], ...]
+    context: dict[str, Any]
+
+
+class Signature:
+    """Builds a kernel's parameters once, for both the manifest and the C++ declaration."""
+
+    def __init__(self) -> None:
+        self.parameters: list[Parameter] = []
+        self._lines: list[list[str]] = [[]]
+
+    def add(self, parameter: Parameter, declaration: str) -> "Signature":
+        self.parameters.append(parameter)
+        self._lines[-1].append(declaration)
+        return self
+
+    def scalars(self, kind: Any, *names: str) -> "Signature":
+        for name in names:
+            self.add(_parameter(name, kind), f"{_SCALARS[kind]} {name}")
+        return self
+
+    def pointer(self, name: str, target: str, cpp_name: str | None = None) -> "Signature":
+        return self.add(_parameter(name, "pointer"), f"{target}* {cpp_name or name}")
+
+    def line(self) -> "Signature":
+        self._lines.append([])
+        return self
+
+    @property
+    def lines(self) -> tuple[tuple[str, ...], ...]:
+        return tuple(tuple(line) for line in self._lines if line)
+
+
+_parameter = functools.lru_cache(maxsize=4096)(Parameter)
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(TEMPLATES),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+    )
+    environment.filters["cpp_type"] = CPP_TYPES.__getitem__
+    environment.filters["static"] = _static_integers
+    return environment
+
+
+def _static_integers(values: tuple[int, ...]) -> str:
+    """CuTe names only some of its integers."""
+    named = (*range(11), 12, 16, 24, 32, 64, 96, 128, 192, 256)
+    return ", ".join(f"_{value}" if value in named else f"Int<{value}>" for value in values)
+
+
+@functools.cache
+def headers() -> dict[str, bytes]:
+    files = sorted(file for file in (TEMPLATES / "include").rglob("*") if file.suffix in (".cuh", ".hpp"))
+    return {file.relative_to(TEMPLATES).as_posix(): file.read_bytes() for file in files}
+
+
+def render(design: Design) -> Program:
+    kernel = design.kernel
+    template = _environment().get_template(design.template)
+    source = template.render(kernel=kernel, signature=design.signature, **design.context)
+    return Program(kernel.name, kernel.arch, source.encode(), headers())

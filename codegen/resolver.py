@@ -1,0 +1,48 @@
+"""The JIT: a catalog of kernels that designs them as they are asked for."""
+
+from collections.abc import Sequence
+
+from runtime import DeviceError, NoKernelError
+from runtime.manifest import Kernel
+from runtime.plan import Request
+from runtime.toolchain import Program
+
+from .config.fields import ARCHS
+from .ops import OPERATIONS
+from .render import Design, render
+
+
+class Resolver:
+    def __init__(self) -> None:
+        self._designs: dict[str, Design] = {}
+        self._archs: set[str] = set()
+
+    @property
+    def kernels(self) -> Sequence[Kernel]:
+        """The helpers, which a saved bundle holds whether or not they have been used."""
+        designs = (design for arch in list(self._archs) for op in OPERATIONS.values() for design in op.helpers(arch))
+        return [self._keep(design) for design in designs]
+
+    def offer(self, request: Request) -> Sequence[Kernel]:
+        if request.arch not in ARCHS:
+            raise DeviceError(f"this GPU is {request.arch}, and kernels can be generated for {', '.join(ARCHS)} only.")
+        self._archs.add(request.arch)
+        if request.op not in OPERATIONS:
+            return [kernel for kernel in self.kernels if kernel.op == request.op]
+        kernels = [self._keep(design) for design in OPERATIONS[request.op].candidates(request)]
+        if not kernels:
+            raise NoKernelError("no tile has the registers for this epilogue. Use fewer [m, n] operands.")
+        return kernels
+
+    def built(self, kernel: Kernel) -> None:
+        return None
+
+    def program(self, kernel: Kernel) -> Program:
+        return render(self._designs[kernel.name])
+
+    def kernel(self, name: str) -> Kernel:
+        """One that has been offered."""
+        return self._designs[name].kernel
+
+    def _keep(self, design: Design) -> Kernel:
+        return self._designs.setdefault(design.kernel.name, design).kernel

@@ -1,0 +1,33 @@
+"""Opens a bundle of generated kernels and launches them on the caller's arrays.
+
+Importing this package starts no CUDA. It imports itself relatively, so it can be vendored under another name.
+"""
+
+from .errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    BundleError,
+    CompileError,
+    DeviceError,
+    Error,
+    NoKernelError,
+    RepackError,
+    RepackWarning,
+    ToolchainError,
+)
+from .library import Library, load
+
+__all__ = [
+    "ArgumentError",
+    "ArgumentTypeError",
+    "BundleError",
+    "CompileError",
+    "DeviceError",
+    "Error",
+    "Library",
+    "NoKernelError",
+    "RepackError",
+    "RepackWarning",
+    "ToolchainError",
+    "load",
+]

@@ -1,0 +1,69 @@
+"""Reads a bundle: a folder of sources, headers, cubins and a manifest."""
+
+from pathlib import Path
+
+from . import cubins, manifest
+from .errors import BundleError
+from .files import read_if_present
+from .manifest import Kernel, sha256
+from .plan import Request
+from .toolchain import Binary, Program, program_digest
+
+MANIFEST = "manifest.json"
+CUBINS = "cubin"
+# A whole new bundle, waiting to be copied into place. While it exists, it is the bundle.
+PENDING = ".pending"
+
+
+class Bundle:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        text = self._read(MANIFEST)
+        if text is None:
+            raise BundleError(f"{path} is not a bundle: it has no {MANIFEST}. Run `codegen emit --out {path}`.")
+        self._text = text
+        self.manifest = manifest.loads(text, str(path / MANIFEST))
+        self.kernels = self.manifest.kernels
+        self._header_paths = [file for file in self.manifest.files if file.startswith("include/")]
+
+    def offer(self, request: Request) -> list[Kernel]:
+        return [kernel for kernel in self.kernels if kernel.op == request.op]
+
+    def built(self, kernel: Kernel) -> Binary | None:
+        """The bundle's own cubin, unless a file that went into it has been edited. Those files may be absent."""
+
+        def current(file: str) -> str:
+            data = self._read(file)
+            return self.manifest.files[file] if data is None else sha256(data)
+
+        headers = {file: current(file) for file in self._header_paths}
+        key = program_digest(kernel.arch, current(kernel.source_file), headers)
+        binary = cubins.read(self._root() / CUBINS, kernel.name, key)
+        self._check_unchanged()
+        return binary
+
+    def program(self, kernel: Kernel) -> Program:
+        headers = {file: self._require(file) for file in self._header_paths}
+        program = Program(kernel.name, kernel.arch, self._require(kernel.source_file), headers)
+        self._check_unchanged()
+        return program
+
+    def _root(self) -> Path:
+        return self.path / PENDING if (self.path / PENDING / MANIFEST).is_file() else self.path
+
+    def _read(self, file: str) -> bytes | None:
+        try:
+            return read_if_present(self._root() / file) or read_if_present(self.path / file)
+        except OSError as error:
+            raise BundleError(f"cannot read {self.path / file}: {error.strerror}.") from None
+
+    def _require(self, file: str) -> bytes:
+        data = self._read(file)
+        if data is None:
+            raise BundleError(f"{self.path} lacks {file}. Run `codegen emit` to write it.")
+        return data
+
+    def _check_unchanged(self) -> None:
+        """A new source must never be launched with the old manifest's parameters."""
+        if self._read(MANIFEST) != self._text:
+            raise BundleError(f"{self.path} has been emitted again since it was opened. Load it again.")

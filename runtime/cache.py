@@ -1,0 +1,79 @@
+"""The compile cache, which any number of threads and processes may share."""
+
+import contextlib
+import logging
+import os
+import time
+import warnings
+from pathlib import Path
+
+from . import cubins, toolchain
+from .toolchain import Binary, Program
+
+ENVIRONMENT = "CUTLASS_CODEGEN_CACHE"
+LOCK_SECONDS = 600.0  # a killed builder's lock goes with it; this bounds the wait for one that is only stopped
+
+log = logging.getLogger(__package__)
+
+
+def default_folder() -> Path | None:
+    """None for a user with no home."""
+    if chosen := os.environ.get(ENVIRONMENT):
+        return Path(chosen)
+    import platformdirs
+
+    try:
+        folder = platformdirs.user_cache_path("cutlass-codegen")
+    except (RuntimeError, KeyError):
+        return None
+    return folder if folder.is_absolute() else None
+
+
+def lookup(program: Program, folder: Path | None = None) -> Binary | None:
+    key = toolchain.cache_key(program)
+    folder = folder or default_folder()
+    return cubins.read(folder, key, key) if folder else None
+
+
+def compile_cached(program: Program, folder: Path | None = None) -> Binary:
+    """Compiles unless the cache has the result. A cache that cannot be used costs a warning, never the call."""
+    import filelock  # a built bundle never gets here, and starts sooner without it
+
+    key = toolchain.cache_key(program)
+    folder = folder or default_folder()
+    if folder is None:
+        _warn(program, "there is no home folder")
+        return _compile(program)
+    if binary := cubins.read(folder, key, key):
+        return binary
+    with contextlib.ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(folder / f"{key}.lock", timeout=LOCK_SECONDS))
+        except OSError as error:
+            _warn(program, str(error))
+            return _compile(program)
+        if binary := cubins.read(folder, key, key):
+            return binary
+        binary = _compile(program)
+        try:
+            cubins.write(folder, key, key, binary)
+        except OSError as error:
+            _warn(program, str(error))
+        return binary
+
+
+def _compile(program: Program) -> Binary:
+    start = time.perf_counter()
+    binary = toolchain.compile_program(program)
+    log.info("compiled %s in %.1f s", program.name, time.perf_counter() - start)
+    return binary
+
+
+def _warn(program: Program, reason: str) -> None:
+    warnings.warn(
+        f"kernel '{program.name}' is compiled in memory and not cached: {reason}."
+        f" Set {ENVIRONMENT} or cache_dir= to a folder that can be written.",
+        RuntimeWarning,
+        stacklevel=2,
+    )

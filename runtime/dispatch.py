@@ -1,0 +1,164 @@
+"""The path of every call: read the arrays, find or make a plan, allocate, launch."""
+
+import logging
+import threading
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from . import driver
+from .dtypes import DTYPES
+from .errors import ArgumentError, ArgumentTypeError, RepackError, RepackWarning
+from .frameworks import framework_of, layout_of, read_as_guest
+from .frameworks.base import stream_handle
+from .launch import HostScalar
+from .ops import Operation
+from .plan import Plan, Planner, Report
+from .store import KernelStore
+from .views import Layout, View
+
+MAX_PLANS = 1024
+
+log = logging.getLogger(__package__)
+
+
+class Dispatcher:
+    def __init__(self, store: KernelStore, repack: str) -> None:
+        self._store, self._repack = store, repack
+        self._plans: dict[Hashable, Plan] = {}
+        self._eviction = threading.Lock()
+
+    def call(
+        self,
+        op: Operation,
+        options: tuple[Any, ...],
+        values: tuple[Any, ...],
+        operands: Mapping[str, Any] | None,
+        named: dict[str, Any],
+        out: Any,
+        stream: Any,
+        sms: int | None,
+        describe: bool = False,
+    ) -> Any:
+        """`options` start with the name of the kernel, if the caller chose one. All but a plan's miss is hot."""
+        names = op.ARRAYS
+        if operands is not None:
+            named = _merge(operands, named)
+        if named:
+            names += tuple(named)
+            values += tuple(named.values())
+        if out is not None:
+            names += ("out",)
+            values += (out,)
+
+        first = values[0]
+        framework, kind = framework_of(first), type(first)
+        stream = framework.current_stream(first) if stream is None else stream_handle(stream)
+        read = framework.read
+        slots, signatures = [], []
+        for index, value in enumerate(values):
+            if type(value) is kind:
+                slot, signature = read(value, names[index], stream)
+            else:
+                slot, signature = read_as_guest(value, names[index], stream, framework)
+            slots.append(slot)
+            signatures.append(signature)
+
+        key: tuple[Any, ...] = (op, options, names, sms, framework, *signatures)
+        try:
+            plan = self._plans.get(key)
+        except TypeError:
+            raise ArgumentTypeError(f"options must be strings, numbers or dtypes: {[*options[1:], sms]}.") from None
+        if plan is None or describe:
+            layouts = [layout_of(signature, framework) for signature in signatures]
+            planner = self._planner(names, layouts, out is not None, sms, options[0], describe)
+            report, in_place = op.plan(planner, names[len(op.ARRAYS) : len(planner.inputs)], *options)
+            if describe:
+                return report
+            plan = self._remember(key, planner, report, in_place)
+
+        if out is None:
+            out, address = framework.empty(first, plan.out, stream)
+            slots.append(address)
+        else:
+            plan.check_overlap(slots)
+        if plan.scratch_bytes:
+            _held_until_return, address = framework.scratch(plan.device, plan.scratch_bytes, stream)
+            slots.append(address)
+        plan.run(slots, stream)
+        framework.finish(plan.device, stream)
+        return out
+
+    def _planner(
+        self,
+        names: Sequence[str],
+        layouts: Sequence[Layout | None],
+        has_out: bool,
+        sms: Any,
+        name: str | None,
+        describe: bool,
+    ) -> Planner:
+        arguments = [_argument(*argument, slot) for slot, argument in enumerate(zip(names, layouts, strict=True))]
+        first = layouts[0]
+        if first is None:
+            raise ArgumentTypeError(f"{names[0]} must be an array, not a number.")
+        for other, layout in zip(names, layouts, strict=True):
+            if layout and layout.device != first.device:
+                raise ArgumentError(f"{other} is on device {layout.device}, and {names[0]} on device {first.device}.")
+        out = arguments.pop() if has_out else None
+        if isinstance(out, HostScalar):
+            raise ArgumentTypeError("out must be an array, not a number.")
+        if has_out and layouts[-1] and layouts[-1].readonly:
+            raise ArgumentError("out is read-only.")
+        if sms is not None and (type(sms) is not int or sms < 1):
+            raise ArgumentError(f"sms must be a positive integer, not {sms!r}.")
+        target = driver.device(first.device)
+        return Planner(
+            target,
+            min(sms or target.sms, target.sms),
+            arguments,
+            out,
+            offer=lambda request: self._store.offer(request, target, name),
+            max_clusters=lambda kernel: self._store.max_clusters(kernel, target, may_load=not describe),
+            avoid_repacks=self._repack != "allow",
+        )
+
+    def _remember(self, key: Hashable, planner: Planner, report: Report, in_place: Sequence[View]) -> Plan:
+        if report.repacks:
+            message = (
+                f"kernel '{report.kernel}' needs a copy of {' and '.join(report.repacks)}, whose layout or alignment it"
+                " cannot take. Give it rows that start on 16 bytes, or add a kernel for this layout."
+            )
+            log.info("%s", message)
+            if self._repack == "error":
+                raise RepackError(message)
+            if self._repack == "warn":
+                warnings.warn(message, RepackWarning, stacklevel=4)
+        functions = {launch.kernel: self._store.function(launch.kernel, planner.device) for launch in planner.launches}
+        plan = Plan(planner, functions, in_place)
+        with self._eviction:  # the oldest goes first, which costs a hit nothing
+            if len(self._plans) >= MAX_PLANS:
+                del self._plans[next(iter(self._plans))]
+            self._plans[key] = plan
+        return plan
+
+
+def _merge(operands: Mapping[str, Any], named: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(operands, Mapping):
+        raise ArgumentTypeError(f"operands must map names to values, and is a {type(operands).__name__}.")
+    if twice := operands.keys() & {*named, "out"}:
+        raise ArgumentTypeError(f"'{min(twice)}' is given both in operands= and as a keyword.")
+    return {**operands, **named}
+
+
+def _argument(name: str, layout: Layout | None, slot: int) -> View | HostScalar:
+    if layout is None:
+        return HostScalar(slot)
+    if layout.dtype not in DTYPES:
+        raise ArgumentTypeError(f"{name} has dtype {layout.dtype}, and must be one of {', '.join(DTYPES)}.")
+    view = View(name, slot, 0, layout.shape, layout.strides, layout.dtype, layout.misalignment)
+    if view.misalignment % view.size:
+        raise ArgumentError(
+            f"{name} starts in the middle of an element: its address must be a multiple of {view.size}."
+        )
+    return view

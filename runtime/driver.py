@@ -1,0 +1,141 @@
+"""The CUDA driver: starting it, its devices and contexts, and loading a cubin."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from cuda.bindings import driver as cuda
+
+from .errors import DeviceError
+from .manifest import Kernel
+
+MIN_VERSION = 13000
+_AFTER_FORK = (
+    "CUDA cannot be used in a process that was forked after its parent had started CUDA."
+    " Start workers with multiprocessing's 'spawn' method, or fork before the first use of the GPU."
+)
+_forked = False
+
+
+def check(result: tuple[Any, ...], doing: str) -> Any:
+    """The value of a driver call."""
+    if result[0]:
+        raise failure(result[0], doing)
+    return result[1] if len(result) > 1 else None
+
+
+def failure(status: Any, doing: str) -> DeviceError:
+    if _forked or status == cuda.CUresult.CUDA_ERROR_NOT_INITIALIZED:
+        return DeviceError(_AFTER_FORK)
+    if status == cuda.CUresult.CUDA_ERROR_NO_DEVICE:
+        return DeviceError("the NVIDIA driver finds no GPU. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES.")
+    return DeviceError(f"the CUDA driver failed while {doing}: {status.name}.")
+
+
+@functools.cache
+def start() -> int:
+    """Starts the driver, and returns the CUDA version that it supports as 1000 * major + 10 * minor."""
+    try:
+        version: int = check(cuda.cuDriverGetVersion(), "starting")
+    except (RuntimeError, OSError) as error:
+        raise DeviceError(
+            "no NVIDIA driver was found (libcuda.so.1). Launching needs a GPU and driver 580 or later, and a"
+            " container needs `--gpus all`. Emitting and building need neither."
+        ) from error
+    if version < MIN_VERSION:
+        raise DeviceError(
+            f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, and these kernels need"
+            " CUDA 13.0. Install driver 580 or later."
+        )
+    check(cuda.cuInit(0), "starting")
+    os.register_at_fork(after_in_child=_note_fork)
+    return version
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+@dataclass(frozen=True)
+class Device:
+    index: int
+    name: str
+    capability: tuple[int, int]
+    sms: int
+
+    @property
+    def arch(self) -> str:
+        major, minor = self.capability
+        return "sm_90a" if self.capability == (9, 0) else f"sm_{major}{minor}"
+
+
+@functools.cache
+def device(index: int) -> Device:
+    start()
+    handle = check(cuda.cuDeviceGet(index), f"opening device {index}")
+
+    def attribute(name: str) -> int:
+        which = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(check(cuda.cuDeviceGetAttribute(which, handle), "reading the device"))
+
+    name = check(cuda.cuDeviceGetName(256, handle), "reading the device").split(b"\0")[0].decode()
+    capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+    return Device(index, name, capability, attribute("MULTIPROCESSOR_COUNT"))
+
+
+def current_device() -> int | None:
+    """The device of this thread's context, if it has one."""
+    if _forked:
+        raise DeviceError(_AFTER_FORK)
+    status, handle = cuda.cuCtxGetDevice()
+    return None if status else int(handle)
+
+
+@functools.cache
+def _primary_context(index: int) -> Any:
+    return check(cuda.cuDevicePrimaryCtxRetain(index), f"opening device {index}")
+
+
+@contextlib.contextmanager
+def on_device(index: int) -> Iterator[None]:
+    """Keeps the thread's context if it is on this device, and otherwise borrows the primary one."""
+    start()
+    if current_device() == index:
+        yield
+        return
+    check(cuda.cuCtxPushCurrent(_primary_context(index)), f"entering device {index}")
+    try:
+        yield
+    finally:
+        cuda.cuCtxPopCurrent()
+
+
+class Function:
+    """A kernel loaded for one device. It is never unloaded, because a CUDA graph may outlive its library."""
+
+    def __init__(self, kernel: Kernel, cubin: bytes, target: Device) -> None:
+        self.entry = entry = kernel.launch
+        doing = f"loading kernel '{kernel.name}'"
+        with on_device(target.index):
+            library = check(cuda.cuLibraryLoadData(cubin, [], [], 0, [], [], 0), doing)
+            # Unlike a module's function, this handle launches in whichever context its stream belongs to.
+            handle = check(cuda.cuLibraryGetKernel(library, entry.symbol.encode()), doing)
+            limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            check(cuda.cuKernelSetAttribute(limit, entry.shared_bytes, handle, target.index), doing)
+            loaded = check(cuda.cuKernelGetFunction(handle), doing)
+            self.handle = cuda.CUfunction(int(handle))
+            self.max_clusters = target.sms
+            if entry.cluster != (1, 1):
+                config = self.config((*entry.cluster, 1))
+                self.max_clusters = check(cuda.cuOccupancyMaxActiveClusters(loaded, config), doing)
+
+    def config(self, grid: tuple[int, int, int]) -> Any:
+        config = cuda.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = self.entry.block, 1, 1
+        config.sharedMemBytes = self.entry.shared_bytes
+        return config

@@ -1,0 +1,182 @@
+"""The epilogue language: parses an expression into a tree, which is never evaluated as Python."""
+
+import ast
+import functools
+import re
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .errors import ArgumentError, suggestion
+
+MAX_LENGTH = 2000
+MAX_NODES = 128
+MAX_DEPTH = 32
+MAX_OPERANDS = 16
+FP32_MAX = 3.4028234663852886e38
+
+# The fewest and the most arguments of each function.
+FUNCTIONS = {
+    **dict.fromkeys(("relu", "relu6", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "hardswish"), (1, 1)),
+    **dict.fromkeys(("exp", "log", "sqrt", "abs"), (1, 1)),
+    "leaky_relu": (1, 2),
+    "min": (2, 2),
+    "max": (2, 2),
+    "clamp": (3, 3),
+    "where": (3, 3),
+}
+ACCUMULATORS = ("acc", "gate", "up")
+# An operand is also a keyword argument, so it cannot share a name with an option.
+RESERVED = ("epilogue", "out_dtype", "precision", "schedule", "splits", "out", "stream", "sms", "operands")
+# Each kind of operand, and what follows its name.
+INDICES = {"scalar": "", "device_scalar": "[()]", "column": "[n]", "row": "[m]", "element": "[m, n]"}
+
+_ARITHMETIC = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
+_COMPARISONS = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "!="}
+COMPARISONS = tuple(_COMPARISONS.values())
+PRECEDENCE = {**dict.fromkeys(COMPARISONS, 1), "+": 2, "-": 2, "*": 3, "/": 3, "neg": 4, "**": 5}
+
+
+class Node(NamedTuple):
+    """`op` is an operator, a function, "neg", or a leaf: "number", "accumulator" or a kind of operand."""
+
+    op: str
+    args: tuple["Node", ...] = ()
+    text: str = ""  # a leaf's name or digits
+
+    def walk(self) -> Iterator["Node"]:
+        yield self
+        for arg in self.args:
+            yield from arg.walk()
+
+    def binds(self) -> int:
+        return PRECEDENCE.get(self.op, 6)
+
+    def brackets(self) -> tuple[bool, ...]:
+        """Which arguments of an operator need brackets to keep this tree's shape."""
+        if self.op == "neg":
+            return (self.args[0].binds() <= self.binds(),)
+        left, right = self.args
+        chains = self.op in ("+", "-", "*", "/")
+        return left.binds() < self.binds() + (not chains), right.binds() <= self.binds()
+
+    def __str__(self) -> str:
+        if not self.args:
+            return self.text + INDICES.get(self.op, "")
+        if self.op in FUNCTIONS:
+            return f"{self.op}({', '.join(map(str, self.args))})"
+        parts = [f"({arg})" if wrap else str(arg) for arg, wrap in zip(self.args, self.brackets(), strict=True)]
+        return "-" + parts[0] if self.op == "neg" else f" {self.op} ".join(parts)
+
+
+class Epilogue(NamedTuple):
+    tree: Node
+    text: str  # equal for equal trees
+    operands: tuple[tuple[str, str], ...]  # (name, kind), in order of first use
+    gated: bool
+
+    @property
+    def arrays(self) -> tuple[str, ...]:
+        """The operands that are arrays on the device."""
+        return tuple(name for name, kind in self.operands if kind != "scalar")
+
+    def scale_of(self, node: Node) -> tuple[Node, Node] | None:
+        """(scale, x) if `node` is a scalar expression times `x[m, n]`, in either order."""
+        if node.op == "*":
+            for scale, x in (node.args, node.args[::-1]):
+                varies = any(leaf.op in ("accumulator", "column", "row", "element") for leaf in scale.walk())
+                if x.op == "element" and not varies:
+                    return scale, x
+        return None
+
+
+@functools.lru_cache(maxsize=1024)
+def parse(source: str | None) -> Epilogue:
+    """Raises ArgumentError for anything outside the language. None means `acc`."""
+    source = "acc" if source is None else source.strip()
+    if len(source) > MAX_LENGTH:
+        raise ArgumentError(f"the expression has {len(source):,} characters, and the limit is {MAX_LENGTH:,}.")
+    if stray := re.search(r"[^A-Za-z0-9_ \t+\-*/<>=!().,\[\]]", source):
+        raise ArgumentError(
+            f"{stray[0]!r} cannot appear in an epilogue, which is one arithmetic expression on one line."
+        )
+    try:
+        with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
+            body = ast.parse(source, mode="eval").body
+    except (SyntaxError, RecursionError, MemoryError) as error:
+        if isinstance(error, SyntaxError) and "nested" not in error.msg:
+            raise ArgumentError(f"{source!r} is not an expression: {error.msg}.") from None
+        raise _too_deep() from None
+    tree = _convert(body, 1)
+    nodes = list(tree.walk())
+    if len(nodes) > MAX_NODES:
+        raise ArgumentError(f"the expression has {len(nodes)} terms and operations, and the limit is {MAX_NODES}.")
+    operands: dict[str, str] = {}
+    for node in nodes:
+        if node.op in INDICES and operands.setdefault(node.text, node.op) != node.op:
+            raise ArgumentError(f"'{node}' is also used as '{node.text}{INDICES[operands[node.text]]}'. Use two names.")
+    if len(operands) > MAX_OPERANDS:
+        raise ArgumentError(f"the expression has {len(operands)} operands, and the limit is {MAX_OPERANDS}.")
+    sums = {node.text for node in nodes if node.op == "accumulator"}
+    if sums not in ({"acc"}, {"gate", "up"}):
+        raise ArgumentError(f"'{tree}' must use either 'acc', the product, or both 'gate' and 'up', its two halves.")
+    return Epilogue(tree, str(tree), tuple(operands.items()), "gate" in sums)
+
+
+def _too_deep() -> ArgumentError:
+    return ArgumentError(f"the expression is nested too deeply; the limit is {MAX_DEPTH} levels.")
+
+
+def _convert(node: ast.expr, depth: int) -> Node:
+    if depth > MAX_DEPTH:
+        raise _too_deep()
+
+    def branch(op: str, *args: ast.expr) -> Node:
+        return Node(op, tuple(_convert(arg, depth + 1) for arg in args))
+
+    match node:
+        case ast.Constant(value=int() | float() as value) if not isinstance(value, bool):
+            if value > FP32_MAX:
+                raise ArgumentError(f"a constant is too large for fp32, whose limit is {FP32_MAX:.3g}.")
+            return Node("number", text=repr(float(value)).removesuffix(".0"))
+        case ast.Name(id=name):
+            return Node("accumulator", text=name) if name in ACCUMULATORS else _operand(name, "")
+        case ast.Subscript(value=ast.Name(id=name), slice=ast.Name() | ast.Tuple() as index) if _is_flat(index):
+            return _operand(name, ast.unparse(node)[len(name) :])
+        case ast.Subscript(value=ast.Name(id=name)):
+            return _operand(name, "[...]")
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return branch("neg", operand)
+        case ast.UnaryOp(op=ast.UAdd(), operand=operand):
+            return _convert(operand, depth + 1)
+        case ast.BinOp(left=left, op=op, right=right) if type(op) in _ARITHMETIC:
+            return branch(_ARITHMETIC[type(op)], left, right)
+        case ast.Compare(left=left, ops=[test], comparators=[right]) if type(test) in _COMPARISONS:
+            return branch(_COMPARISONS[type(test)], left, right)
+        case ast.Call(func=ast.Name(id=name), args=args, keywords=[]):
+            if name not in FUNCTIONS:
+                raise ArgumentError(f"unknown function '{name}'. {suggestion(name, FUNCTIONS)}")
+            fewest, most = FUNCTIONS[name]
+            if not fewest <= len(args) <= most:
+                count = str(most) if fewest == most else f"{fewest} or {most}"
+                raise ArgumentError(f"{name} takes {count} argument{'s' * (most > 1)}, not {len(args)}.")
+            return branch(name, *args, ast.Constant(0.01)) if len(args) < most else branch(name, *args)
+    raise ArgumentError(
+        "an epilogue may hold only numbers, names, + - * / **, single comparisons, and functions with positional"
+        f" arguments; found a Python {type(getattr(node, 'op', node)).__name__}."
+    )
+
+
+def _is_flat(index: ast.expr) -> bool:
+    return not isinstance(index, ast.Tuple) or all(isinstance(item, ast.Name) for item in index.elts)
+
+
+def _operand(name: str, index: str) -> Node:
+    if name in (*RESERVED, *FUNCTIONS, *ACCUMULATORS, "m", "n") or name.startswith("_"):
+        raise ArgumentError(f"'{name}' is reserved and cannot name an operand. Choose another name.")
+    for kind, known in INDICES.items():
+        if index == known:
+            return Node(kind, text=name)
+    raise ArgumentError(
+        f"'{name}{index}' has an unknown index. Write {name}[n], {name}[m], {name}[m, n] or {name}[()]."
+    )

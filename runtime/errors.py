@@ -1,0 +1,56 @@
+"""Every error that the runtime raises. Those about arguments are raised before anything is launched."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of all our errors."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument has a shape, a value or a place in memory that the operation cannot take."""
+
+
+class ArgumentTypeError(Error, TypeError):
+    """An argument is missing or unexpected, or has the wrong type or dtype."""
+
+
+class RepackError(ArgumentError):
+    """A call needs a hidden copy, and the library was opened with `repack="error"`."""
+
+
+class RepackWarning(UserWarning):
+    """A call needs a hidden copy, and the library was opened with `repack="warn"`."""
+
+
+class NoKernelError(Error, LookupError):
+    """No kernel in the bundle has this name, or can serve this call."""
+
+
+class BundleError(Error):
+    """A bundle is missing, damaged or of an unknown version, or cannot be written."""
+
+
+class ToolchainError(Error):
+    """NVRTC or a header package is missing."""
+
+
+class CompileError(Error):
+    """NVRTC refused a kernel. `log` holds all that it printed."""
+
+    def __init__(self, message: str, log: str = "") -> None:
+        super().__init__(message)
+        self.log = log
+
+
+class DeviceError(Error):
+    """There is no usable driver or GPU, or the driver reported a failure."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest of `known`, or else lists them."""
+    choices = list(known)
+    if close := difflib.get_close_matches(word, choices, n=1):
+        return f"Did you mean '{close[0]}'?"
+    return f"Choose from: {', '.join(choices[:24])}{', ...' if len(choices) > 24 else ''}."

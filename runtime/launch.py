@@ -1,0 +1,84 @@
+"""One kernel launch: described once, and packed into an argument block that later calls only patch."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from cuda.bindings import driver as cuda
+
+from . import driver
+from .errors import BundleError
+from .manifest import Kernel
+from .tensormap import TensorMap
+from .views import View
+
+_CELLS: dict[str, Any] = {
+    "pointer": ctypes.c_uint64,
+    "int32": ctypes.c_int32,
+    "int64": ctypes.c_int64,
+    "float32": ctypes.c_float,
+}
+
+
+class HostScalar(NamedTuple):
+    slot: int
+
+
+# A View becomes a pointer or a tensor map, as the manifest says. None leaves either one zero.
+Value = int | View | HostScalar | None
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    grid: tuple[int, int, int]
+    values: Mapping[str, Value]
+
+
+class ArgumentBlock:
+    """Belongs to one thread. The driver copies the arguments during a launch, so the block is free on return."""
+
+    def __init__(self, launch: Launch, function: driver.Function) -> None:
+        self._name = launch.kernel.name
+        self._function = function.handle
+        self._cells: list[object] = []
+        self._patches: list[tuple[int, int, Callable[[Any], None]]] = []
+        pointers = []
+        for parameter in launch.kernel.launch.parameters:
+            if parameter.name not in launch.values:
+                raise BundleError(f"kernel '{self._name}' takes '{parameter.name}', which this runtime does not know.")
+            value = launch.values[parameter.name]
+            cell: Any
+            if parameter.type == "tensor_map":
+                cell = TensorMap(parameter, value if isinstance(value, View) else None)
+                pointers.append(cell.pointer)
+                patch = cell.point_at
+            else:
+                cell = _CELLS[parameter.type](value if isinstance(value, int) else 0)
+                pointers.append(ctypes.addressof(cell))
+                patch = functools.partial(setattr, cell, "value")
+            if isinstance(value, View | HostScalar):
+                self._patches.append((value.slot, value.offset if isinstance(value, View) else 0, patch))
+            self._cells.append(cell)
+        self._pointers = (ctypes.c_void_p * len(pointers))(*pointers)
+        self._address = ctypes.addressof(self._pointers)
+        self._stream = 0
+
+        # Every kernel waits for its inputs itself, so its launch may overlap the end of the one before.
+        overlap = cuda.CUlaunchAttribute()
+        overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        self._config = function.config(launch.grid)
+        self._config.attrs, self._config.numAttrs = [overlap], 1
+
+    def patch(self, slots: Sequence[Any]) -> None:
+        for slot, offset, patch in self._patches:
+            patch(slots[slot] + offset)
+
+    def launch(self, stream: int) -> None:
+        if stream != self._stream:
+            self._config.hStream = cuda.CUstream(stream)
+            self._stream = stream
+        (status,) = cuda.cuLaunchKernelEx(self._config, self._function, self._address, 0)
+        if status:
+            raise driver.failure(status, f"launching kernel '{self._name}'")

@@ -1,0 +1,95 @@
+"""The public face of the runtime: a set of kernels, and the operations that they serve."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from .bundle import Bundle
+from .dispatch import Dispatcher
+from .errors import ArgumentError, NoKernelError, suggestion
+from .ops import OPERATIONS, gemm
+from .plan import Report
+from .store import Catalog, KernelStore
+
+RepackPolicy = Literal["allow", "warn", "error"]
+
+
+class Library:
+    """Made by `runtime.load` or `codegen.jit`. Any number of threads may share one."""
+
+    def __init__(
+        self, catalog: Catalog, *, compile: bool, cache_dir: str | os.PathLike[str] | None, repack: str
+    ) -> None:
+        if repack not in ("allow", "warn", "error"):
+            raise ArgumentError(f"repack must be 'allow', 'warn' or 'error', not {repack!r}.")
+        self._store = KernelStore(catalog, compile, None if cache_dir is None else Path(cache_dir).absolute())
+        self._dispatcher = Dispatcher(self._store, repack)
+        self._call: Callable[..., Any] = self._dispatcher.call
+        self._name: str | None = None
+
+    def gemm(
+        self,
+        a: Any,
+        b: Any,
+        /,
+        *,
+        epilogue: str | None = None,
+        out_dtype: object = None,
+        schedule: str | None = None,
+        splits: int | None = None,
+        out: Any = None,
+        stream: object = None,
+        sms: int | None = None,
+        operands: Mapping[str, Any] | None = None,
+        **named: Any,
+    ) -> Any:
+        """`epilogue(a @ b)` for `[..., M, K]` by `[..., K, N]`. Batch axes broadcast, and any strides will do."""
+        options = (self._name, epilogue, out_dtype, schedule, splits)
+        return self._call(gemm, options, (a, b), operands, named, out, stream, sms)
+
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        """One kernel, or the family of a sweep, as a function with its operation's arguments."""
+        kernels = self._store.named(name)
+        if not kernels:
+            raise NoKernelError(f"no kernel is named {name!r}. {suggestion(str(name), self)}")
+        method: Callable[..., Any] = getattr(self._variant(name, self._call), kernels[0].op)
+        return method
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._store.families)
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and bool(self._store.named(name))
+
+    def plan(self, op: str, /, *arrays: Any, **options: Any) -> Report:
+        """What `op`, an operation or the name of a kernel, would do with these arguments. Nothing is compiled."""
+        describe = functools.partial(self._dispatcher.call, describe=True)
+        planning = self._variant(None, describe)
+        report: Report = (getattr(planning, op) if op in OPERATIONS else planning[op])(*arrays, **options)
+        return report
+
+    def preload(self) -> None:
+        """Compiles and loads, for the current device, every kernel that it can run."""
+        self._store.preload()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a built bundle: all of a loaded one, or what a JIT has used so far."""
+        self._store.save(Path(path))
+
+    def _variant(self, name: str | None, call: Callable[..., Any]) -> "Library":
+        variant = object.__new__(Library)
+        variant.__dict__.update(vars(self), _name=name, _call=call)
+        return variant
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    compile: bool = True,
+    cache_dir: str | os.PathLike[str] | None = None,
+    repack: RepackPolicy = "allow",
+) -> Library:
+    """Opens a bundle. Each kernel is compiled on first use, unless the bundle has its cubin."""
+    return Library(Bundle(Path(path).absolute()), compile=compile, cache_dir=cache_dir, repack=repack)

@@ -1,0 +1,136 @@
+"""`manifest.json`: what a bundle holds, and how each of its kernels is launched."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import re
+import types
+import typing
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from .errors import BundleError
+
+FORMAT = "cutlass-codegen bundle"
+VERSION = 1
+NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
+_HEADER = re.compile(r"include(/[A-Za-z0-9_][A-Za-z0-9_.-]*)+")
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    type: Literal["tensor_map", "pointer", "int32", "int64", "float32"]
+    # Tensor maps only:
+    dtype: str | None = None
+    box: tuple[int, ...] | None = None  # innermost axis first
+    swizzle: Literal[0, 32, 64, 128] | None = None  # in bytes
+
+
+@dataclass(frozen=True)
+class Entry:
+    symbol: str
+    block: int
+    cluster: tuple[int, int]
+    shared_bytes: int
+    parameters: tuple[Parameter, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    name: str
+    family: str  # the name in the config, which the members of a sweep share
+    op: str
+    arch: str
+    spec: dict[str, Any]  # read by the operation's own module
+    launch: Entry
+
+    @property
+    def source_file(self) -> str:
+        return f"{self.name}.cu"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    kernels: tuple[Kernel, ...]
+    files: dict[str, str]  # the SHA-256 of every source and header, as written
+
+    def dumps(self) -> str:
+        """JSON with a line for each parameter and spec key, so that a change makes a small diff."""
+        return _layout({"format": FORMAT, "version": VERSION, "kernels": self.kernels, "files": self.files}, 0) + "\n"
+
+
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def loads(data: bytes, where: str) -> Manifest:
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise BundleError(f"{where} is not valid JSON ({error}).") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise BundleError(f"{where} is not the manifest of a {FORMAT}.")
+    if document.get("version") != VERSION:
+        raise BundleError(
+            f"{where} has format version {document.get('version')!r}, and this runtime reads version {VERSION}."
+            " Upgrade cutlass-codegen."
+        )
+    manifest = decode(Manifest, document, where)
+    for kernel in manifest.kernels:
+        if not NAME.fullmatch(kernel.name) or kernel.source_file not in manifest.files:
+            raise BundleError(f"{where} is damaged: kernel {kernel.name!r} has no source.")
+    for file in manifest.files:  # these paths are read, replaced and removed, so none may leave the folder
+        if not (_HEADER.fullmatch(file) or (file.endswith(".cu") and NAME.fullmatch(file[:-3]))):
+            raise BundleError(f"{where} is damaged: {file!r} is not a path inside a bundle.")
+    return manifest
+
+
+def decode(kind: type[T], value: object, where: str) -> T:
+    """Builds a dataclass from JSON, checking every field against its annotation."""
+    result: T = _decode(kind, value, where)
+    return result
+
+
+@functools.cache
+def _fields(kind: Any) -> dict[str, Any]:
+    return typing.get_type_hints(kind)
+
+
+def _decode(kind: Any, value: Any, where: str) -> Any:
+    if kind is Any or type(value) is kind:
+        return value
+    origin, args = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        return None if value is None else _decode(args[0], value, where)
+    if origin is Literal and value in args:
+        return value
+    if origin is tuple and isinstance(value, list | tuple) and (args[-1] is ... or len(args) == len(value)):
+        return tuple(_decode(args[0], item, where) for item in value)
+    if origin is dict and isinstance(value, dict):
+        return {key: _decode(args[1], item, f"{where}: {key}") for key, item in value.items()}
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        return kind(
+            **{name: _decode(hint, value.get(name), f"{where}: {name}") for name, hint in _fields(kind).items()}
+        )
+    raise BundleError(f"{where} is damaged: it holds {str(value)[:60]}.")
+
+
+def _plain(value: Any) -> Any:
+    return {name: item for name, item in vars(value).items() if item is not None}
+
+
+def _layout(value: Any, depth: int) -> str:
+    if isinstance(value, Kernel | Entry):
+        value = _plain(value)
+    if isinstance(value, dict) and value and depth < 4:
+        brackets, items = "{}", [f"{json.dumps(key)}: {_layout(item, depth + 1)}" for key, item in value.items()]
+    elif isinstance(value, tuple) and value and dataclasses.is_dataclass(value[0]):
+        brackets, items = "[]", [_layout(item, depth + 1) for item in value]
+    else:
+        return json.dumps(value, default=_plain)
+    indent = "\n" + "  " * depth
+    return brackets[0] + ",".join(f"{indent}  {item}" for item in items) + indent + brackets[1]

@@ -1,0 +1,21 @@
+"""The operations. Each is a module with the members of `Operation`; helper kernels are not listed."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from ..plan import Report
+from ..views import View
+from . import gemm
+
+
+class Operation(Protocol):
+    @property
+    def ARRAYS(self) -> tuple[str, ...]:  # noqa: N802
+        """The names of its positional arrays."""
+
+    @property
+    def plan(self) -> Callable[..., tuple[Report, Sequence[View]]]:
+        """Takes a planner, the operands' names and the options. Also returns the inputs that `out` may be."""
+
+
+OPERATIONS: dict[str, Operation] = {"gemm": gemm}

@@ -1,0 +1,70 @@
+"""Copies between a caller's strides and strides that a kernel can take."""
+
+import math
+from dataclasses import dataclass
+
+from ..errors import ArgumentError
+from ..launch import Launch, Value
+from ..plan import Planner
+from ..views import View, dense_strides
+
+BATCH_AXES = 3
+_ROW_ALIGNMENT = 128  # TMA needs 16 bytes, but is quicker when no row of a box straddles two lines
+_BLOCK_ELEMENTS = 4096
+_BLOCKS_PER_SM = 64
+
+
+@dataclass(frozen=True)
+class RepackRequest:
+    arch: str
+    op: str = "repack"
+
+
+def packed_like(planner: Planner, view: View) -> View:
+    """Scratch of the same shape, with contiguous, aligned rows and batch axes that merge into one."""
+    pitch = -(-view.shape[-1] * view.size // _ROW_ALIGNMENT) * _ROW_ALIGNMENT // view.size
+    planner.repacks.append(view.name)
+    strides = dense_strides((*view.shape[:-1], pitch))
+    return planner.scratch(view.name, view.shape, strides, view.dtype).broadcast(view.shape)
+
+
+def packed_copy(planner: Planner, view: View) -> View:
+    """Copies an input into scratch. A matrix that every batch shares is copied once."""
+    shared = not any(view.strides[:-2])
+    source = view._replace(shape=view.shape[-2:], strides=view.strides[-2:]) if shared else view
+    target = packed_like(planner, source)
+    copy(planner, source, target)
+    return target.broadcast(view.shape)
+
+
+def copy(planner: Planner, source: View, target: View) -> None:
+    axes = _axes(source, target)
+    if len(axes) > 2 + BATCH_AXES:
+        axis = min((axis for axis, extent in enumerate(source.shape) if extent > 1), key=source.shape.__getitem__)
+        for index in range(source.shape[axis]):
+            copy(planner, source.narrowed(axis, index, 1), target.narrowed(axis, index, 1))
+        return
+    axes = [(1, 0, 0)] * (2 + BATCH_AXES - len(axes)) + axes
+    if max(extent for extent, _, _ in axes) >= 2**31:
+        raise ArgumentError(f"{source.name} has an axis of 2^31 elements or more.")
+    values: dict[str, Value] = {"element_bytes": source.size, "source": source, "target": target}
+    for name, (extent, read, write) in zip(("batch0", "batch1", "batch2", "row", "column"), axes, strict=True):
+        values |= {f"{name}_extent": extent, f"source_{name}_stride": read, f"target_{name}_stride": write}
+    blocks = min(math.ceil(1.25 * source.elements / _BLOCK_ELEMENTS), _BLOCKS_PER_SM * planner.sms)
+    if planner.sms < planner.device.sms:
+        blocks = min(blocks, planner.sms)
+    kernel = planner.offer(RepackRequest(planner.device.arch))[0]
+    planner.launches.append(Launch(kernel, (blocks, 1, 1), values))
+
+
+def _axes(source: View, target: View) -> list[tuple[int, int, int]]:
+    """(extent, source stride, target stride). The target's densest axis is last, and the source's next to it."""
+    axes = [axis for axis in zip(source.shape, source.strides, target.strides, strict=True) if axis[0] > 1]
+    axes.sort(key=lambda axis: -abs(axis[2]))
+    merged: list[tuple[int, int, int]] = []
+    for extent, read, write in axes[:-1]:
+        if merged and merged[-1][1:] == (extent * read, extent * write) and merged[-1][0] * extent < 2**31:
+            extent *= merged.pop()[0]
+        merged.append((extent, read, write))
+    merged.sort(key=lambda axis: -abs(axis[1]) or -math.inf)
+    return merged + axes[-1:]

@@ -1,0 +1,116 @@
+"""A plan: everything about a call that its shapes, strides and options decide."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from . import driver
+from .errors import ArgumentError
+from .launch import ArgumentBlock, HostScalar, Launch
+from .manifest import Kernel
+from .views import View, dense_strides, share_memory
+
+_SCRATCH_ALIGNMENT = 256
+
+
+class Request(Protocol):
+    """What a call needs of a kernel. Each operation has its own; a resolver turns one into kernels."""
+
+    @property
+    def op(self) -> str: ...
+
+    @property
+    def arch(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a call would do."""
+
+    kernel: str | None  # None when the output is empty and nothing is launched
+    schedule: str | None
+    sms: int
+    scratch_bytes: int
+    repacks: tuple[str, ...]  # the arguments that are copied
+    estimated_us: float
+
+
+@dataclass
+class Planner:
+    """What an operation is given, and what it builds its plan in.
+
+    A call's slots are its inputs' addresses and host scalars in order, then the output's address, then the scratch's.
+    """
+
+    device: driver.Device
+    sms: int
+    inputs: Sequence[View | HostScalar]
+    out: View | None
+    offer: Callable[[Request], Sequence[Kernel]]
+    max_clusters: Callable[[Kernel], int | None]  # None where the answer is not worth a compile
+    avoid_repacks: bool = False
+    launches: list[Launch] = field(default_factory=list)
+    repacks: list[str] = field(default_factory=list)
+    scratch_bytes: int = 0
+
+    def output(self, shape: tuple[int, ...], dtype: str) -> View:
+        """The caller's `out`, checked, or else a new dense array."""
+        if self.out is None:
+            self.out = View("out", len(self.inputs), 0, shape, dense_strides(shape), dtype, 0)
+        elif self.out.shape != shape:
+            raise ArgumentError(f"out has shape {list(self.out.shape)}, and the result has {list(shape)}.")
+        elif self.out.elements and self.out.overlaps_itself():
+            raise ArgumentError(f"out has strides {list(self.out.strides)}, so its elements may overlap each other.")
+        return self.out
+
+    def scratch(self, name: str, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> View:
+        view = View(name, len(self.inputs) + 1, self.scratch_bytes, shape, strides, dtype, 0)
+        self.scratch_bytes += -(-view.span()[1] // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        return view
+
+
+class Plan:
+    """Immutable, apart from each thread's argument blocks. It holds no device memory."""
+
+    def __init__(self, planner: Planner, functions: Mapping[Kernel, driver.Function], in_place: Sequence[View]) -> None:
+        """`in_place` are the inputs that may be the very same view as the output."""
+        assert planner.out is not None
+        self.device = planner.device.index
+        self.out = planner.out
+        self.scratch_bytes = planner.scratch_bytes
+        self._steps = [(launch, functions[launch.kernel]) for launch in planner.launches]
+        self._thread = threading.local()
+        # For each input, the distances from its address to the output's at which the two may overlap.
+        self._hazards: list[tuple[int, int, int, View, bool]] = []
+        low, high = self.out.span()
+        for view in planner.inputs:
+            if isinstance(view, View) and view.elements and self.out.elements:
+                first, last = view.span()
+                self._hazards.append((view.slot, first - high, last - low, view, view in in_place))
+
+    def check_overlap(self, slots: Sequence[Any]) -> None:
+        out = slots[self.out.slot]
+        for slot, low, high, view, in_place in self._hazards:
+            distance = out - slots[slot]
+            if low < distance < high and not (in_place and distance == 0):  # noqa: SIM102
+                if share_memory(view, slots[slot], self.out, out):
+                    raise ArgumentError(
+                        f"out overlaps {view.name}. Only an [m, n] operand may share memory with out, and it must be"
+                        " the very same view."
+                    )
+
+    def run(self, slots: list[Any], stream: int) -> None:
+        if driver.current_device() != self.device:
+            with driver.on_device(self.device):
+                return self.run(slots, stream)
+        state = self._thread.__dict__
+        if not state:
+            state.update(blocks=[ArgumentBlock(*step) for step in self._steps], slots=None)
+        if state["slots"] != slots:
+            state["slots"] = None
+            for block in state["blocks"]:
+                block.patch(slots)
+            state["slots"] = slots
+        for block in state["blocks"]:
+            block.launch(stream)

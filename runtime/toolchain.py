@@ -1,0 +1,142 @@
+"""NVRTC, and the headers that it reads from installed wheels. No CUDA toolkit is ever consulted."""
+
+import functools
+import hashlib
+import importlib.util
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .errors import CompileError, ToolchainError
+from .manifest import sha256
+
+# Each header package: its Python package, its include folder, and a file that only it supplies.
+HEADER_PACKAGES = {
+    "nvidia-cutlass": ("cutlass_library", "source/include", "cute/tensor.hpp"),
+    "nvidia-cuda-runtime": ("nvidia", "cu13/include", "cuda_fp16.h"),
+    "nvidia-cuda-crt": ("nvidia", "cu13/include", "crt/mma.h"),
+    "nvidia-cuda-cccl": ("nvidia", "cu13/include/cccl", "cuda/std/type_traits"),
+}
+
+# -modify-stack-limit=false: a failed compile otherwise leaves the whole process's stack limit raised.
+OPTIONS = ("-std=c++17", "-default-device", "-DNDEBUG", "-Xptxas=-v", "-modify-stack-limit=false", "--no-cache")
+
+
+@dataclass(frozen=True)
+class Program:
+    """All of our own that goes into one cubin."""
+
+    name: str
+    arch: str
+    source: bytes
+    headers: Mapping[str, bytes]  # by their path in the bundle
+    flags: tuple[str, ...] = ()
+
+    @property
+    def digest(self) -> str:
+        return program_digest(self.arch, sha256(self.source), {path: sha256(x) for path, x in self.headers.items()})
+
+
+@dataclass(frozen=True)
+class Binary:
+    cubin: bytes
+    registers: int
+    spill_bytes: int
+    serialized: bool  # ptxas could not overlap the wgmma instructions
+
+
+def program_digest(arch: str, source: str, headers: Mapping[str, str]) -> str:
+    """Identifies a program by the hashes of its files."""
+    return sha256(repr((arch, source, sorted(headers.items()))).encode())
+
+
+def header_folder(distribution: str) -> Path:
+    package, folder, witness = HEADER_PACKAGES[distribution]
+    spec = importlib.util.find_spec(package)
+    for root in (spec and spec.submodule_search_locations) or ():
+        if Path(root, folder, witness).is_file():
+            return Path(root, folder)
+    raise ToolchainError(
+        f"compiling needs the headers of the package {distribution}, which is not installed ({witness} is missing)."
+        " Reinstall cutlass-codegen with its dependencies, or load a bundle that `codegen build` has compiled."
+    )
+
+
+def include_folders() -> list[Path]:
+    return list(dict.fromkeys(map(header_folder, HEADER_PACKAGES)))
+
+
+@functools.cache
+def nvrtc_version() -> str:
+    from importlib import metadata  # slow to import, and a built bundle never gets here
+
+    try:
+        _, major, minor = _nvrtc().nvrtcVersion()
+    except (ImportError, OSError, RuntimeError) as error:
+        raise ToolchainError(f"cannot load NVRTC. Install the package nvidia-cuda-nvrtc. ({error})") from None
+    try:
+        return f"{major}.{minor} (wheel {metadata.version('nvidia-cuda-nvrtc')})"
+    except metadata.PackageNotFoundError:
+        return f"{major}.{minor}"
+
+
+@functools.cache
+def headers_digest() -> str:
+    """A hash of the wheels' headers by content, so that moving them changes nothing and editing one does."""
+    digest = hashlib.sha256()
+    for folder in include_folders():
+        if folder.name == "include" and folder.parent.name == "cu13":  # every NVIDIA wheel adds its own files here
+            files = [*folder.glob("cuda*"), *folder.glob("vector_*"), *folder.glob("mma.h"), *folder.glob("crt/*")]
+        else:
+            files = list(folder.rglob("*"))
+        for file in sorted(str(file) for file in files if file.is_file()):
+            digest.update(file.removeprefix(str(folder)).encode() + b"\0" + Path(file).read_bytes())
+    return digest.hexdigest()
+
+
+def cache_key(program: Program) -> str:
+    return sha256(repr((program.digest, OPTIONS, program.flags, nvrtc_version(), headers_digest())).encode())
+
+
+def compile_program(program: Program) -> Binary:
+    cubin, log = _run(program, "CUBIN")
+    registers = re.search(r"Used (\d+) registers", log)
+    spills = sum(int(count) for count in re.findall(r"(\d+) bytes spill stores", log))
+    return Binary(cubin, int(registers[1]) if registers else 0, spills, "instructions are serialized" in log)
+
+
+def compile_ptx(program: Program) -> str:
+    return _run(program, "PTX")[0].rstrip(b"\0").decode()
+
+
+def _nvrtc() -> Any:
+    from cuda.bindings import nvrtc
+
+    return nvrtc
+
+
+def _run(program: Program, product: str) -> tuple[bytes, str]:
+    options = [f"-arch={program.arch}", *OPTIONS, *program.flags, *(f"-I{folder}" for folder in include_folders())]
+    nvrtc_version()
+    nvrtc = _nvrtc()
+    names = [path.removeprefix("include/").encode() for path in program.headers]
+    file = f"{program.name}.cu".encode()
+    _, handle = nvrtc.nvrtcCreateProgram(program.source, file, len(names), list(program.headers.values()), names)
+
+    def fetch(what: str) -> bytes:
+        buffer = bytearray(getattr(nvrtc, f"nvrtcGet{what}Size")(handle)[1])
+        getattr(nvrtc, f"nvrtcGet{what}")(handle, buffer)
+        return bytes(buffer)
+
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), [option.encode() for option in options])
+        log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
+        result = b"" if status else fetch(product)
+    finally:
+        nvrtc.nvrtcDestroyProgram(handle)
+    if not result:
+        first = next((line for line in log.splitlines() if re.search(r"\b(error|fatal)\b", line)), status.name)
+        raise CompileError(f"kernel '{program.name}' does not compile: {first[:500]}", log)
+    return result, log

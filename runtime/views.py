@@ -1,0 +1,108 @@
+"""An array as a plan sees it: strides, and an address that each call supplies."""
+
+import itertools
+import math
+import types
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .dtypes import DTYPES
+
+ALIGNMENT = 16  # of TMA's addresses and strides, in bytes
+
+
+class Layout(NamedTuple):
+    """All that a plan depends on about one argument."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    dtype: str
+    device: int
+    misalignment: int  # the address modulo ALIGNMENT
+    readonly: bool = False
+
+
+class View(NamedTuple):
+    name: str
+    slot: int  # which of a call's addresses this is relative to
+    offset: int  # in bytes
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    misalignment: int
+
+    @property
+    def size(self) -> int:
+        return DTYPES[self.dtype].size
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    def transposed(self) -> "View":
+        def swap(values: tuple[int, ...]) -> tuple[int, ...]:
+            return (*values[:-2], values[-1], values[-2])
+
+        return self._replace(shape=swap(self.shape), strides=swap(self.strides))
+
+    def narrowed(self, axis: int, start: int, length: int) -> "View":
+        step = start * self.strides[axis] * self.size
+        shape = list(self.shape)
+        shape[axis] = length
+        misalignment = (self.misalignment + step) % ALIGNMENT
+        return self._replace(offset=self.offset + step, shape=tuple(shape), misalignment=misalignment)
+
+    def broadcast(self, shape: tuple[int, ...]) -> "View":
+        """Axes of extent 1 get stride 0, so that a stride only matters where it is used."""
+        strides = tuple(0 if extent == 1 else stride for extent, stride in zip(self.shape, self.strides, strict=True))
+        return self._replace(shape=shape, strides=(0,) * (len(shape) - len(strides)) + strides)
+
+    def aligned(self, alignment: int) -> bool:
+        """Whether each row is contiguous and starts on a multiple of `alignment` bytes."""
+        rows_start = all(stride >= 0 and stride * self.size % alignment == 0 for stride in self.strides[:-1])
+        return rows_start and self.misalignment % alignment == 0 and (self.shape[-1] == 1 or self.strides[-1] == 1)
+
+    def span(self) -> tuple[int, int]:
+        """The lowest byte and the one after the highest, from the first element."""
+        reach = [(extent - 1) * stride * self.size for extent, stride in zip(self.shape, self.strides, strict=True)]
+        return sum(step for step in reach if step < 0), sum(step for step in reach if step > 0) + self.size
+
+    def overlaps_itself(self) -> bool:
+        reach = 0
+        for stride, extent in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if extent > 1 and stride <= reach:
+                return True
+            reach += (extent - 1) * stride
+        return False
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    return len(shape) <= len(target) and all(x in (1, y) for x, y in zip(shape[::-1], target[::-1], strict=False))
+
+
+def merged_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
+    """The stride of one axis that walks all of these in order, if there is one."""
+    axes = [(extent, stride) for extent, stride in zip(shape, strides, strict=True) if extent != 1]
+    if any(outer[1] != inner[0] * inner[1] for outer, inner in itertools.pairwise(axes)):
+        return None
+    return axes[-1][1] if axes else 0
+
+
+def share_memory(first: View, first_address: int, second: View, second_address: int) -> bool:
+    """Whether two views have a byte in common. NumPy solves this from the addresses, without reading them."""
+    import numpy
+
+    def stand_in(view: View, address: int) -> "numpy.ndarray":
+        strides = tuple(stride * view.size for stride in view.strides)
+        interface = {"data": (address, True), "shape": view.shape, "strides": strides, "typestr": f"<u{view.size}"}
+        return numpy.asarray(types.SimpleNamespace(__array_interface__={**interface, "version": 3}))
+
+    pair = stand_in(first, first_address), stand_in(second, second_address)
+    try:
+        return numpy.shares_memory(*pair, max_work=10_000)  # type: ignore[arg-type]
+    except numpy.exceptions.TooHardError:
+        return True

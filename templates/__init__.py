@@ -1,0 +1,1 @@
+"""Jinja templates and the device code they instantiate, installed as `codegen.templates`."""

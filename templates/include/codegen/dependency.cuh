@@ -1,0 +1,12 @@
+// Programmatic dependent launch. A kernel may start while the one before it in the stream is still
+// running, so it must not touch global memory until it has called wait_for_inputs().
+#pragma once
+
+namespace codegen {
+
+__device__ __forceinline__ void wait_for_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Lets the next kernel take each SM as we leave it. That kernel still waits for all of our writes.
+__device__ __forceinline__ void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+}  // namespace codegen

@@ -1,0 +1,79 @@
+// The functions of the epilogue language, in fp32. A NaN argument gives NaN, as it does in NumPy and torch.
+#pragma once
+
+namespace codegen::fn {
+
+namespace detail {
+
+constexpr float kLog2E = 1.4426950408889634f;
+
+// 1 / (1 + 2^x) in two special-function instructions. Unlike a tanh, it stays accurate in the tail.
+__device__ __forceinline__ float logistic2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  x += 1.0f;
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// The argument of GELU's tanh, times `scale`.
+__device__ __forceinline__ float gelu_cubic(float x, float scale) {
+  constexpr float kLinear = 0.7978845608028654f, kCubic = kLinear * 0.044715f;
+  return x * fmaf(x * x, scale * kCubic, scale * kLinear);
+}
+
+}  // namespace detail
+
+__device__ __forceinline__ float max(float x, float y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
+__device__ __forceinline__ float min(float x, float y) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
+__device__ __forceinline__ float clamp(float x, float low, float high) { return min(max(x, low), high); }
+__device__ __forceinline__ float where(float condition, float x, float y) { return condition != 0.0f ? x : y; }
+
+__device__ __forceinline__ float abs(float x) { return fabsf(x); }
+__device__ __forceinline__ float exp(float x) { return expf(x); }
+__device__ __forceinline__ float log(float x) { return logf(x); }
+__device__ __forceinline__ float pow(float x, float y) { return y == 2.0f ? x * x : powf(x, y); }
+__device__ __forceinline__ float tanh(float x) { return tanhf(x); }
+
+// IEEE division and square root call a subroutine, which costs registers; these are within 2 ulp.
+__device__ __forceinline__ float divide(float x, float y) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
+__device__ __forceinline__ float sqrt(float x) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ float relu(float x) { return max(x, 0.0f); }
+__device__ __forceinline__ float relu6(float x) { return clamp(x, 0.0f, 6.0f); }
+__device__ __forceinline__ float leaky_relu(float x, float slope) { return x > 0.0f ? x : x * slope; }
+__device__ __forceinline__ float hardswish(float x) { return x * relu6(x + 3.0f) * (1.0f / 6.0f); }
+__device__ __forceinline__ float sigmoid(float x) { return detail::logistic2(-detail::kLog2E * x); }
+__device__ __forceinline__ float silu(float x) { return x * sigmoid(x); }
+__device__ __forceinline__ float gelu(float x) { return 0.5f * x * (1.0f + erff(x * 0.7071067811865476f)); }
+
+__device__ __forceinline__ float gelu_tanh(float x) {
+  return x * detail::logistic2(detail::gelu_cubic(x, -2.0f * detail::kLog2E));
+}
+
+// One special-function instruction instead of two, and within |x| / 4096. It is emitted only where the
+// result goes straight to a 16-bit output.
+__device__ __forceinline__ float gelu_tanh_16bit(float x) {
+  float t = detail::gelu_cubic(x, 1.0f);
+  asm("tanh.approx.f32 %0, %0;" : "+f"(t));
+  return fmaf(0.5f * x, t, 0.5f * x);
+}
+
+// BLAS's rule for beta * C: a zero scale gives zero whatever C holds.
+__device__ __forceinline__ float scaled(float scale, float x) { return scale == 0.0f ? 0.0f : scale * x; }
+
+}  // namespace codegen::fn

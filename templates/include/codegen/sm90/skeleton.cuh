@@ -1,0 +1,161 @@
+// The Hopper kernel: persistent and warp-specialised. One thread of the first warpgroup feeds a pipeline of
+// shared-memory stages. The other warpgroups form one team that works on each tile together, or two teams
+// that take turns, so that one multiplies while the other runs its epilogue.
+//
+// A Kernel names the parts: Mainloop, Scheduler, Epilogue, Store and kTeams.
+#pragma once
+
+#include <codegen/functions.cuh>
+#include <codegen/operands.cuh>
+#include <codegen/scheduler.hpp>
+#include <codegen/sm90/store.cuh>
+#include <codegen/sm90/tiled_mainloop.cuh>
+//
+#include <cutlass/arch/reg_reconfig.h>
+
+namespace codegen::sm90 {
+
+template <class Kernel>
+class Skeleton {
+  using Mainloop = typename Kernel::Mainloop;
+  using Scheduler = typename Kernel::Scheduler;
+  using Epilogue = typename Kernel::Epilogue;
+  using Store = typename Kernel::Store;
+  using Pipeline = typename Mainloop::Pipeline;
+  using Turns = cutlass::OrderedSequenceBarrier<1, 2>;
+
+  static constexpr int kTeams = Kernel::kTeams, kTeamGroups = Mainloop::kGroupsM * Mainloop::kGroupsN;
+  static constexpr int kTeamThreads = 128 * kTeamGroups, kConsumerGroups = kTeams * kTeamGroups;
+  static constexpr int kClusterM = Mainloop::kClusterM, kClusterN = Mainloop::kClusterN;
+  static constexpr int kParts = Mainloop::kParts, kTileColumns = Mainloop::kTileN / kParts;
+  static constexpr int kBandStride = 64 * Mainloop::kGroupsM;
+  using WarpStrip = Strip<Mainloop::kTileM / kBandStride, kBandStride, kTileColumns / Mainloop::kGroupsN>;
+
+  // A swizzle is a function of the address, and repeats every 1024 bytes or fewer.
+  struct Shared {
+    char boxes[4 * kConsumerGroups][Store::kWarpBytes];
+    typename Mainloop::Storage stages;
+    typename Pipeline::SharedStorage barriers;
+    typename Turns::SharedStorage turns;
+  };
+  static_assert(sizeof(Shared::boxes) % 1024 == 0);
+
+ public:
+  static constexpr int kThreads = 128 * (1 + kConsumerGroups);
+  static constexpr int kSharedBytes = sizeof(Shared);
+
+  // The host divides the work and encodes the tensor maps by these numbers, so an edit must not change them.
+  static constexpr bool is_launched_as(const int (&tile)[3], const int (&cluster)[2], const int (&boxes)[5]) {
+    using A = typename Kernel::A;
+    using B = typename Kernel::B;
+    return tile[0] == Mainloop::kTileM && tile[1] == Mainloop::kTileN && tile[2] == Mainloop::kTileK &&
+           cluster[0] == kClusterM && cluster[1] == kClusterN && boxes[0] == A::kInner && boxes[1] == A::kOuter &&
+           boxes[2] == B::kInner && boxes[3] == B::kOuter && boxes[4] == Store::kColumns;
+  }
+
+  template <class... Operands>
+  static __device__ void run(const typename Mainloop::Arguments& inputs, const typename Store::Arguments& output,
+                             const Scheduler& scheduler, const Operands&... operands) {
+    extern __shared__ __align__(1024) char memory[];
+    auto& shared = *reinterpret_cast<Shared*>(memory);
+    const int warp = cutlass::canonical_warp_idx_sync();
+    if (threadIdx.x == 32) {
+      inputs.prefetch();
+      if (output.mapped) cute::prefetch_tma_descriptor(output.map);
+    }
+
+    typename Pipeline::Params params;
+    params.transaction_bytes = Mainloop::kStageBytes;
+    params.role = warp < 4 ? Pipeline::ThreadCategory::Producer : Pipeline::ThreadCategory::Consumer;
+    params.is_leader = warp == 0;
+    params.num_consumers = kTeamThreads;
+    Pipeline pipeline(shared.barriers, params, typename Mainloop::ClusterShape{});
+    const int team = kTeams == 1 ? 0 : warp >= 4 + 4 * kTeamGroups;
+    Turns turns(shared.turns, {uint32_t(team), kTeamThreads});
+    if constexpr (kClusterM * kClusterN > 1) {
+      cute::cluster_arrive_relaxed();
+      cute::cluster_wait();
+    }
+    __syncthreads();
+    release_next_kernel();
+
+    if (warp < 4) {
+      if constexpr (kConsumerGroups > 1) cutlass::arch::warpgroup_reg_dealloc<Kernel::kProducerRegisters>();
+      if (warp == 0 && cute::elect_one_sync()) produce(inputs, scheduler, pipeline, shared);
+    } else {
+      if constexpr (kConsumerGroups > 1) cutlass::arch::warpgroup_reg_alloc<Kernel::kConsumerRegisters>();
+      consume(output, scheduler, pipeline, turns, shared, warp - 4, team, operands...);
+    }
+  }
+
+ private:
+  static __device__ Work work_at(const Scheduler& scheduler, int step) {
+    return scheduler.work(blockIdx.x / kClusterM, gridDim.x / kClusterM, step);
+  }
+
+  // The first row and column of this block's part of a cluster's tile.
+  static __device__ TileCoord origin(const Scheduler& scheduler, const Work& work) {
+    const TileCoord tile = scheduler.raster(work.tile);
+    return {int(tile.m * kClusterM + blockIdx.x % kClusterM) * Mainloop::kTileM,
+            int(tile.n * kClusterN + blockIdx.y) * kTileColumns, tile.batch};
+  }
+
+  static __device__ void produce(const typename Mainloop::Arguments& inputs, const Scheduler& scheduler,
+                                 Pipeline& pipeline, Shared& shared) {
+    auto state = cutlass::make_producer_start_state<Pipeline>();
+    for (int step = 0;; ++step) {
+      const Work work = work_at(scheduler, step);
+      if (work.k_count == 0) break;
+      const TileCoord tile = origin(scheduler, work);
+      if (step == 0) wait_for_inputs();
+      Mainloop::load(inputs, pipeline, state, shared.stages, tile.batch, tile.m, tile.n, work.k_begin, work.k_count);
+    }
+    // The other blocks of the cluster still signal our barriers.
+    if constexpr (kClusterM * kClusterN > 1) pipeline.producer_tail(state);
+  }
+
+  template <class... Operands>
+  static __device__ void consume(const typename Store::Arguments& output, const Scheduler& scheduler,
+                                 Pipeline& pipeline, Turns& turns, Shared& shared, int warp, int team,
+                                 const Operands&... operands) {
+    const int team_warp = warp - team * 4 * kTeamGroups;
+    const int warp_row = team_warp % (4 * Mainloop::kGroupsM) * 16;
+    const int warp_column = team_warp / (4 * Mainloop::kGroupsM) * WarpStrip::kColumns;
+    Store store(output, shared.boxes[warp]);
+    typename Mainloop::PipelineState state;
+    wait_for_inputs();
+
+    for (int step = 0;; ++step) {
+      const Work work = work_at(scheduler, step);
+      if (work.k_count == 0) break;
+      if (step % kTeams == team) {
+        const TileCoord tile = origin(scheduler, work);
+        const WarpStrip strip{tile.batch, tile.m + warp_row, tile.n + warp_column, output.rows, output.columns};
+
+        // The readers are arguments so that their loads start before the mainloop does.
+        [&](auto&&... readers) {
+          auto accumulators = Mainloop::make_accumulators();
+          if constexpr (kTeams > 1) turns.wait();
+          Mainloop::multiply(pipeline, state, shared.stages, accumulators, work.k_count, 32 * team_warp + lane_index());
+          if constexpr (kTeams > 1) turns.arrive();
+          Mainloop::drain(pipeline, state, accumulators, work.k_count);
+
+          const auto* sums = reinterpret_cast<const Fragment*>(accumulators.data());
+          store.write(strip, [&](int fragment) {
+            constexpr int kWidth = WarpStrip::kBandFragments;
+            const Fragment* sum = sums + fragment / kWidth * kWidth * kParts + fragment % kWidth;
+            if constexpr (kParts == 2) {
+              return apply_epilogue<Epilogue>(sum[0], sum[kWidth], readers(fragment)...);
+            } else {
+              return apply_epilogue<Epilogue>(sum[0], readers(fragment)...);
+            }
+          });
+        }(typename Operands::template Reader<WarpStrip>(operands, strip)...);
+      }
+      state.advance(work.k_count);
+    }
+    store.drain();
+  }
+};
+
+}  // namespace codegen::sm90

@@ -1,0 +1,116 @@
+// Writes a strip to the output. Each warp has its own buffers and issues its own TMA stores, so that warps
+// never wait for each other in the epilogue.
+#pragma once
+
+#include <codegen/strip.cuh>
+//
+#include <cutlass/numeric_conversion.h>
+
+namespace codegen::sm90 {
+
+// A box is 16 rows by Columns; a warp has up to Buffers of them in flight.
+template <class Element_, int Columns, int Buffers>
+class TmaStore {
+ public:
+  using Element = Element_;
+  static constexpr int kColumns = Columns, kRowBytes = Columns * sizeof(Element), kBoxBytes = 16 * kRowBytes;
+  static constexpr int kWarpBytes = Buffers * kBoxBytes;
+
+  struct Arguments {
+    const cute::TmaDescriptor* map;
+    int mapped;  // 0 where TMA cannot address the output, whose rows are then written by ordinary stores
+    Element* data;
+    int64_t stride, batch_stride;
+    int rows, columns;
+  };
+
+  __device__ TmaStore(const Arguments& output, char* buffers) : output_(output), buffers_(buffers) {}
+
+  // `compute(fragment)` is called for each fragment of the strip, in order.
+  template <class Strip, class Compute>
+  __device__ void write(const Strip& strip, Compute compute) {
+    constexpr int kBoxFragments = Columns / 8;
+    static_assert(Strip::kColumns % Columns == 0, "boxes must divide the strip");
+    CUTE_UNROLL
+    for (int first = 0; first < Strip::kFragments; first += kBoxFragments) {
+      Packed packed[kBoxFragments];
+      CUTE_UNROLL
+      for (int i = 0; i < kBoxFragments; ++i) packed[i] = pack(compute(first + i));
+
+      char* buffer = buffers_ + next_ * kBoxBytes;
+      next_ = next_ + 1 == Buffers ? 0 : next_ + 1;
+      cute::tma_store_wait<Buffers - 1>();
+      __syncwarp();
+      stage(packed, buffer);
+      cute::tma_store_fence();
+      __syncwarp();
+
+      const int row = strip.first_row(first), column = strip.first_column(first);
+      if (!output_.mapped) {
+        copy_rows(buffer, strip.batch, row, column);
+      } else if (lane_index() == 0) {
+        cute::SM90_TMA_STORE_3D::copy(output_.map, buffer, column, row, strip.batch);
+        cute::tma_store_arrive();
+      }
+    }
+  }
+
+  // The buffers must outlive the stores that read them.
+  __device__ void drain() const { cute::tma_store_wait<0>(); }
+
+ private:
+  using Packed = cutlass::Array<Element, 4>;
+
+  static __device__ Packed pack(const Fragment& fragment) {
+    return cutlass::NumericArrayConverter<Element, float, 4>{}(reinterpret_cast<const cutlass::Array<float, 4>&>(fragment));
+  }
+
+  // The tensor map's swizzle, whose span is one row of the box.
+  template <class T>
+  static __device__ T& at(char* buffer, int row, int column) {
+    const int offset = row * kRowBytes + column * int(sizeof(Element));
+    return *reinterpret_cast<T*>(buffer + (offset ^ (offset >> 3 & (kRowBytes - 16))));
+  }
+
+  static __device__ void stage(const Packed (&packed)[Columns / 8], char* buffer) {
+    const int lane = lane_index();
+    if constexpr (sizeof(Element) == 4) {
+      const auto* pairs = reinterpret_cast<const float2*>(packed);
+      CUTE_UNROLL
+      for (int i = 0; i < Columns / 4; ++i) {
+        at<float2>(buffer, fragment_row() + i % 2 * 8, i / 2 * 8 + fragment_column()) = pairs[i];
+      }
+    } else if constexpr (Columns == 8) {
+      const auto* words = reinterpret_cast<const uint32_t*>(packed);
+      cute::SM90_U32x2_STSM_N::copy(words[0], words[1], at<cute::uint128_t>(buffer, lane % 16, 0));
+    } else {
+      CUTE_UNROLL
+      for (int i = 0; i < Columns / 16; ++i) {
+        const auto* words = reinterpret_cast<const uint32_t*>(packed + 2 * i);
+        auto& target = at<cute::uint128_t>(buffer, lane % 16, 16 * i + lane / 16 * 8);
+        cute::SM90_U32x4_STSM_N::copy(words[0], words[1], words[2], words[3], target);
+      }
+    }
+  }
+
+  // Adjacent lanes write adjacent elements, so the stores coalesce at any alignment.
+  __device__ void copy_rows(char* buffer, int batch, int row, int column) const {
+    constexpr int kAcross = Columns < 32 ? Columns : 32, kDown = 32 / kAcross;
+    const int x = lane_index() % kAcross, first = lane_index() / kAcross;
+    const int height = ::min(16, output_.rows - row), width = output_.columns - column - x;
+    Element* target = output_.data + batch * output_.batch_stride + (row + first) * output_.stride + column + x;
+#pragma unroll 2
+    for (int y = first; y < height; y += kDown, target += kDown * output_.stride) {
+      CUTE_UNROLL
+      for (int offset = 0; offset < Columns; offset += kAcross) {
+        if (offset < width) target[offset] = at<Element>(buffer, y, x + offset);
+      }
+    }
+  }
+
+  const Arguments& output_;
+  char* buffers_;
+  int next_ = 0;
+};
+
+}  // namespace codegen::sm90

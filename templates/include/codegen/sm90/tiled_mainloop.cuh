@@ -1,0 +1,154 @@
+// The mainloop for plain matrices: TMA loads tiles of A and B, and CUTLASS's collective multiplies them.
+//
+// The collective's own load side needs Params that only host C++ can fill, so the loads are ours. They write
+// the collective's shared-memory layout, which for each stage is a row of slabs, each one swizzle atom wide.
+#pragma once
+
+#include <codegen/prelude.cuh>
+//
+#include <cutlass/gemm/collective/collective_mma_decl.hpp>
+#include <cutlass/gemm/collective/sm90_mma_tma_gmma_ss_warpspecialized.hpp>
+
+namespace codegen::sm90 {
+
+using TensorMap = cute::TmaDescriptor;
+using Major = cute::GMMA::Major;
+
+// A or B as TMA sees it: boxes of Inner contiguous elements by Outer rows. Inner fixes the swizzle.
+template <class Element_, Major Order, int Inner, int Outer>
+struct TiledOperand {
+  using Element = Element_;
+  static constexpr bool kKMajor = Order == Major::K;
+  static constexpr int kInner = Inner, kOuter = Outer, kSwizzleBytes = Inner * sizeof(Element);
+
+  static constexpr auto smem_atom() {
+    using namespace cute::GMMA;
+    if constexpr (kSwizzleBytes == 128) return Layout_SW128_Atom<Element, Order>{};
+    if constexpr (kSwizzleBytes == 64) return Layout_SW64_Atom<Element, Order>{};
+    if constexpr (kSwizzleBytes == 32) return Layout_SW32_Atom<Element, Order>{};
+    if constexpr (kSwizzleBytes == 16) return Layout_INTER_Atom<Element, Order>{};
+  }
+
+  using SmemAtom = decltype(smem_atom());
+  using Stride =
+      cute::conditional_t<kKMajor, cute::Stride<int64_t, cute::_1, int64_t>, cute::Stride<cute::_1, int64_t, int64_t>>;
+};
+
+// Gated splits each warpgroup's columns of B in two: `gate` columns, then the matching `up` columns.
+template <class TileShape, class ClusterShape_, class WarpLayout, class Instruction, class A, class B, int Stages,
+          bool Gated = false>
+struct TiledMainloop {
+  using ClusterShape = ClusterShape_;
+  static constexpr int kTileM = cute::get<0>(TileShape{}), kTileN = cute::get<1>(TileShape{});
+  static constexpr int kTileK = cute::get<2>(TileShape{});
+  static constexpr int kClusterM = cute::get<0>(ClusterShape{}), kClusterN = cute::get<1>(ClusterShape{});
+  static constexpr int kGroupsM = cute::size<0>(WarpLayout{}) / 4, kGroupsN = cute::size<1>(WarpLayout{});
+  static constexpr int kParts = Gated ? 2 : 1;
+
+  using TiledMma = decltype(cute::make_tiled_mma(
+      Instruction{}, cute::Layout<cute::Shape<cute::Int<kGroupsM>, cute::Int<kGroupsN>, cute::_1>>{}));
+  using Collective = cutlass::gemm::collective::CollectiveMma<
+      cutlass::gemm::MainloopSm90TmaGmmaWarpSpecialized<Stages, ClusterShape>, TileShape, typename A::Element,
+      typename A::Stride, typename B::Element, typename B::Stride, TiledMma, cute::SM90_TMA_LOAD, typename A::SmemAtom,
+      void, cute::identity, cute::SM90_TMA_LOAD, typename B::SmemAtom, void, cute::identity>;
+  using Pipeline = typename Collective::MainloopPipeline;
+  using PipelineState = typename Collective::PipelineState;
+  using Storage = typename Collective::TensorStorage;
+  static constexpr int kStageBytes = Collective::TmaTransactionBytes;
+
+  static_assert(kTileM % (64 * kGroupsM) == 0, "the warpgroups must divide the tile's rows");
+  static_assert(kTileN == kGroupsN * cute::get<1>(typename TiledMma::AtomShape_MNK{}),
+                "one instruction must span a warpgroup's columns");
+
+  struct Arguments {
+    const TensorMap *a, *b, *b_up;
+    int a_batched, b_batched;  // 0 where one matrix serves every batch
+    int k;
+
+    __device__ void prefetch() const {
+      cute::prefetch_tma_descriptor(a);
+      cute::prefetch_tma_descriptor(b);
+      if constexpr (Gated) cute::prefetch_tma_descriptor(b_up);
+    }
+  };
+
+  // Run by one thread. `row` and `column` are the output tile's first.
+  static __device__ void load(const Arguments& arguments, Pipeline& pipeline, PipelineState& state, Storage& storage,
+                              int batch, int row, int column, int k_begin, int k_count) {
+    constexpr int kRun = kTileN / kGroupsN / kParts;  // adjacent columns of the tile that are adjacent in B
+    const int block_m = blockIdx.x % kClusterM, block_n = blockIdx.y;
+    uint16_t same_row = 0;
+    CUTE_UNROLL
+    for (int n = 0; n < kClusterN; ++n) same_row |= 1 << (block_m + n * kClusterM);
+    const uint16_t same_column = ((1 << kClusterM) - 1) << (block_n * kClusterM);
+
+    // The collective cannot take an empty K range, so K = 0 multiplies one tile of out-of-bounds zeros.
+    if (arguments.k == 0) k_begin = 1;
+
+    CUTE_NO_UNROLL
+    for (int k = k_begin; k < k_begin + k_count; ++k, ++state) {
+      pipeline.producer_acquire(state);
+      auto* full = pipeline.producer_get_barrier(state);
+      load_tile<A, kTileM, kClusterN>(
+          storage.smem_A.data() + state.index() * kTileM * kTileK, full, block_n, same_row, k,
+          batch * arguments.a_batched, [&](int offset) { return Source{arguments.a, row + offset}; });
+      load_tile<B, kTileN, kClusterM>(  //
+          storage.smem_B.data() + state.index() * kTileN * kTileK, full, block_m, same_column, k,
+          batch * arguments.b_batched, [&](int offset) {
+            const int run = offset / kRun;
+            return Source{run % kParts ? arguments.b_up : arguments.b, column + run / kParts * kRun + offset % kRun};
+          });
+    }
+  }
+
+  static __device__ auto make_accumulators() {
+    return cute::partition_fragment_C(TiledMma{}, cute::Shape<cute::Int<kTileM>, cute::Int<kTileN>>{});
+  }
+
+  // Issues every multiplication; the last ones are still running on return.
+  template <class Accumulators>
+  static __device__ void multiply(Pipeline& pipeline, PipelineState state, Storage& storage, Accumulators& accumulators,
+                                  int k_count, int thread) {
+    // mma() never reads its Params. Binding the reference without completing the type halves the compile time.
+    const auto& unused = *reinterpret_cast<const typename Collective::Params*>(&storage);
+    Collective{}.mma(pipeline, state, accumulators, k_count, thread, storage, unused);
+  }
+
+  template <class Accumulators>
+  static __device__ void drain(Pipeline& pipeline, PipelineState state, Accumulators& accumulators, int k_count) {
+    Collective{}.mma_tail(pipeline, state, k_count);
+    cute::warpgroup_fence_operand(accumulators);
+  }
+
+ private:
+  struct Source {
+    const TensorMap* map;
+    int position;  // along M or N
+  };
+
+  // The Sharers blocks that need the same tile take its boxes in turn, and each multicasts what it loads.
+  template <class Operand, int Extent, int Sharers, class Locate>
+  static __device__ void load_tile(typename Operand::Element* stage, uint64_t* full, int sharer, uint16_t mask, int k,
+                                   int batch, Locate locate) {
+    constexpr int kBoxElements = Operand::kInner * Operand::kOuter, kBoxes = Extent * kTileK / kBoxElements;
+    constexpr int kSlabBoxes = (Operand::kKMajor ? Extent : kTileK) / Operand::kOuter;
+    constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+    const int first = kBoxes % Sharers == 0 ? sharer : unsigned(sharer + k) % Sharers;
+    CUTE_UNROLL
+    for (int turn = 0; turn < kBoxes; turn += Sharers) {
+      const unsigned box = turn + first;
+      if (kBoxes % Sharers != 0 && box >= kBoxes) break;
+      const int inner = box / kSlabBoxes * Operand::kInner, outer = box % kSlabBoxes * Operand::kOuter;
+      const Source source = locate(Operand::kKMajor ? outer : inner);
+      const int x = Operand::kKMajor ? k * kTileK + inner : source.position;
+      const int y = Operand::kKMajor ? source.position : k * kTileK + outer;
+      if constexpr (Sharers > 1) {
+        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(source.map, full, mask, kHint, stage + box * kBoxElements, x, y, batch);
+      } else {
+        cute::SM90_TMA_LOAD_3D::copy(source.map, full, kHint, stage + box * kBoxElements, x, y, batch);
+      }
+    }
+  }
+};
+
+}  // namespace codegen::sm90

@@ -1,0 +1,31 @@
+// How accumulators lie in a warp's registers, which is the same for wgmma and mma.sync.
+#pragma once
+
+#include <codegen/prelude.cuh>
+
+namespace codegen {
+
+// A lane's four values of a 16x8 block: two adjacent columns of one row, then of the row 8 below.
+struct alignas(16) Fragment {
+  float values[4];
+};
+
+__device__ __forceinline__ int fragment_row() { return lane_index() / 4; }
+__device__ __forceinline__ int fragment_column() { return lane_index() % 4 * 2; }
+
+// One warp's part of an output tile: Bands bands of 16 rows, BandStride rows apart, each Columns wide.
+// Fragments are numbered along a band, then band by band.
+template <int Bands, int BandStride, int Columns>
+struct Strip {
+  static constexpr int kBands = Bands, kBandStride = BandStride, kColumns = Columns;
+  static constexpr int kBandFragments = Columns / 8, kFragments = Bands * kBandFragments;
+  static_assert(Columns % 8 == 0);
+
+  int batch, row, column;  // where the strip starts
+  int rows, columns;       // the output's extents; the strip may lie partly or wholly outside them
+
+  __device__ int first_row(int fragment) const { return row + fragment / kBandFragments * BandStride; }
+  __device__ int first_column(int fragment) const { return column + fragment % kBandFragments * 8; }
+};
+
+}  // namespace codegen

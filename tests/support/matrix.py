@@ -1,0 +1,81 @@
+"""The kernel test matrix: a list of specs in which every legal pair of values occurs together."""
+
+import functools
+import itertools
+import random
+
+from codegen.errors import RuleError
+
+from .helpers import design
+
+# Each value is some keys of the config. An operation adds its own table.
+FACTORS = {
+    "gemm": {
+        "dtype": [{"dtype": "bf16"}, {"dtype": "fp16"}, {"dtype": {"a": "bf16", "b": "bf16", "out": "fp32"}}],
+        "layout": [{"layout": {"a": a, "b": b}} for a in ("row", "col") for b in ("row", "col")],
+        "tile": [{"tile": tile} for tile in ("128x256x64", "128x128x128", "192x96x32", "64x208x64")],
+        "warps": [{"warps": "8x1"}, {"warps": "4x1", "pingpong": True}, {"warps": "4x2"}, {"warps": "12x1"}],
+        "cluster": [{"cluster": cluster} for cluster in ("1x1", "2x1", "1x2", "2x2")],
+        "epilogue": [
+            {},
+            {"epilogue": "gelu(acc * scale[m] + bias[n])", "operands": {"bias": "fp32"}},
+            {"epilogue": "alpha * acc + beta[()] * c[m, n]"},
+            {"epilogue": "silu(gate + bg[n]) * (up + bu[n])"},
+        ],
+    }
+}
+
+# What no pair of those values reaches.
+CORNERS = [
+    {"tile": "64x8x16", "stages": 2, "cluster": "4x1", "layout": {"b": "row"}, "raster": "along_n"},
+    {"tile": "128x200x48", "cluster": "2x1", "raster": "along_m"},
+    {"tile": "256x128x64", "cluster": "1x4", "epilogue": "relu(acc + r[m]) * c[m, n] + d[m, n]"},
+    {"tile": "128x128x64", "warps": "8x1", "pingpong": True, "epilogue": "gelu_tanh(acc + bias[n])"},
+]
+
+
+def _legal(op, keys):
+    try:
+        design(op=op, **keys)
+    except RuleError:
+        return False
+    return True
+
+
+@functools.cache
+def legal_rows(op):
+    """Each row has one (factor, index of its value) for every factor."""
+    axes = [[(name, index) for index in range(len(values))] for name, values in FACTORS[op].items()]
+    return [row for row in itertools.product(*axes) if _legal(op, keys_of(op, row))]
+
+
+def keys_of(op, row):
+    return {key: value for name, index in row for key, value in FACTORS[op][name][index].items()}
+
+
+def pairs(row):
+    return set(itertools.combinations(row, 2))
+
+
+@functools.cache
+def chosen_rows(op):
+    """A greedy cover, from a seeded order."""
+    rows = [(row, pairs(row)) for row in random.Random(0).sample(legal_rows(op), len(legal_rows(op)))]
+    missing, chosen = set().union(*(covered for _, covered in rows)), []
+    while missing:
+        row, covered = max(rows, key=lambda candidate: len(candidate[1] & missing))
+        chosen.append(row)
+        missing -= covered
+    return chosen
+
+
+@functools.cache
+def designs():
+    specs = [{"op": op, **keys_of(op, row)} for op in FACTORS for row in chosen_rows(op)] + CORNERS
+    return [design(f"case{index}", **spec) for index, spec in enumerate(specs)]
+
+
+def describe(case):
+    spec = case.kernel.spec
+    words = [case.kernel.name, spec["dtype"]["a"], spec["dtype"]["out"], "".join(spec["layout"].values())]
+    return "-".join(words + ["x".join(map(str, spec[key])) for key in ("tile", "warps", "cluster")])

@@ -1,0 +1,87 @@
+"""Every kernel of the matrix, through the real NVRTC and then on the GPU."""
+
+import importlib.util
+import os
+import subprocess
+from pathlib import Path
+
+import hypothesis
+import pytest
+from hypothesis import strategies as st
+
+from codegen.errors import RuleError
+from codegen.ops import OPERATIONS
+from codegen.render import render
+from runtime import cache, driver
+
+from ..support import matrix
+from ..support.helpers import design, library_of
+
+cases = pytest.mark.parametrize("case", matrix.designs(), ids=matrix.describe)
+
+
+def disassemble(cubin, folder):
+    """With the test extra's tools, or else a toolkit's."""
+    wheels = [str(Path(root, "cu13/bin")) for root in importlib.util.find_spec("nvidia").submodule_search_locations]
+    (folder / "kernel.cubin").write_bytes(cubin)
+    environment = {**os.environ, "PATH": os.pathsep.join([*wheels, os.environ["PATH"]])}
+    return subprocess.check_output(["nvdisasm", "-c", folder / "kernel.cubin"], env=environment, text=True)
+
+
+@cases
+def test_compiles_to_wgmma_and_tma_without_spills(case, tmp_path):
+    spec = case.kernel.spec
+    binary = cache.compile_cached(render(case))
+    assert (binary.spill_bytes, binary.serialized) == (0, False)
+    code = disassemble(binary.cubin, tmp_path)
+    assert f"HGMMA.64x{spec['tile'][1] // spec['warps'][1]}x16.F32" in code
+    assert "UTMALDG" in code
+    assert "UTMASTG" in code
+    assert ("MULTICAST" in code) == (tuple(spec["cluster"]) != (1, 1))
+
+
+@cases
+@pytest.mark.gpu
+def test_matches_float64_on_awkward_shapes(case, tmp_path):
+    library = library_of(tmp_path, case)
+    with driver.on_device(0):
+        checks = list(OPERATIONS[case.kernel.op].verify(library, case.kernel, (), driver.device(0)))
+    assert len(checks) >= 5
+    assert [check for check in checks if not check.passed] == []
+
+
+@pytest.mark.parametrize("op", matrix.FACTORS)
+def test_every_legal_pair_of_values_is_in_the_matrix(op):
+    covered = set().union(*map(matrix.pairs, matrix.chosen_rows(op)))
+    assert all(matrix.pairs(row) <= covered for row in matrix.legal_rows(op))
+    assert len({value for pair in covered for value in pair}) == sum(map(len, matrix.FACTORS[op].values()))
+
+
+@st.composite
+def specs(draw):
+    groups_m, groups_n = draw(st.sampled_from([(2, 1), (1, 1), (3, 1), (1, 2), (2, 2), (4, 1), (1, 3)]))
+    tile = [
+        64 * groups_m * draw(st.integers(1, 2)),
+        8 * groups_n * draw(st.integers(1, 32)),
+        16 * draw(st.integers(1, 8)),
+    ]
+    keys = {"tile": tile, "warps": [4 * groups_m, groups_n], "pingpong": draw(st.booleans())}
+    keys |= {
+        "cluster": [draw(st.integers(1, 4)), draw(st.integers(1, 2))],
+        "stages": draw(st.sampled_from(["auto", 2, 3])),
+    }
+    for factor in ("dtype", "layout", "epilogue"):
+        keys |= draw(st.sampled_from(matrix.FACTORS["gemm"][factor]))
+    return keys
+
+
+@hypothesis.settings(
+    max_examples=6, phases=[hypothesis.Phase.generate], suppress_health_check=list(hypothesis.HealthCheck)
+)
+@hypothesis.given(specs())
+def test_a_spec_that_the_rules_accept_compiles(keys):
+    try:
+        case = design(**keys)
+    except RuleError:
+        hypothesis.reject()
+    assert cache.compile_cached(render(case)).cubin.startswith(b"\x7fELF")

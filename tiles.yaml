@@ -1,0 +1,34 @@
+version: 1
+arch: sm_90a
+kernels:
+  # x @ weight.T. The runtime picks the member of the family that suits each shape.
+  - name: linear
+    op: gemm
+    dtype: bf16
+    sweep:
+      tile: [[128, 256, 64], [128, 128, 64]]
+
+  - name: linear_gelu
+    op: gemm
+    dtype: bf16
+    tile: [128, 256, 64]
+    warps: [8, 1]
+    cluster: [2, 1]
+    stages: auto
+    epilogue: gelu(acc + bias[n])
+    shapes: [{m: [1, 16, 1000], n: 4096, k: 1024}]
+
+  # The first half of B's columns gates the second, so the output is half as wide.
+  - name: swiglu
+    op: gemm
+    dtype: bf16
+    epilogue: silu(gate) * up
+
+  # BLAS's GEMM on row-major matrices. Ping-pong hides the time spent reading c.
+  - name: blas
+    op: gemm
+    dtype: {a: fp16, b: fp16, out: fp32}
+    layout: {a: row, b: row}
+    tile: [64, 256, 64]
+    pingpong: true
+    epilogue: alpha * acc + beta * c[m, n]
