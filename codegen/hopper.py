@@ -185,7 +185,7 @@ def _registers(geometry: Geometry) -> tuple[int, int]:
             f"a {times(geometry.tile[:2])} tile on {times(geometry.warps)} warps{teams} needs {accumulators} registers"
             f" a thread for its accumulators and {others} for the rest, and the limit is {limit}.",
         )
-    spare = (limit - accumulators - others) * 2 // 3
+    spare = (limit - accumulators - others) // 2
     return accumulators, min(2 + spare // fragment, 16) if fragment else 0
 
 

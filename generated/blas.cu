@@ -47,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) g
       {Raster{tiles_m, tiles_n, batches, band, along_n}, k_tiles},
       Scalar{x_alpha},
       Scalar{x_beta},
-      PerElement<float, /* lookahead */ 10>{x_c, stride_c, batch_stride_c, x_beta != 0});
+      PerElement<float, /* lookahead */ 8>{x_c, stride_c, batch_stride_c, x_beta != 0});
 }
 
 }  // namespace codegen::sm90::kernels

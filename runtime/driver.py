@@ -66,6 +66,7 @@ class Device:
     name: str
     capability: tuple[int, int]
     sms: int
+    bytes_per_us: float  # the peak bandwidth of its memory
 
     @property
     def arch(self) -> str:
@@ -84,7 +85,8 @@ def device(index: int) -> Device:
 
     name = check(cuda.cuDeviceGetName(256, handle), "reading the device").split(b"\0")[0].decode()
     capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
-    return Device(index, name, capability, attribute("MULTIPROCESSOR_COUNT"))
+    bandwidth = 2 * attribute("MEMORY_CLOCK_RATE") / 1e3 * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8  # kHz; bits
+    return Device(index, name, capability, attribute("MULTIPROCESSOR_COUNT"), bandwidth)
 
 
 def current_device() -> int | None:

@@ -122,7 +122,9 @@ def plan(
     spec = spec_of(kernel)
     resident = planner.max_clusters(kernel) or cost.likely_workers(planner.device.sms, spec.cluster)
     workers = max(1, min(planner.sms // math.prod(spec.cluster), resident))
-    time, work = cost.best_schedule(request.problem, spec.tiling, workers, choice or (spec.schedule, spec.splits))
+    time, work = cost.best_schedule(
+        request.problem, spec.tiling, planner.device, workers, choice or (spec.schedule, spec.splits)
+    )
     _launch(planner, arguments, kernel, work)
     sms, repacks = work.workers * math.prod(spec.cluster), tuple(dict.fromkeys(planner.repacks))
     return Report(kernel.name, work.kind, sms, planner.scratch_bytes, repacks, round(time, 1)), given.in_place(operands)
@@ -205,9 +207,11 @@ def _choose(
         spec = spec_of(kernel)
         copied = copied_bytes(*spec.layout.values())
         workers = cost.likely_workers(planner.sms, spec.cluster)
-        time, _ = cost.best_schedule(request.problem, spec.tiling, workers, choice or (spec.schedule, spec.splits))
+        time, _ = cost.best_schedule(
+            request.problem, spec.tiling, planner.device, workers, choice or (spec.schedule, spec.splits)
+        )
         over_limit = max(0, math.prod(spec.cluster) - planner.sms)
-        return over_limit, planner.avoid_repacks and copied > 0, time + cost.copy_us(copied)
+        return over_limit, planner.avoid_repacks and copied > 0, time + cost.copy_us(copied, planner.device)
 
     return min(kernels, key=rank)
 

@@ -87,7 +87,7 @@ class FakeGpu:
             return Binary(b"cubin of " + program.source, 0, 0, False)
 
         monkeypatch.setattr(driver, "start", lambda: 13000)
-        monkeypatch.setattr(driver, "device", lambda index: driver.Device(index, "Fake", capability, sms))
+        monkeypatch.setattr(driver, "device", lambda index: driver.Device(index, "Fake", capability, sms, 3.35e6))
         monkeypatch.setattr(driver, "current_device", lambda: 0)
         monkeypatch.setattr(driver, "Function", Function)
         monkeypatch.setattr(cache, "compile_cached", compile_cached)

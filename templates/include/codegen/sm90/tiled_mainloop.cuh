@@ -102,14 +102,15 @@ struct TiledMainloop {
   }
 
   static __device__ auto make_accumulators() {
-    return cute::partition_fragment_C(TiledMma{}, cute::Shape<cute::Int<kTileM>, cute::Int<kTileN>>{});
+    using namespace cute;  // partition_fragment_C gives this shape too, but takes a second to compile
+    return make_tensor<float>(Shape<Shape<_2, _2, Int<kTileN / kGroupsN / 8>>, Int<kTileM / kGroupsM / 64>, _1>{});
   }
 
   // Issues every multiplication; the last ones are still running on return.
   template <class Accumulators>
   static __device__ void multiply(Pipeline& pipeline, PipelineState state, Storage& storage, Accumulators& accumulators,
                                   int k_count, int thread) {
-    // mma() never reads its Params. Binding the reference without completing the type halves the compile time.
+    // mma() never reads its Params. A reference leaves the type incomplete, and it is slow to instantiate.
     const auto& unused = *reinterpret_cast<const typename Collective::Params*>(&storage);
     Collective{}.mma(pipeline, state, accumulators, k_count, thread, storage, unused);
   }
@@ -134,7 +135,8 @@ struct TiledMainloop {
     constexpr int kSlabBoxes = (Operand::kKMajor ? Extent : kTileK) / Operand::kOuter;
     constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     const int first = kBoxes % Sharers == 0 ? sharer : unsigned(sharer + k) % Sharers;
-    CUTE_UNROLL
+    constexpr int kUnroll = kBoxes <= 2 * Sharers ? 2 : 1;  // the producer has few registers for coordinates
+#pragma unroll kUnroll
     for (int turn = 0; turn < kBoxes; turn += Sharers) {
       const unsigned box = turn + first;
       if (kBoxes % Sharers != 0 && box >= kBoxes) break;

@@ -1,0 +1,55 @@
+"""The examples in the README and the docs."""
+
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from codegen.config import loader
+
+from .support.helpers import ROOT, run_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(language, pages=PAGES):
+    return [
+        pytest.param(block, id=f"{page.stem}-{index}")
+        for page in pages
+        for index, block in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M))
+    ]
+
+
+def codegen(folder, *arguments):
+    child = subprocess.run([sys.executable, "-m", "codegen", *arguments], cwd=folder, capture_output=True, text=True)
+    assert child.returncode == 0, child.stderr
+    return child.stdout
+
+
+@pytest.mark.parametrize("text", examples("yaml"))
+def test_a_config_is_accepted(text, tmp_path):
+    (tmp_path / "tiles.yaml").write_text(text)
+    assert loader.load(tmp_path / "tiles.yaml").designs
+
+
+@pytest.mark.parametrize("text", examples("sh", PAGES[1:]))
+def test_commands_succeed(text, tmp_path):
+    for line in text.splitlines():
+        program, *arguments = shlex.split(line)
+        assert program == "codegen"
+        assert codegen(tmp_path, *arguments)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("source", examples("python"))
+def test_python_runs(source, tmp_path):
+    codegen(tmp_path, "emit", "--config", ROOT / "tiles.yaml")
+    assert run_python(source + "torch.cuda.synchronize()\nprint('finished')", cwd=tmp_path).endswith("finished")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
