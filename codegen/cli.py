@@ -25,5 +25,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, prog_name="codegen")
     except (runtime.Error, OSError) as error:
-        print(f"{error.filename}: {error.strerror}." if isinstance(error, OSError) else error, file=sys.stderr)
+        message = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else error
+        print(message, file=sys.stderr)
         sys.exit(1 if isinstance(error, CheckError | runtime.CompileError) else 2)

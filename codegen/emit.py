@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from runtime import bundle_writer
 
-from .errors import UsageError
 from .ops import OPERATIONS
 from .render import Design, render
 
@@ -13,7 +12,4 @@ def bundle_files(designs: Sequence[Design]) -> dict[str, bytes]:
     """Adds the helper kernels that the operations need. The same designs always give the same bytes."""
     used = dict.fromkeys((design.kernel.op, design.kernel.arch) for design in designs)
     helpers = {design.kernel.name: design for op, arch in used for design in OPERATIONS[op].helpers(arch)}
-    for design in designs:
-        if design.kernel.name.lower() in helpers:
-            raise UsageError(f"'{design.kernel.name}' is the name of a helper kernel. Choose another.")
     return bundle_writer.contents([(design.kernel, render(design)) for design in [*designs, *helpers.values()]], {})

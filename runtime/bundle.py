@@ -12,7 +12,7 @@ from .toolchain import Binary, Program, program_digest
 MANIFEST = "manifest.json"
 CUBINS = "cubin"
 # A whole new bundle, waiting to be copied into place. While it exists, it is the bundle.
-PENDING = ".pending"
+PENDING = ".codegen-pending"
 
 
 class Bundle:
@@ -38,7 +38,9 @@ class Bundle:
 
         headers = {file: current(file) for file in self._header_paths}
         key = program_digest(kernel.arch, current(kernel.source_file), headers)
-        binary = cubins.read(self._root() / CUBINS, kernel.name, key)
+        # A pending bundle that `emit` wrote has no cubins, and those of its unchanged kernels are still good.
+        binary = cubins.read(self.path / PENDING / CUBINS, kernel.name, key)
+        binary = binary or cubins.read(self.path / CUBINS, kernel.name, key)
         self._check_unchanged()
         return binary
 

@@ -19,7 +19,7 @@ from .files import read_if_present, write_atomically
 from .manifest import Kernel, Manifest, sha256
 from .toolchain import Binary, Program
 
-STAGING = ".pending.tmp"
+STAGING = f"{PENDING}.tmp"
 
 
 def contents(kernels: Sequence[tuple[Kernel, Program]], binaries: Mapping[str, Binary]) -> dict[str, bytes]:
@@ -42,19 +42,17 @@ def write(folder: Path, files: Mapping[str, bytes]) -> list[Path]:
         with _locked(folder):
             _finish(folder)
             kept = _keep_edits(folder, files)
-            for path, data in files.items():
-                (folder / STAGING / path).parent.mkdir(parents=True, exist_ok=True)
-                (folder / STAGING / path).write_bytes(data)
-            (folder / STAGING).rename(folder / PENDING)
+            _stage(folder, files)
             _finish(folder)
     except OSError as error:
-        raise BundleError(f"cannot write a bundle to {folder}: {error.strerror} ({error.filename}).") from None
+        where = f" ({error.filename})" if error.filename else ""
+        raise BundleError(f"cannot write a bundle to {folder}: {error.strerror}{where}.") from None
     return kept
 
 
 def stale(folder: Path, files: Mapping[str, bytes]) -> list[str]:
     """The sources that `write` would change or remove. Headers count through the manifest, if they are absent."""
-    changed = []
+    changed = [PENDING] if (folder / PENDING / MANIFEST).is_file() else []
     for path, data in files.items():
         present = read_if_present(folder / path)
         if present != data and not (present is None and path.startswith("include/")):
@@ -101,6 +99,18 @@ def _keep_edits(folder: Path, files: Mapping[str, bytes]) -> list[Path]:
     return kept
 
 
+def _stage(folder: Path, files: Mapping[str, bytes]) -> None:
+    staging = folder / STAGING
+    try:
+        for parent in {os.path.dirname(path) for path in files}:
+            (staging / parent).mkdir(parents=True, exist_ok=True)
+        for path, data in files.items():
+            (staging / path).write_bytes(data)
+        staging.rename(folder / PENDING)
+    finally:  # a full disk gets its space back
+        shutil.rmtree(staging, ignore_errors=True)
+
+
 def _finish(folder: Path) -> None:
     shutil.rmtree(folder / STAGING, ignore_errors=True)
     pending = folder / PENDING
@@ -109,11 +119,11 @@ def _finish(folder: Path) -> None:
     for path in _written(folder):
         if not (pending / path).exists():
             (folder / path).unlink(missing_ok=True)
-            for suffix in (".cubin", ".json", ".ptx") if path.endswith(".cu") else ():
+            for suffix in (".cubin", ".json", ".ptx", ".log") if path.endswith(".cu") else ():
                 (folder / CUBINS / path).with_suffix(suffix).unlink(missing_ok=True)
     for file in sorted(pending.rglob("*"), key=lambda file: file == pending / MANIFEST):
         target = folder / file.relative_to(pending)
         if file.is_file() and read_if_present(target) != (data := file.read_bytes()):
-            write_atomically(target, data)
+            write_atomically(target, data, exclusive=True)
     pending.rename(folder / STAGING)
     shutil.rmtree(folder / STAGING)

@@ -19,7 +19,7 @@ log = logging.getLogger(__package__)
 def default_folder() -> Path | None:
     """None for a user with no home."""
     if chosen := os.environ.get(ENVIRONMENT):
-        return Path(chosen)
+        return Path(os.path.expanduser(chosen))  # a Dockerfile or a unit file leaves "~" as it is
     import platformdirs
 
     try:

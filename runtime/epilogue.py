@@ -97,11 +97,12 @@ def parse(source: str | None) -> Epilogue:
     if len(source) > MAX_LENGTH:
         raise ArgumentError(f"the expression has {len(source):,} characters, and the limit is {MAX_LENGTH:,}.")
     if stray := re.search(r"[^A-Za-z0-9_ \t+\-*/<>=!().,\[\]]", source):
+        hint = " A power is written x ** 2." * (stray[0] == "^")
         raise ArgumentError(
-            f"{stray[0]!r} cannot appear in an epilogue, which is one arithmetic expression on one line."
+            f"{stray[0]!r} cannot appear in an epilogue, which is one arithmetic expression on one line.{hint}"
         )
     try:
-        with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
+        with warnings.catch_warnings(action="ignore"):
             body = ast.parse(source, mode="eval").body
     except (SyntaxError, RecursionError, MemoryError) as error:
         if isinstance(error, SyntaxError) and "nested" not in error.msg:
@@ -120,7 +121,10 @@ def parse(source: str | None) -> Epilogue:
     sums = {node.text for node in nodes if node.op == "accumulator"}
     if sums not in ({"acc"}, {"gate", "up"}):
         raise ArgumentError(f"'{tree}' must use either 'acc', the product, or both 'gate' and 'up', its two halves.")
-    return Epilogue(tree, str(tree), tuple(operands.items()), "gate" in sums)
+    text = str(tree)
+    if len(text) > MAX_LENGTH:  # the manifest holds this text, and it is parsed again from there
+        raise ArgumentError(f"spaced out, the expression has {len(text):,} characters; the limit is {MAX_LENGTH:,}.")
+    return Epilogue(tree, text, tuple(operands.items()), "gate" in sums)
 
 
 def _too_deep() -> ArgumentError:

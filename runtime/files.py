@@ -5,9 +5,11 @@ import threading
 from pathlib import Path
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes, *, exclusive: bool = False) -> None:
+    """`exclusive` promises that nobody else is writing, so a killed writer's temporary file is reused, not left."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}.tmp")
+    writer = "codegen" if exclusive else f"{os.getpid()}.{threading.get_ident()}"
+    temporary = path.with_name(f".{path.name}.{writer}.tmp")
     try:
         temporary.write_bytes(data)
         temporary.replace(path)

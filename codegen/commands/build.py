@@ -34,6 +34,8 @@ def build(
         cubins.write(path / CUBINS, program.name, program.digest, binary)
         if text:
             write_atomically(log_file.with_suffix(".ptx"), text.encode())
+        else:  # it may be that of an older source
+            log_file.with_suffix(".ptx").unlink(missing_ok=True)
         binaries[program.name] = binary
 
     rows = [

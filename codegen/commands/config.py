@@ -1,6 +1,7 @@
 """`codegen init` and `codegen schema`."""
 
 import json
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -21,7 +22,7 @@ def init(path: Annotated[Path, typer.Argument(metavar="[FILE]")] = Path("tiles.y
             file.write((TEMPLATES / "starter.yaml").read_bytes())
     except FileExistsError:
         raise UsageError(f"{path} exists already, and was left as it is.") from None
-    print(f"Wrote {path}. Next: codegen emit --config {path}")
+    print(f"Wrote {path}. Next: codegen emit --config {shlex.quote(str(path))}")
 
 
 def schema() -> None:

@@ -41,7 +41,8 @@ def _headers(name: str) -> str:
 
 def _cache() -> str:
     folder = cache.default_folder()
-    if folder is None or not os.access(next(x for x in (folder, *folder.parents) if x.exists()), os.W_OK):
+    nearest = folder and next((x for x in (folder, *folder.parents) if os.path.exists(x)), None)
+    if not (nearest and nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise runtime.Error(f"{folder or 'no folder'} cannot be written. Set {cache.ENVIRONMENT}.")
     return str(folder)
 

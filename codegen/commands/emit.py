@@ -1,5 +1,6 @@
 """`codegen emit`."""
 
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -27,7 +28,8 @@ def emit(
     if check:
         if stale := bundle_writer.stale(out, files):
             listed = ", ".join(stale[:8]) + ", ..." * (len(stale) > 8)
-            raise CheckError(f"{out} is stale ({listed}). Run `codegen emit --config {config} --out {out}`.")
+            command = shlex.join(["codegen", "emit", "--config", str(config), "--out", str(out)])
+            raise CheckError(f"{out} is stale ({listed}). Run `{command}`.")
         print(f"{out} is up to date.")
         return
     for kept in bundle_writer.write(out, files):

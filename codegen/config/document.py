@@ -4,6 +4,7 @@ It is built from the parser's events, so that each limit is enforced as soon as 
 """
 
 import codecs
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_NAME_KEY = re.compile(r"""^[ {"'-]*name["']?:""", re.MULTILINE)
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 
 
@@ -50,22 +52,34 @@ class Item:
 
 
 def read(path: Path) -> Item:
-    text = _decode(path)
+    text = _decode(path).replace("\N{NO-BREAK SPACE}", " ")  # text pasted from a web page is full of them
+    _check_kernel_count(path, text)
     try:
         return _Builder(path, YAML(typ="safe", pure=True).parse(text)).document()
     except MarkedYAMLError as error:
         line = (error.problem_mark or error.context_mark).line + 1
         problem = " ".join(filter(None, (error.context, error.problem)))
-        if "\\t" in problem or "\t" in "".join(text.splitlines()[line - 1 : line]):
+        source = "".join(text.splitlines()[line - 1 : line])
+        if "\\t" in problem or "\t" in source:
             problem = "YAML does not allow a tab here. Use spaces"
+        elif source.lstrip().startswith("```"):
+            problem = "this is a Markdown fence, not YAML. Remove the lines that start with ```"
         elif error.context_mark and error.context_mark.line + 1 != line:
             problem += f" (that began on line {error.context_mark.line + 1})"
         raise ConfigError(f"{path}:{line}: {problem}.") from None
-    except (YAMLError, AssertionError, ValueError) as error:
+    except (YAMLError, AssertionError, ValueError, OverflowError) as error:
         if isinstance(error, ConfigError):
             raise
-        line = text.count("\n", 0, getattr(error, "position", 0)) + 1
+        # The one fault that the parser does not place is an escape beyond Unicode.
+        line = text.count("\n", 0, getattr(error, "position", max(text.find("\\U"), 0))) + 1
         raise ConfigError(f"{path}:{line}: this is not YAML: {str(error).splitlines()[0]}.") from None
+
+
+def _check_kernel_count(path: Path, text: str) -> None:
+    """The parser takes many seconds to reach the limit, and a kernel's name is easy to see without it."""
+    if extra := next(itertools.islice(_NAME_KEY.finditer(text), MAX_KERNELS, None), None):
+        line = text.count("\n", 0, extra.start()) + 1
+        raise ConfigError(f"{path}:{line}: this is kernel {MAX_KERNELS + 1:,}; the limit is {MAX_KERNELS:,}.")
 
 
 def _decode(path: Path) -> str:

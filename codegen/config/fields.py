@@ -32,7 +32,8 @@ def choice(options: Sequence[str], aliases: dict[str, str] | None = None) -> Cal
         word = str(value).strip().lower().replace("-", "_")
         word = (aliases or {}).get(word, word)
         if word not in options:
-            raise ValueError(f"{show(value)} is not known. {suggestion(word, options)}")
+            fault = "there is no value" if value is None else f"{show(value)} is not known"
+            raise ValueError(f"{fault}. {suggestion(word, options)}")
         return word
 
     return parse
@@ -48,7 +49,7 @@ def count(value: object) -> int:
 
 def extents(example: Sequence[int]) -> Callable[[object], tuple[int, ...]]:
     def parse(value: object) -> tuple[int, ...]:
-        parts = re.split("[xX\N{MULTIPLICATION SIGN}*,]", value) if isinstance(value, str) else value
+        parts = re.split("[xX\N{MULTIPLICATION SIGN}*,]", value.strip("() ")) if isinstance(value, str) else value
         if not isinstance(parts, list | tuple) or len(parts) != len(example):
             spellings = f"{show(example)} or {'x'.join(map(str, example))}"
             raise ValueError(f"expected {len(example)} numbers, as in {spellings}, not {show(value)}.")
@@ -118,7 +119,11 @@ def _counts(value: object) -> tuple[int, ...]:
     return tuple(map(count, value if isinstance(value, list) and value else [value]))
 
 
-Name = Annotated[StrictStr, AfterValidator(_name)]
+Name = Annotated[
+    StrictStr,
+    AfterValidator(_name),
+    WithJsonSchema({"type": "string", "pattern": f"^{NAME.pattern}$", "maxLength": MAX_NAME}),
+]
 Count = Annotated[int, PlainValidator(count), WithJsonSchema(_COUNT)]
 Counts = Annotated[
     tuple[int, ...], PlainValidator(_counts), WithJsonSchema({"anyOf": [_COUNT, {"type": "array", "items": _COUNT}]})

@@ -16,9 +16,10 @@ from ..ops import OPERATIONS, Operation
 from ..render import Design
 from . import document
 from .document import MAX_KERNELS, Item
-from .fields import Arch, KernelConfig, Section, choice, show
+from .fields import ARCHS, Arch, KernelConfig, Section, choice, show
 
 VERSION = 1
+MAX_PROBLEMS = 200_000  # the manifest repeats `shapes` for each member of a sweep
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -102,9 +103,18 @@ def load(path: Path) -> Config:
 
     config = Config()
     lines: dict[str, int] = {}  # by lower-case name, since names become files
+    helpers = {x.kernel.name for operation in OPERATIONS.values() for arch in ARCHS for x in operation.helpers(arch)}
+    problems = 0
     for place, operation, sweep in entries:
-        designs = list(_members(place, operation, sweep, file.arch, config.skipped))
+        designs = []
+        for design in _members(place, operation, sweep, file.arch, config.skipped):
+            designs.append(design)
+            problems += len(design.kernel.spec.get("shapes", ()))
+            if problems > MAX_PROBLEMS:
+                raise place.error(["shapes"], f"over all kernels, this passes the limit of {MAX_PROBLEMS:,} problems.")
         for name in dict.fromkeys([designs[0].kernel.family, *(design.kernel.name for design in designs)]):
+            if name.lower() in helpers:
+                raise place.error(["name"], f"'{name}' is the name of a helper kernel. Choose another.")
             if name.lower() in lines:
                 raise place.error(["name"], f"'{name}' is already a kernel's name, on line {lines[name.lower()]}.")
             lines[name.lower()] = place.item.line_of(["name"])
@@ -150,9 +160,13 @@ def _members(
             skipped.append(Place(place.path, place.item).describe(["sweep"], f"skipped '{name}': {error}"))
     if len(failures) == math.prod(map(len, axes.values())):
         member, failure = failures[0]
+        try:
+            advice = operation.advice(member, failure.key)
+        except RuleError as other:  # no value of this key helps, because another is wrong too
+            failure, advice = other, operation.advice(member, other.key)
         keys = ["sweep", failure.key] if failure.key in sweep else [failure.key]
         start = f"no combination is legal. For '{member.name}': " if sweep else ""
-        raise place.error(keys, f"{start}{failure.reason} {operation.advice(member, failure.key)}".strip())
+        raise place.error(keys, f"{start}{failure.reason} {advice}".strip())
 
 
 def _axis(place: Place, model: type[KernelConfig], key: str, values: list[Any]) -> list[Any]:
@@ -187,7 +201,8 @@ def schema() -> dict[str, Any]:
         lists = {key: {"type": "array", "items": keys[key]} for key in operation.Config.SWEEPABLE}
         keys["sweep"] |= {"properties": lists, "additionalProperties": False}
         kernel["required"].remove("dtype")
-        kernel["anyOf"] = [{"required": ["dtype"]}, {"required": ["sweep"]}]
+        swept = {"required": ["sweep"], "properties": {"sweep": {"required": ["dtype"]}}}
+        kernel["anyOf"] = [{"required": ["dtype"]}, swept]
         kernels.append(kernel)
     result["properties"]["version"]["const"] = VERSION
     result["properties"]["kernels"] |= {"items": {"anyOf": kernels}, "minItems": 1}

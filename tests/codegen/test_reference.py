@@ -1,0 +1,111 @@
+"""The float64 reference, against values from the standard library and from working by hand."""
+
+import math
+import statistics
+
+import ml_dtypes
+import numpy
+import pytest
+
+from codegen import reference
+from runtime import epilogue
+
+A = numpy.array([[1.0, 2.0], [3.0, 4.0]])
+B = numpy.array([[5.0, 6.0], [7.0, 8.0]])  # A @ B is [[19, 22], [43, 50]]
+STORED = {"fp16": numpy.float16, "bf16": ml_dtypes.bfloat16, "fp32": numpy.float32}
+
+EXPECTED = {
+    "relu(acc)": lambda x: max(x, 0),
+    "relu6(acc)": lambda x: min(max(x, 0), 6),
+    "leaky_relu(acc)": lambda x: max(x, x / 100),
+    "leaky_relu(acc, 0.25)": lambda x: max(x, x / 4),
+    "gelu(acc)": lambda x: x * statistics.NormalDist().cdf(x),
+    "gelu_tanh(acc)": lambda x: x / (1 + math.exp(-1.5957691216 * x - 0.0713548163 * x**3)),
+    "silu(acc)": lambda x: x * (1 + math.tanh(x / 2)) / 2,
+    "sigmoid(acc)": lambda x: (1 + math.tanh(x / 2)) / 2,
+    "tanh(acc)": math.tanh,
+    "hardswish(acc)": lambda x: 0 if x < -3 else x if x > 3 else x * (x + 3) / 6,
+    "exp(acc)": math.exp,
+    "log(acc + 5)": lambda x: math.log(x + 5),
+    "sqrt(abs(acc))": lambda x: abs(x) ** 0.5,
+    "min(acc, 1) - max(acc, 2)": lambda x: min(x, 1) - max(x, 2),
+    "clamp(acc, -1, 2)": lambda x: sorted((-1, x, 2))[1],
+    "where(acc > 0, 3, -acc)": lambda x: 3 if x > 0 else -x,
+    "(acc < 0) + 2 * (acc <= 0) + 4 * (acc >= 0)": lambda x: 3 if x < 0 else 4 if x else 6,
+    "(acc == 0) - (acc != 0)": lambda x: -1 if x else 1,
+    "-acc ** 2 / 4": lambda x: -x * x / 4,
+}
+
+
+def estimate(source=None, a=A, b=B, out="fp32", **operands):
+    operands = {name: numpy.array(x, dtype=float) for name, x in operands.items()}
+    return reference.gemm(a, b, epilogue.parse(source), operands, out)
+
+
+def test_every_function_of_the_language_has_an_expected_value():
+    assert set(epilogue.FUNCTIONS) <= {node.op for source in EXPECTED for node in epilogue.parse(source).tree.walk()}
+
+
+@pytest.mark.parametrize("source", EXPECTED)
+def test_a_function_gives_its_textbook_values(source):
+    points = [-4.0, -1.0, -0.25, 0.0, 0.5, 2.0, 7.0]
+    got = estimate(source, numpy.ones((1, 1)), numpy.array([points])).value
+    assert got[0].tolist() == pytest.approx([EXPECTED[source](x) for x in points], rel=1e-7, abs=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("source", "operands", "expected"),
+    [
+        (None, {}, [[19, 22], [43, 50]]),
+        ("acc + x[n]", {"x": [100, 200]}, [[119, 222], [143, 250]]),
+        ("acc + x[m]", {"x": [100, 200]}, [[119, 122], [243, 250]]),
+        ("acc - x[m, n]", {"x": [[1, 2], [3, 4]]}, [[18, 20], [40, 46]]),
+        ("x * acc + y[()]", {"x": 2, "y": [1]}, [[39, 45], [87, 101]]),
+        ("gate - 2 * up + x[n]", {"x": [1]}, [[-24], [-56]]),
+        ("acc + beta * c[m, n]", {"beta": 0, "c": [[math.nan] * 2] * 2}, [[19, 22], [43, 50]]),
+    ],
+)
+def test_operands_follow_their_axes(source, operands, expected):
+    assert estimate(source, **operands).value.tolist() == expected
+
+
+def test_an_empty_k_leaves_only_the_operands():
+    operands = {"beta": 2, "c": [[3]], "bias": [1]}
+    result = estimate("acc + beta * c[m, n] + bias[n]", numpy.ones((1, 0)), numpy.ones((0, 1)), **operands)
+    assert result.value.tolist() == [[7]]
+
+
+@pytest.fixture(params=STORED)
+def case(request):
+    """A right result as fp32 arithmetic gives it, and a function that finds the worst element of a result."""
+    random = numpy.random.default_rng(0)
+    a, b = (random.normal(size=x).astype(ml_dtypes.bfloat16).astype(numpy.float32) for x in ((2, 24, 512), (512, 40)))
+    expected = estimate("abs(acc)", a.astype(float), b.astype(float), request.param)
+    got = numpy.abs(a @ b).astype(STORED[request.param]).astype(float)
+    return got, lambda result: reference.worst(result, expected, request.param)
+
+
+def test_rounding_alone_is_within_the_tolerance(case):
+    got, worst = case
+    assert 0 < worst(got).ratio <= 1
+
+
+@pytest.mark.parametrize("spoil", [lambda x: x * 1.02, lambda x: math.nan, lambda x: math.inf, lambda x: 0.0])
+def test_one_wrong_or_unwritten_element_is_named(case, spoil):
+    got, worst = case
+    got[1, 17, 33] = spoil(got[1, 17, 33])
+    assert worst(got).at == (1, 17, 33)
+    assert worst(got).ratio > 1
+
+
+def test_a_nan_is_right_only_where_one_is_due():
+    expected = estimate("sqrt(acc - 22) * 0")
+    assert reference.worst(numpy.array([[math.nan, 0], [0, 0]]), expected, "fp32").ratio == 0
+    assert reference.worst(numpy.zeros((2, 2)), expected, "fp32").ratio > 1
+
+
+def test_infinity_is_right_only_beyond_the_outputs_range():
+    expected = estimate("acc * 1536", out="fp16")
+    assert reference.worst(numpy.array([[29184, 33792], [math.inf, math.inf]]), expected, "fp16").ratio == 0
+    assert reference.worst(numpy.array([[29184, math.inf], [math.inf, math.inf]]), expected, "fp16").ratio > 1
+    assert reference.worst(numpy.array([[29184, 33792], [math.inf, -math.inf]]), expected, "fp16").ratio > 1

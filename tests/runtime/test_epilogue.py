@@ -1,0 +1,158 @@
+"""The epilogue language."""
+
+import ast
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import runtime
+from runtime.epilogue import Node, parse
+
+ACC = Node("accumulator", text="acc")
+
+
+def test_none_means_the_product():
+    assert parse(None).tree == ACC
+
+
+def test_a_tree_follows_the_usual_precedence():
+    power = Node("**", (ACC, Node("number", text="2")))
+    product = Node("*", (Node("neg", (power,)), Node("scalar", text="x")))
+    assert parse("relu(-acc ** 2 * x + y[n])").tree == Node("relu", (Node("+", (product, Node("column", text="y"))),))
+
+
+def test_operands_are_listed_once_with_their_kinds_in_order_of_use():
+    formula = parse("e[m, n] + d * acc + c[()] * b[m] + a[n] + d")
+    kinds = {"e": "element", "d": "scalar", "c": "device_scalar", "b": "row", "a": "column"}
+    assert formula.operands == tuple(kinds.items())
+    assert formula.arrays == ("e", "c", "b", "a")
+
+
+def test_gate_and_up_make_an_epilogue_gated():
+    assert (parse("silu(gate) * up").gated, parse("silu(acc)").gated) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("source", "canonical"),
+    [
+        ("  gelu( (acc)+bias[ n ] )\n", "gelu(acc + bias[n])"),
+        ("acc*2.0+c[(m,n)]", "acc * 2 + c[m, n]"),
+        ("+acc * 5e-1", "acc * 0.5"),
+        ("(acc - x) - y", "acc - x - y"),
+        ("leaky_relu(acc)", "leaky_relu(acc, 0.01)"),
+    ],
+)
+def test_spellings_of_one_tree_are_equal(source, canonical):
+    assert parse(source) == parse(canonical)
+    assert parse(source).text == canonical
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [("acc + x + y", "acc + (x + y)"), ("acc + x", "x + acc"), ("acc + x[n]", "acc + x[m]"), ("-acc**2", "(-acc)**2")],
+)
+def test_different_trees_have_different_texts(one, other):
+    assert parse(one).text != parse(other).text
+
+
+@pytest.mark.parametrize(
+    ("term", "scale"),
+    [("beta * c[m, n]", "beta"), ("c[m, n] * (1 - s[()])", "1 - s[()]"), ("x[n] * c[m, n]", None), ("2 * x[n]", None)],
+)
+def test_only_a_scalar_can_switch_off_a_matrix_operand(term, scale):
+    formula = parse(f"acc + {term}")
+    found = formula.scale_of(formula.tree.args[1])
+    assert (found and str(found[0])) == scale
+
+
+def balanced(terms):
+    half = len(terms) // 2
+    return f"({balanced(terms[:half])}+{balanced(terms[half:])})" if half else terms[0]
+
+
+REFUSED = [
+    ("", "is not an expression"),
+    ("acc +", "is not an expression"),
+    ("acc; acc", "';' cannot appear"),
+    ("acc\n+ 1", "on one line"),
+    ("acc # note", "'#' cannot appear"),
+    ("acc^2", "x ** 2"),
+    ("acc // 2", "FloorDiv"),
+    ("acc.real", "Attribute"),
+    ("acc if x else 0", "IfExp"),
+    ("0 < acc < 1", "single comparisons"),
+    ("acc + True", "Constant"),
+    ("acc + 1j", "Constant"),
+    ("clamp(acc, low=0, high=1)", "positional"),
+    ("max(*acc, 1)", "Starred"),
+    ("__import__(acc)", "unknown function"),
+    ("sigmod(acc)", "Did you mean 'sigmoid'?"),
+    ("clamp(acc, 1)", "takes 3 arguments, not 2"),
+    ("acc + x[k]", "unknown index"),
+    ("acc + x[n, m]", "Write x[n], x[m], x[m, n] or x[()]"),
+    ("acc + x[0]", "unknown index"),
+    ("acc + x[n] + x[m]", "Use two names"),
+    ("acc + out[m, n]", "'out' is reserved"),
+    ("acc + relu", "'relu' is reserved"),
+    ("acc[m, n]", "'acc' is reserved"),
+    ("bias[n]", "must use either 'acc'"),
+    ("silu(gate)", "both 'gate' and 'up'"),
+    ("acc + gate * up", "either 'acc'"),
+    ("acc * 1e39", "too large for fp32"),
+    ("acc * " + "9" * 400, "too large for fp32"),
+    ("acc + " + "x" * 2000, "limit is 2,000"),
+    ("acc+" + "x" * 1996, "limit is 2,000"),
+    ("-" * 1900 + "acc", "limit is 32 levels"),
+    ("relu(" * 32 + "acc" + ")" * 32, "limit is 32 levels"),
+    (balanced(["acc"] * 65), "limit is 128"),
+    (balanced(["acc", *(f"x{i}" for i in range(17))]), "limit is 16"),
+]
+
+
+@pytest.mark.parametrize(("source", "cause"), REFUSED, ids=[source[:24] for source, _ in REFUSED])
+def test_anything_outside_the_language_is_refused_with_the_cause(source, cause):
+    with pytest.raises(runtime.ArgumentError, match=re.escape(cause)):
+        parse(source)
+
+
+expressions = st.recursive(
+    st.sampled_from(["acc", "s", "d[()]", "x[n]", "y[m]", "c[m, n]", "0", "3", "0.1", "1e-30", "1e30"]),
+    lambda inner: st.one_of(
+        st.builds("({} {} {})".format, inner, st.sampled_from(["+", "-", "*", "/", "**", "<", ">=", "!="]), inner),
+        st.builds("(-{})".format, inner),
+        st.builds("max({}, {})".format, inner, inner),
+    ),
+    max_leaves=10,
+)
+
+
+def python_tree(source):
+    """Python's own reading, with every number as a float."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant):
+            node.value = float(node.value)
+    return ast.dump(tree)
+
+
+@settings(max_examples=300)
+@given(expressions)
+def test_the_canonical_text_means_what_was_written(source):
+    formula = parse(f"acc + {source}")
+    assert parse(formula.text) == formula
+    assert python_tree(formula.text) == python_tree(f"acc + {source}")
+
+
+tokens = st.sampled_from([*"()[],.+-*/<>=! 1ejxmn", "acc", "gate", "min", "**", " if ", " not ", " for ", "lambda"])
+
+
+@settings(max_examples=400)
+@given(st.text(max_size=8) | st.lists(tokens, max_size=10).map("".join))
+def test_any_text_is_parsed_or_refused_with_our_own_error(text):
+    try:
+        formula = parse(f"acc{text}")
+    except runtime.ArgumentError:
+        return
+    assert parse(formula.text) == formula
