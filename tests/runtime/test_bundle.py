@@ -221,6 +221,7 @@ def test_a_built_bundle_launches_with_no_nvrtc_no_headers_and_no_writes(tmp_path
         from tests.support.fake_gpu import Array, FakeGpu
         gpu = FakeGpu(pytest.MonkeyPatch())
         runtime.load(sys.argv[1])["linear"](Array(16, 65), Array(32, 65).T)
-        print(json.dumps([sorted({launch["kernel"] for launch in gpu.launches}), gpu.compiled, writes]))
+        on_disk = [path for path in writes if path != os.devnull]
+        print(json.dumps([sorted({launch["kernel"] for launch in gpu.launches}), gpu.compiled, on_disk]))
     """
     assert json.loads(run_python(source, tmp_path, timeout=120)) == [["linear", "repack_sm_90a"], [], []]
