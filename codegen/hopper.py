@@ -14,6 +14,7 @@ MAX_CLUSTER = 8
 MAX_INSTRUCTION_N = 256
 MAX_BOX = 256
 MAX_AUTO_STAGES = 16
+MAX_STAGES = SHARED_BYTES // ((64 + 8) * 16 * 2)  # of the smallest tile
 STORE_ROWS = 16
 # By the number of consumer warpgroups: the registers of a producer thread and of a consumer thread.
 REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160), 4: (32, 112)}

@@ -127,7 +127,10 @@ def advice(config: Config, key: str) -> str:
     """Tries values of the key, nearest first."""
     options: list[Any] = []
     if key == "stages":
-        return f"Use {_fit(config.model_copy(update={key: 'auto'}))[1].stages}, or 'auto'."
+        for stages in range(2, 3) if config.stages == 1 else range(hopper.MAX_STAGES, 1, -1):
+            with contextlib.suppress(RuleError):
+                _fit(config.model_copy(update={key: stages}))
+                return f"Use {stages}, or 'auto'."
     if key == "tile":
         options = list(itertools.product(range(64, 513, 64), range(8, 513, 8), (16, 32, 64, 128, 256)))
     elif key in ("warps", "cluster"):

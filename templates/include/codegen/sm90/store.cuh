@@ -62,7 +62,8 @@ class TmaStore {
   using Packed = cutlass::Array<Element, 4>;
 
   static __device__ Packed pack(const Fragment& fragment) {
-    return cutlass::NumericArrayConverter<Element, float, 4>{}(reinterpret_cast<const cutlass::Array<float, 4>&>(fragment));
+    return cutlass::NumericArrayConverter<Element, float, 4>{}(
+        reinterpret_cast<const cutlass::Array<float, 4>&>(fragment));
   }
 
   // The tensor map's swizzle, whose span is one row of the box.

@@ -89,9 +89,9 @@ struct TiledMainloop {
     for (int k = k_begin; k < k_begin + k_count; ++k, ++state) {
       pipeline.producer_acquire(state);
       auto* full = pipeline.producer_get_barrier(state);
-      load_tile<A, kTileM, kClusterN>(
-          storage.smem_A.data() + state.index() * kTileM * kTileK, full, block_n, same_row, k,
-          batch * arguments.a_batched, [&](int offset) { return Source{arguments.a, row + offset}; });
+      load_tile<A, kTileM, kClusterN>(storage.smem_A.data() + state.index() * kTileM * kTileK, full, block_n, same_row,
+                                      k, batch * arguments.a_batched,
+                                      [&](int offset) { return Source{arguments.a, row + offset}; });
       load_tile<B, kTileN, kClusterM>(  //
           storage.smem_B.data() + state.index() * kTileN * kTileK, full, block_m, same_column, k,
           batch * arguments.b_batched, [&](int offset) {
