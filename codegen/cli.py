@@ -7,7 +7,7 @@ import typer
 
 import runtime
 
-from .commands import bench, build, config, doctor, emit, verify
+from .commands import bench, build, config, doctor, emit, explain, verify
 from .errors import CheckError
 
 app = typer.Typer(
@@ -17,7 +17,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (config.init, emit.emit, build.build, verify.verify, bench.bench, config.schema, doctor.doctor):
+for command in (
+    config.init,
+    emit.emit,
+    build.build,
+    explain.explain,
+    verify.verify,
+    bench.bench,
+    config.schema,
+    doctor.doctor,
+):
     app.command()(command)
 
 

@@ -16,9 +16,11 @@ MAX_BOX = 256
 MAX_AUTO_STAGES = 16
 MAX_STAGES = SHARED_BYTES // ((64 + 8) * 16 * 2)  # of the smallest tile
 STORE_ROWS = 16
+SCHEDULER_BYTES = 48
 # By the number of consumer warpgroups: the registers of a producer thread and of a consumer thread.
 REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
 WORKING_REGISTERS = 40  # a consumer's addresses, pipeline state and epilogue temporaries
+REDUCTION_REGISTERS = 16  # more, if tiles may be shared along K
 # CuTe keeps the instructions of other widths in headers that are slow to parse.
 COMMON_INSTRUCTION_N = (8, 16, 32, 64, 96, 128, 192, 256)
 
@@ -49,6 +51,7 @@ class Geometry:
     b_k_major: bool
     epilogue: Epilogue
     operands: dict[str, str]
+    shares_tiles: bool
 
     @property
     def consumer_groups(self) -> int:
@@ -101,8 +104,8 @@ def budget(geometry: Geometry) -> Budget:
     buffer_bytes = 4 * geometry.consumer_groups * store.inner * store.outer * out_size  # one for every warp
 
     def shared_bytes(stages: int, buffers: int) -> int:
-        # Each stage has two barriers and the teams have two more; the whole is padded to the stages' alignment.
-        return buffers * buffer_bytes + stages * stage_bytes + -(-16 * (stages + 1) // 128) * 128
+        # Each stage has two barriers and the teams have two more. With the scheduler, they are padded to 128 bytes.
+        return buffers * buffer_bytes + stages * stage_bytes + -(-(16 * (stages + 1) + SCHEDULER_BYTES) // 128) * 128
 
     boxes = geometry.bands * geometry.strip_columns // store.inner
     stages = geometry.stages
@@ -178,7 +181,7 @@ def _registers(geometry: Geometry) -> tuple[int, int]:
     others = WORKING_REGISTERS + sum(costs.get(kind, 0) for _, kind in geometry.epilogue.operands)
     # A fragment of an operand takes as many registers as its element has bytes.
     fragment = sum(DTYPES[geometry.operands[x]].size for x, kind in geometry.epilogue.operands if kind == "element")
-    others += 2 * fragment
+    others += 2 * fragment + REDUCTION_REGISTERS * geometry.shares_tiles
     if accumulators + others > limit:
         teams = " in each of two teams" * geometry.pingpong
         raise RuleError(
@@ -186,7 +189,7 @@ def _registers(geometry: Geometry) -> tuple[int, int]:
             f"a {times(geometry.tile[:2])} tile on {times(geometry.warps)} warps{teams} needs {accumulators} registers"
             f" a thread for its accumulators and {others} for the rest, and the limit is {limit}.",
         )
-    spare = (limit - accumulators - others) // 2
+    spare = (limit - accumulators - others) // 3
     return accumulators, min(2 + spare // fragment, 16) if fragment else 0
 
 

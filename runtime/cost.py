@@ -1,27 +1,36 @@
-"""Estimates how long a kernel takes, from a model of a Hopper GPU."""
+"""Estimates how long a kernel takes, from a model of a Hopper GPU, and picks its quickest schedule."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from .driver import Device
-from .schedule import Problem, Schedule, Tiling, data_parallel
+from .schedule import Choice, Problem, Schedule, Tiling, data_parallel, split_k, stream_k
 
 
 class Rates(NamedTuple):
-    """Fitted to the times of many tiles on random shapes. Times are in µs, and rates are per µs."""
+    """Fitted to an H100's times for many tiles and schedules on random shapes. Times are in µs, rates per µs."""
 
     launch: float = 2.0
     multiplies: float = 3.2e6  # for one SM
     shared_bytes: float = 2.4e5  # that one SM reads and writes
-    feed_bytes: float = 1.0e5  # from L2 into one SM
+    feed_bytes: float = 1.0e5  # that one SM's TMA loads
     l2_bytes: float = 7.0e6  # out of L2, to all SMs
     memory_share: float = 0.9  # of the device's peak bandwidth
     latency: float = 0.7  # of a load, which the stages must cover
     iteration: float = 0.02  # of barriers, where no other warpgroup hides them
     epilogue: float = 0.2
     store_bytes: float = 6.0e4  # out of one SM
-    padding: float = 0.5  # what an out-of-bounds row costs TMA, against a real one
+    all_store_bytes: float = 4.0e6  # out of all SMs
+    split_line: float = 0.4  # the extra cost of rows that straddle lines
+    split_sector: float = 0.3  # and of rows that straddle sectors
+    split_store: float = 0.3
     cluster: float = 0.2
+    handover: float = 1.5  # from writing a partial sum to reading it
+    spread: float = 1.0  # more, when several finish a strip
+    partial_bytes: float = 8.0e4  # through one SM
+    all_partial_bytes: float = 4.0e6
+    tail_misses: float = 0.5  # the share of the tails' operands that must come from memory
     sharpness: float = 6.0  # of `_slowest`
 
 
@@ -39,47 +48,101 @@ def copy_us(size: int, device: Device) -> float:
 
 
 def best_schedule(
-    problem: Problem, tiling: Tiling, device: Device, workers: int, choice: tuple[str, int | None]
+    problem: Problem, tiling: Tiling, device: Device, workers: int, choice: Choice
 ) -> tuple[float, Schedule]:
-    schedule = data_parallel(problem, tiling, workers)
-    return estimate(problem, tiling, device, schedule), schedule
+    model = Model(problem, tiling, device)
+    return min((model.estimate(schedule), schedule) for schedule in dict.fromkeys(model.schedules(workers, choice)))
 
 
-def estimate(problem: Problem, tiling: Tiling, device: Device, schedule: Schedule, rates: Rates = RATES) -> float:
-    full_waves, last = divmod(schedule.tiles, schedule.workers)
-    waves = full_waves + bool(last)
-    mainloop = full_waves * _iteration_us(problem, tiling, schedule.workers, rates)
-    mainloop += _iteration_us(problem, tiling, last, rates) if last else 0
-    mainloop *= schedule.k_tiles
-    epilogue = _epilogue_us(problem, tiling, rates)
-    if tiling.pingpong:  # one team stores while the other multiplies
-        busy = _slowest(rates, mainloop, (waves - 1) * epilogue) + 2 * epilogue
-    else:
-        busy = mainloop + waves * epilogue
-    m, n, k, batch, out_bytes = problem
-    traffic = batch * (2 * k * (m + n * (1 + tiling.gated)) + out_bytes * m * n)
-    memory = traffic / (rates.memory_share * device.bytes_per_us)
-    return rates.launch + rates.cluster * (tiling.cluster != (1, 1)) + _slowest(rates, busy, memory)
+class Model:
+    def __init__(self, problem: Problem, tiling: Tiling, device: Device, rates: Rates = RATES) -> None:
+        self._problem, self._tiling, self._rates = problem, tiling, rates
+        self._memory_bytes = rates.memory_share * device.bytes_per_us
+        (m, n, k), (cluster_m, cluster_n), sums = tiling.tile, tiling.cluster, 1 + tiling.gated
+        self._blocks = cluster_m * cluster_n
 
+        # The mean rows and columns of a block's tile that are in bounds.
+        rows, columns = (
+            extent / (-(-extent // (size * blocks)) * blocks)
+            for extent, size, blocks in ((problem.m, m, cluster_m), (problem.n * sums, n, cluster_n))
+        )
+        a, b = (1 + rates.split_line * (x < 128) + rates.split_sector * (x < 32) for x in problem.alignments[:2])
+        fed_a, fed_b = min(m, problem.m) * a, min(n, problem.n * sums) * b  # the fullest block sets the pace
+        shared = m * (tiling.warps[1] + 1) + n * (m // 64 + 1)  # each wgmma reads 64 rows of A and all its columns of B
+        self._own_iteration = self._slowest(
+            m * n * k / rates.multiplies + rates.iteration * (math.prod(tiling.warps) == 4),
+            2 * k * shared / rates.shared_bytes,
+            2 * k * (fed_a / cluster_n + fed_b / cluster_m) / rates.feed_bytes,
+            rates.latency / (tiling.stages - 1),
+        )
+        self._iteration_bytes = 2 * k * (rows * a * cluster_m + columns * b * cluster_n)  # of one worker
+        self._store_bytes = rows * n / sums * problem.out_bytes * (1 + rates.split_store * (problem.alignments[2] < 32))
+        self._partial_bytes = 4 * min(m, 16 * -(-problem.m // 16)) * n  # of one block
 
-def _slowest(rates: Rates, *times: float) -> float:
-    """A soft maximum: units that are both near their limits get in each other's way, and share a power budget."""
-    return float(sum(time**rates.sharpness for time in times) ** (1 / rates.sharpness))
+    def schedules(self, workers: int, choice: Choice) -> Iterator[Schedule]:
+        """The few that are worth estimating."""
+        kind, splits = choice
+        whole = data_parallel(self._problem, self._tiling, workers)
+        most = max(1, min(workers // (whole.tiles % workers or workers), whole.k_tiles))
+        counts = sorted({most, *(count for count in (2, 3, 4, 6, 8, 12, 16, 24, 32) if count < most)})
+        if kind in ("auto", "data_parallel"):
+            yield whole
+        if kind == "split_k":
+            for count in [splits] if splits else {2, *counts} - {1}:
+                yield split_k(whole, workers, count)
+        if kind in ("auto", "stream_k"):
+            yield stream_k(whole, workers, most, self._exchange(workers) / self._iteration(workers))
+        if kind == "auto":
+            yield from (stream_k(whole, workers, count, None) for count in counts)
 
+    def estimate(self, schedule: Schedule) -> float:
+        rates, workers = self._rates, schedule.workers
+        waves, last = divmod(schedule.whole_tiles, workers)
+        mainloop = schedule.k_tiles * (waves * self._iteration(workers) + bool(last) * self._iteration(last))
+        stores = [(waves, self._epilogue(workers)), (bool(last), self._epilogue(last))]
+        m, n, k, batch, out_bytes, _ = self._problem
+        memory = batch * (2 * k * (m + n * (1 + self._tiling.gated)) + out_bytes * m * n) / self._memory_bytes
 
-def _iteration_us(problem: Problem, tiling: Tiling, workers: int, rates: Rates) -> float:
-    (m, n, k), (cluster_m, cluster_n), (warps_m, warps_n) = tiling.tile, tiling.cluster, tiling.warps
-    rows, columns = min(m, problem.m), min(n, problem.n * (1 + tiling.gated))
-    shared = 2 * k * (m * (warps_n + 1) + n * (m // 64 + 1))  # each wgmma reads 64 rows of A and all its columns of B
-    fed = 2 * k * (rows + columns + rates.padding * (m - rows + n - columns))
-    from_l2 = 2 * k * workers * (rows * cluster_m + columns * cluster_n)
-    multiplying = m * n * k / rates.multiplies + rates.iteration * (warps_m * warps_n == 4)
-    waiting = rates.latency / (tiling.stages - 1)
-    return _slowest(
-        rates, multiplying, shared / rates.shared_bytes, fed / rates.feed_bytes, from_l2 / rates.l2_bytes, waiting
-    )
+        reduction = 0.0
+        if shared := schedule.shared_tiles:
+            active = min(workers, shared * schedule.splits + schedule.tail_workers)
+            rounds = -(-shared * schedule.splits // workers)
+            mainloop += rounds * -(-schedule.head // schedule.splits) * self._iteration(active)
+            reduction = rounds * self._reduction(schedule, active)
+            stores.append((schedule.finishers == 1, self._epilogue(min(shared, workers))))
+            tails = shared * (schedule.k_tiles - schedule.head) * self._iteration_bytes
+            memory += rates.tail_misses * min(tails / self._memory_bytes, 4 * memory)
 
+        storing = sum(count * time for count, time in stores)
+        if self._tiling.pingpong:  # one team stores while the other multiplies, but has half the warps to do it
+            exposed = next((time for count, time in reversed(stores) if count), 0.0)
+            busy = self._slowest(mainloop, storing - exposed) + exposed + rates.epilogue
+        else:
+            busy = mainloop + storing
+        return rates.launch + rates.cluster * (self._blocks > 1) + self._slowest(busy, memory) + reduction
 
-def _epilogue_us(problem: Problem, tiling: Tiling, rates: Rates) -> float:
-    m, n, _ = tiling.tile
-    return rates.epilogue + min(m, problem.m) * n // (1 + tiling.gated) * problem.out_bytes / rates.store_bytes
+    def _slowest(self, *times: float) -> float:
+        """A soft maximum: units that are both near their limits get in each other's way, and share a power budget."""
+        power = self._rates.sharpness
+        return float(sum(max(time, 0.0) ** power for time in times) ** (1 / power))
+
+    def _iteration(self, workers: int) -> float:
+        return self._slowest(self._own_iteration, workers * self._iteration_bytes / self._rates.l2_bytes)
+
+    def _epilogue(self, workers: int) -> float:
+        rates = self._rates
+        rate = min(rates.store_bytes, rates.all_store_bytes / max(1, workers * self._blocks))
+        return rates.epilogue + self._store_bytes / rate
+
+    def _exchange(self, workers: int) -> float:
+        """The time to write or read one part's sums, while this many workers do the same."""
+        rates = self._rates
+        return self._partial_bytes / min(rates.partial_bytes, rates.all_partial_bytes / (workers * self._blocks))
+
+    def _reduction(self, schedule: Schedule, active: int) -> float:
+        shared, rates = schedule.shared_tiles, self._rates
+        parts = schedule.splits + (1 + schedule.tail_workers / shared if schedule.tail_workers else 0)
+        if schedule.finishers > 1:
+            return rates.handover + rates.spread + self._exchange(active) * (1 + parts / schedule.splits)
+        writing = self._exchange(max(1, active - shared)) if schedule.splits > 1 else 0.0
+        return rates.handover + writing + (parts - 1) * self._exchange(min(shared, active))

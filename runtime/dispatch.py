@@ -55,28 +55,29 @@ class Dispatcher:
         framework, kind = framework_of(first), type(first)
         stream = framework.current_stream(first) if stream is None else stream_handle(stream)
         read = framework.read
-        slots, signatures = [], []
-        for index, value in enumerate(values):
+        slots, parts = [], [op, options, names, sms, framework]
+        for name, value in zip(names, values):  # noqa: B905  (a keyword argument here costs 0.3 µs)
             if type(value) is kind:
-                slot, signature = read(value, names[index], stream)
+                slot, signature = read(value, name, stream)
             else:
-                slot, signature = read_as_guest(value, names[index], stream, framework)
+                slot, signature = read_as_guest(value, name, stream, framework)
             slots.append(slot)
-            signatures.append(signature)
+            parts.append(signature)
 
-        key: tuple[Any, ...] = (op, options, names, sms, framework, *signatures)
+        key = tuple(parts)
         try:
             plan = self._plans.get(key)
         except TypeError:
             raise ArgumentTypeError(f"options must be strings, numbers or dtypes: {[*options[1:], sms]}.") from None
         if plan is None or describe:
-            layouts = [layout_of(signature, framework) for signature in signatures]
+            layouts = [layout_of(signature, framework) for signature in key[-len(names) :]]
             planner = self._planner(names, layouts, out is not None, sms, options[0], describe)
             report, in_place = op.plan(planner, names[len(op.ARRAYS) : len(planner.inputs)], *options)
             if describe:
                 return report
             plan = self._remember(key, planner, report, in_place)
 
+        on_device = driver.current_device() == plan.device  # before allocating, because it also notices a fork
         if out is None:
             out, address = framework.empty(first, plan.out, stream)
             slots.append(address)
@@ -85,8 +86,13 @@ class Dispatcher:
         if plan.scratch_bytes:
             _held_until_return, address = framework.scratch(plan.device, plan.scratch_bytes, stream)
             slots.append(address)
-        plan.run(slots, stream)
-        framework.finish(plan.device, stream)
+        if on_device:
+            plan.run(slots, stream)
+        else:
+            with driver.on_device(plan.device):
+                plan.run(slots, stream)
+        if framework.waits:
+            driver.wait(plan.device, stream)
         return out
 
     def _planner(

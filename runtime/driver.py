@@ -116,6 +116,11 @@ def on_device(index: int) -> Iterator[None]:
         cuda.cuCtxPopCurrent()
 
 
+def wait(index: int, stream: int) -> None:
+    with on_device(index):
+        check(cuda.cuStreamSynchronize(stream), "waiting for the result")
+
+
 class Function:
     """A kernel loaded for one device. It is never unloaded, because a CUDA graph may outlive its library."""
 

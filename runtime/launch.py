@@ -1,8 +1,8 @@
 """One kernel launch: described once, and packed into an argument block that later calls only patch."""
 
 import ctypes
-import functools
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cuda
@@ -33,6 +33,7 @@ class Launch(NamedTuple):
     kernel: Kernel
     grid: tuple[int, int, int]
     values: Mapping[str, Value]
+    boxes: Mapping[str, tuple[int, ...]] = {}  # overrides the manifest's, for tensor maps at an edge
 
 
 class ArgumentBlock:
@@ -42,7 +43,8 @@ class ArgumentBlock:
         self._name = launch.kernel.name
         self._function = function.handle
         self._cells: list[object] = []
-        self._patches: list[tuple[int, int, Callable[[Any], None]]] = []
+        self._plain: list[tuple[int, int, Any]] = []  # (slot, offset, cell) of each pointer and host scalar
+        self._maps: list[tuple[int, int, TensorMap]] = []
         pointers = []
         for parameter in launch.kernel.launch.parameters:
             if parameter.name not in launch.values:
@@ -50,15 +52,15 @@ class ArgumentBlock:
             value = launch.values[parameter.name]
             cell: Any
             if parameter.type == "tensor_map":
+                parameter = dataclasses.replace(parameter, box=launch.boxes.get(parameter.name, parameter.box))
                 cell = TensorMap(parameter, value if isinstance(value, View) else None)
                 pointers.append(cell.pointer)
-                patch = cell.point_at
             else:
                 cell = _CELLS[parameter.type](value if isinstance(value, int) else 0)
                 pointers.append(ctypes.addressof(cell))
-                patch = functools.partial(setattr, cell, "value")
             if isinstance(value, View | HostScalar):
-                self._patches.append((value.slot, value.offset if isinstance(value, View) else 0, patch))
+                patches = self._maps if isinstance(cell, TensorMap) else self._plain
+                patches.append((value.slot, value.offset if isinstance(value, View) else 0, cell))
             self._cells.append(cell)
         self._pointers = (ctypes.c_void_p * len(pointers))(*pointers)
         self._address = ctypes.addressof(self._pointers)
@@ -72,8 +74,10 @@ class ArgumentBlock:
         self._config.attrs, self._config.numAttrs = [overlap], 1
 
     def patch(self, slots: Sequence[Any]) -> None:
-        for slot, offset, patch in self._patches:
-            patch(slots[slot] + offset)
+        for slot, offset, cell in self._plain:
+            cell.value = slots[slot] + offset
+        for slot, offset, tensor_map in self._maps:
+            tensor_map.point_at(slots[slot] + offset)
 
     def launch(self, stream: int) -> None:
         if stream != self._stream:

@@ -101,9 +101,7 @@ class Plan:
                     )
 
     def run(self, slots: list[Any], stream: int) -> None:
-        if driver.current_device() != self.device:
-            with driver.on_device(self.device):
-                return self.run(slots, stream)
+        """The thread's context must be on the plan's device."""
         state = self._thread.__dict__
         if not state:
             state.update(blocks=[ArgumentBlock(*step) for step in self._steps], slots=None)

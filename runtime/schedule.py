@@ -1,12 +1,19 @@
 """The host's side of a schedule: the numbers that `scheduler.hpp` divides the work by."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from .errors import ArgumentError
+from .views import ALIGNMENT
 
-SCHEDULES = ("auto", "data_parallel")
+SCHEDULES = ("auto", "data_parallel", "split_k", "stream_k")
 RASTERS = ("auto", "along_m", "along_n")
+MAX_SPLITS = 1024
+_MAX_ITEMS = 2**30  # the scheduler counts in 32 bits
+_LINE = 128
+
+Choice = tuple[str, int | None]  # a schedule, and its splits
 
 
 class Problem(NamedTuple):
@@ -15,6 +22,14 @@ class Problem(NamedTuple):
     k: int
     batch: int
     out_bytes: int  # of one element
+    # The largest power of two, up to a 128-byte line, that the rows of A, B and the output start on.
+    alignments: tuple[int, ...] = (_LINE,) * 3
+
+    @staticmethod
+    def of(m: int, n: int, k: int, batch: int, out_bytes: int, row_bytes: Sequence[int]) -> "Problem":
+        a, b, out = (math.gcd(_LINE, pitch) for pitch in row_bytes)
+        # An input that TMA cannot address is repacked into whole lines.
+        return Problem(m, n, k, batch, out_bytes, (*(x if x >= ALIGNMENT else _LINE for x in (a, b)), out))
 
 
 class Tiling(NamedTuple):
@@ -25,6 +40,12 @@ class Tiling(NamedTuple):
     pingpong: bool
     gated: bool
     raster: str
+
+    def scratch_bytes(self, schedule: "Schedule") -> dict[str, int]:
+        """A counter for each warp of each shared tile, and a tile of fp32 for each slot."""
+        blocks = math.prod(self.cluster)
+        counters = 8 * schedule.shared_tiles * blocks * math.prod(self.warps)
+        return {"counters": counters, "partials": 4 * schedule.slots * blocks * self.tile[0] * self.tile[1]}
 
 
 class Schedule(NamedTuple):
@@ -37,26 +58,43 @@ class Schedule(NamedTuple):
     band: int
     along_n: int
     k_tiles: int
+    whole_tiles: int
+    splits: int
+    head: int
+    tail_workers: int
+    finishers: int
 
     @property
     def tiles(self) -> int:
         return self.tiles_m * self.tiles_n * self.batches
 
     @property
+    def shared_tiles(self) -> int:
+        return self.tiles - self.whole_tiles
+
+    @property
+    def slots(self) -> int:
+        """How many tiles of partial sums the scratch must hold."""
+        return self.shared_tiles * self.splits + (self.shared_tiles + self.tail_workers) * bool(self.tail_workers)
+
+    @property
     def kind(self) -> str:
-        return "data_parallel"
+        if not self.shared_tiles:
+            return "data_parallel"
+        return "stream_k" if self.whole_tiles or self.tail_workers else "split_k"
 
-    def values(self) -> dict[str, int]:
-        return self._asdict()
 
-
-def check_choice(schedule: object, splits: object) -> tuple[str, int | None] | None:
-    """None if the call leaves the schedule to the kernel."""
+def choice_of(schedule: object, splits: object) -> Choice:
+    """Checks the two options. `splits` alone means split-K."""
+    if splits is not None and (type(splits) is not int or not 1 <= splits <= MAX_SPLITS):
+        raise ArgumentError(f"splits is {splits!r}, and must be a whole number from 1 to {MAX_SPLITS}.")
     if schedule is None:
-        return None
+        schedule = "split_k"
     if schedule not in SCHEDULES:
         raise ArgumentError(f"schedule is {schedule!r}, and must be one of {', '.join(SCHEDULES)}.")
-    return str(schedule), None
+    if splits is not None and schedule != "split_k":
+        raise ArgumentError(f"splits belongs to the schedule split_k, not to {schedule}.")
+    return str(schedule), splits
 
 
 def data_parallel(problem: Problem, tiling: Tiling, workers: int) -> Schedule:
@@ -64,12 +102,54 @@ def data_parallel(problem: Problem, tiling: Tiling, workers: int) -> Schedule:
     height, width = tile_m * cluster_m, tile_n * cluster_n
     tiles_m, tiles_n = -(-problem.m // height), -(-problem.n * (1 + tiling.gated) // width)
     tiles = tiles_m * tiles_n * problem.batch
-    if tiles >= 2**30:
+    if tiles >= _MAX_ITEMS:
         raise ArgumentError(f"the output has {tiles:,} tiles, and the limit is 2^30.")
     # A band crosses the shorter side, so the larger operand is read the fewest times. Its width makes a wave square.
     along_n = tiling.raster == "along_n" or (tiling.raster == "auto" and tiles_m * height > tiles_n * width)
     across, aspect = (tiles_n, height / width) if along_n else (tiles_m, width / height)
     band = -(-across // max(1, round(across / math.sqrt(workers * aspect))))
-    return Schedule(
-        min(workers, tiles), tiles_m, tiles_n, problem.batch, band, int(along_n), -(-problem.k // tile_k) or 1
+    raster, k_tiles = (tiles_m, tiles_n, problem.batch, band, int(along_n)), -(-problem.k // tile_k) or 1
+    return Schedule(min(workers, tiles), *raster, k_tiles, tiles, 1, k_tiles, 0, 1)
+
+
+def split_k(whole: Schedule, workers: int, splits: int) -> Schedule:
+    """Every tile in `splits` parts, or in as many as it has iterations."""
+    splits = min(splits, whole.k_tiles, _MAX_ITEMS // whole.tiles)
+    if splits == 1:
+        return whole
+    pieces = whole.tiles * splits
+    finishers = _finishers(splits) if pieces <= workers else 1
+    return whole._replace(workers=min(workers, pieces), whole_tiles=0, splits=splits, finishers=finishers)
+
+
+def stream_k(whole: Schedule, workers: int, splits: int, tail_cost: float | None) -> Schedule:
+    """Whole waves stay data-parallel, and the tiles of the last are cut into `splits` parts that run at once.
+
+    Unless `tail_cost` is None, the workers that are still idle take the tiles' tails. They are given less by that
+    many iterations for each tile that they touch, which is what writing its partial sum costs.
+    """
+    shared, k_tiles = whole.tiles % workers, whole.k_tiles
+    if not shared:
+        return whole
+    splits = min(splits, workers // shared, k_tiles)
+    idle, head = workers - shared * splits, k_tiles
+    if idle and tail_cost is not None and shared * k_tiles < _MAX_ITEMS:
+        per_worker = shared / idle
+        part = (per_worker * k_tiles + (per_worker + 1) * tail_cost) / (1 + per_worker * splits)
+        head = min(k_tiles, splits * math.ceil(part))
+    if splits == 1 and head == k_tiles:
+        return whole
+    tail_workers = min(idle, shared * (k_tiles - head))
+    return whole._replace(
+        workers=workers if whole.tiles > workers else shared * splits + tail_workers,
+        whole_tiles=whole.tiles - shared,
+        splits=splits,
+        head=head,
+        tail_workers=tail_workers,
+        finishers=_finishers(splits),
     )
+
+
+def _finishers(splits: int) -> int:
+    """Two parts are quickest summed in the registers of the first; more, by all of them."""
+    return splits if splits > 2 else 1

@@ -12,9 +12,10 @@ from .views import ALIGNMENT, View
 
 _BYTES = 128
 _MAX_STRIDE = 1 << 40
+L2_PROMOTION = "L2_128B"
 # Drivers up to 13.1 set a bit in the second word that is only safe if the tensor's first 128 KiB are mapped.
 _LAST_FAULTY_DRIVER = 13010
-_UNSAFE_BIT = 1 << 21
+_SAFE_BITS = (2**64 - 1) ^ (1 << 21)
 _SAFE_BYTES = 128 * 1024
 
 
@@ -32,16 +33,20 @@ class TensorMap:
         self._memory = (ctypes.c_char * (2 * _BYTES))()
         self.pointer = -(-ctypes.addressof(self._memory) // _BYTES) * _BYTES
         self._map = cuda.CUtensorMap(_ptr=self.pointer)
-        self._flags = ctypes.c_uint64.from_address(self.pointer + 8)
-        self._encoded = self._unsafe = False
+        self._words = memoryview((ctypes.c_char * _BYTES).from_address(self.pointer)).cast("B").cast("Q")
+        self._address: int | None = None
+        self._unsafe = False
 
     def point_at(self, address: int) -> None:
-        if not self._encoded:
+        if address == self._address:  # a weight, say
+            return
+        if self._address is None:
             self._encode(address)
         elif status := cuda.cuTensorMapReplaceAddress(self._map, address)[0]:
             raise driver.failure(status, "addressing a tensor map")
         if self._unsafe:
-            self._flags.value &= ~_UNSAFE_BIT
+            self._words[1] &= _SAFE_BITS
+        self._address = address
 
     def _encode(self, address: int) -> None:
         parameter, view = self._parameter, self._view
@@ -61,7 +66,7 @@ class TensorMap:
             [cuda.cuuint32_t(1)] * len(extents),
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            getattr(cuda.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_{L2_PROMOTION}"),
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
         ctypes.memmove(self.pointer, driver.check(encoded, f"describing {view.name}").getPtr(), _BYTES)
@@ -71,4 +76,3 @@ class TensorMap:
                 break
             dense_bytes *= extent
         self._unsafe = driver.start() <= _LAST_FAULTY_DRIVER and dense_bytes < _SAFE_BYTES
-        self._encoded = True

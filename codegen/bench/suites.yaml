@@ -34,3 +34,4 @@ decode:
   - shapes: [[1, 4096, 14336], [16, 4096, 14336], [64, 4096, 14336]]
 sweep:
   - random: {count: 200, seed: 0, low: 128, high: 8192}
+    against_data_parallel: true

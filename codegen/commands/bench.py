@@ -1,6 +1,5 @@
 """`codegen bench`."""
 
-import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,7 +15,7 @@ from ..bench.workloads import Workload, suites
 from ..config import fields
 from ..errors import UsageError
 from ..resolver import Resolver
-from .common import ShapesOption, compile_with_progress, parse_shape, print_table
+from .common import ShapesOption, check_image, check_output, compile_with_progress, parse_shape, print_table, require
 
 OVERHEAD = "overhead"
 
@@ -41,9 +40,12 @@ def bench(
     chosen = known if "all" in chosen else list(dict.fromkeys(chosen))
     workloads = [workload for name in chosen for workload in shipped.get(name, ())]
     workloads += _own_workloads(shapes or (), dtype, layout, formula)
-    _check_outputs(json, plot)
+    if json:
+        check_output(json)
+    if plot:
+        check_image("--plot", plot)
     device = driver.device(0)
-    _require("torch")
+    require("torch")
     import torch
 
     if not torch.cuda.is_available():
@@ -96,19 +98,3 @@ def _option(flag: str, parse: Callable[[Any], Any], value: object) -> Any:
         return parse(value)
     except ValueError as error:
         raise UsageError(f"{flag}: {error}") from None
-
-
-def _check_outputs(json: Path | None, plot: Path | None) -> None:
-    """Before minutes of measuring, not after."""
-    for path in filter(None, (json, plot)):
-        if path.is_dir() or not path.parent.is_dir():
-            raise UsageError(f"{path} must be a file in a folder that exists.")
-    if plot:
-        _require("matplotlib")
-        if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-            raise UsageError(f"--plot {plot}: the name must end in .png, .svg or .pdf.")
-
-
-def _require(package: str) -> None:
-    if importlib.util.find_spec(package) is None:
-        raise UsageError(f"this needs {package}. Install cutlass-codegen with its 'bench' extra.")

@@ -1,5 +1,6 @@
 """Arguments and output that several commands share."""
 
+import importlib.util
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -48,3 +49,21 @@ def compile_with_progress(programs: Sequence[Program], jobs: int | None = None, 
     yield from rich.progress.track(
         outcomes, "Compiling", len(programs), console=console, transient=True, disable=not console.is_terminal
     )
+
+
+def check_output(path: Path) -> None:
+    """Before the work, which may take minutes, rather than after."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise UsageError(f"{path} must be a file in a folder that exists.")
+
+
+def check_image(flag: str, path: Path) -> None:
+    check_output(path)
+    require("matplotlib")
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UsageError(f"{flag} {path}: the name must end in .png, .svg or .pdf.")
+
+
+def require(package: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise UsageError(f"this needs {package}. Install cutlass-codegen with its 'bench' extra.")

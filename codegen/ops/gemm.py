@@ -10,14 +10,14 @@ from typing import Annotated, Any, ClassVar
 from pydantic import PlainValidator, WithJsonSchema
 
 from runtime import epilogue
-from runtime.errors import suggestion
+from runtime.errors import ArgumentError, suggestion
 from runtime.manifest import Entry, Kernel, Parameter
 from runtime.ops.gemm import GemmRequest
-from runtime.schedule import RASTERS, SCHEDULES
+from runtime.schedule import RASTERS, SCHEDULES, choice_of
 
 from .. import epilogue_cpp, hopper
 from ..config import fields
-from ..config.fields import Counts, Expression, Flag, KernelConfig, OperandTypes, Section, Stages, show
+from ..config.fields import Count, Counts, Expression, Flag, KernelConfig, OperandTypes, Section, Stages, show
 from ..errors import RuleError
 from ..hopper import Budget, Geometry
 from ..render import CPP_TYPES, Design, Signature
@@ -52,7 +52,18 @@ class Shapes(Section):
 class Config(KernelConfig):
     """A matrix product with a fused epilogue."""
 
-    SWEEPABLE: ClassVar = ("dtype", "layout", "tile", "warps", "cluster", "stages", "pingpong", "schedule", "raster")
+    SWEEPABLE: ClassVar = (
+        "dtype",
+        "layout",
+        "tile",
+        "warps",
+        "cluster",
+        "stages",
+        "pingpong",
+        "schedule",
+        "splits",
+        "raster",
+    )
 
     dtype: Annotated[
         dict[str, str],
@@ -79,7 +90,9 @@ class Config(KernelConfig):
     schedule: Annotated[str, PlainValidator(fields.choice(SCHEDULES)), WithJsonSchema({"enum": list(SCHEDULES)})] = (
         "auto"
     )
-    """How the work is divided among the SMs."""
+    """How the work is divided among the SMs. With auto, the cost model chooses for each call."""
+    splits: Count | None = None
+    """The parts that split_k cuts each tile's K into. Without it, the cost model chooses."""
     raster: Annotated[str, PlainValidator(fields.choice(RASTERS)), WithJsonSchema({"enum": list(RASTERS)})] = "auto"
     """The axis along which consecutive tiles lie."""
     epilogue: Expression | None = None
@@ -93,6 +106,7 @@ class Config(KernelConfig):
 def design(config: Config, family: str) -> Design:
     geometry, budget = _fit(config)
     formula = geometry.epilogue
+    schedule = _schedule(config) if geometry.shares_tiles else "data_parallel"
     layout = {"a": "row", "b": "col", **config.layout}
     spec = {
         "dtype": {"a": geometry.dtype, "b": geometry.dtype, "out": geometry.out_dtype},
@@ -102,7 +116,8 @@ def design(config: Config, family: str) -> Design:
         "cluster": geometry.cluster,
         "stages": budget.stages,
         "pingpong": config.pingpong,
-        "schedule": config.schedule,
+        "schedule": schedule,
+        "splits": config.splits,
         "raster": config.raster,
         "epilogue": formula.text,
         "operands": geometry.operands,
@@ -127,6 +142,7 @@ def advice(config: Config, key: str) -> str:
     """Tries values of the key, nearest first."""
     options: list[Any] = []
     if key == "stages":
+        _fit(config.model_copy(update={key: 2}))  # raises if the fault is the tile's after all
         for stages in range(2, 3) if config.stages == 1 else range(hopper.MAX_STAGES, 1, -1):
             with contextlib.suppress(RuleError):
                 _fit(config.model_copy(update={key: stages}))
@@ -177,17 +193,26 @@ def _fit(config: Config) -> tuple[Geometry, Budget]:
     operands = {name: config.operands.get(name, out_dtype) for name in formula.arrays}
     k_major = config.layout.get("a", "row") == "row", config.layout.get("b", "col") == "col"
     default_warps = ((4, 1), (8, 1), (4, 2)) if config.pingpong else DEFAULT_WARPS
+    # With auto, a tile that leaves no registers for the reduction is data-parallel.
+    sharing = {"auto": (True, False), "data_parallel": (False,)}.get(_schedule(config), (True,))
     errors = []
     for tile in [config.tile] if config.tile else DEFAULT_TILES:
-        for warps in [config.warps] if config.warps else default_warps:
+        for warps, shares_tiles in itertools.product([config.warps] if config.warps else default_warps, sharing):
             choices = (tile, warps, config.cluster, config.stages, config.pingpong)
-            geometry = Geometry(*choices, dtype, out_dtype, *k_major, formula, operands)
+            geometry = Geometry(*choices, dtype, out_dtype, *k_major, formula, operands, shares_tiles)
             try:
                 return geometry, hopper.budget(geometry)
             except RuleError as error:
                 errors.append(error)
     # A default that does not suit the user's own choice is no fault of theirs.
     raise min(errors, key=lambda error: (error.key == "warps" and not config.warps, error.key != "stages"))
+
+
+def _schedule(config: Config) -> str:
+    try:
+        return choice_of(None if config.splits and config.schedule == "auto" else config.schedule, config.splits)[0]
+    except ArgumentError as error:
+        raise RuleError("splits", str(error)) from None
 
 
 def _dtypes(given: dict[str, str]) -> tuple[str, str]:
@@ -213,14 +238,17 @@ def _signature(geometry: Geometry, budget: Budget) -> Signature:
         parameter = Parameter(name, "tensor_map", dtype, (box.inner, box.outer, 1), box.swizzle)
         return signature.add(parameter, f"const __grid_constant__ TensorMap {name}")
 
-    tensor_map("a", geometry.dtype, budget.a).scalars("int32", "a_batched").line()
-    tensor_map("b", geometry.dtype, budget.b).scalars("int32", "b_batched").line()
-    if geometry.epilogue.gated:
-        tensor_map("b_up", geometry.dtype, budget.b).line()
+    for name in ("a", "b", "b_up")[: 2 + geometry.epilogue.gated]:
+        box = budget.a if name == "a" else budget.b
+        tensor_map(name, geometry.dtype, box)
+        tensor_map(f"{name}_edge", geometry.dtype, box).scalars("int32", f"{name}_batched").line()
     tensor_map("d", geometry.out_dtype, budget.store).scalars("int32", "d_mapped").line()
     signature.pointer("d_data", CPP_TYPES[geometry.out_dtype]).scalars("int64", "d_stride", "d_batch_stride").line()
     signature.scalars("int32", "m", "n", "k").line()
     signature.scalars("int32", "tiles_m", "tiles_n", "batches", "band", "along_n", "k_tiles").line()
+    if geometry.shares_tiles:
+        signature.scalars("int32", "whole_tiles", "splits", "head", "tail_workers").line()
+        signature.pointer("counters", "uint64_t").pointer("partials", "float").scalars("int32", "finishers").line()
     for name, kind in geometry.epilogue.operands:
         if kind == "scalar":
             signature.scalars("float32", f"x_{name}").line()

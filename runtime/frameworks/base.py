@@ -12,6 +12,7 @@ class Framework(abc.ABC):
     """A call follows the framework of its first array: its stream, its allocator and its kind of result."""
 
     has_current_stream = False
+    waits = False  # for the result, before a call returns
 
     @abc.abstractmethod
     def read(self, value: Any, name: str, stream: int) -> tuple[Any, Hashable]:
@@ -31,9 +32,6 @@ class Framework(abc.ABC):
     @abc.abstractmethod
     def scratch(self, device: int, size: int, stream: int) -> tuple[object, int]:
         """Memory that is free for later work on `stream` once the first result is dropped, and its address."""
-
-    def finish(self, device: int, stream: int) -> None:  # noqa: B027
-        """Called after a call's last launch."""
 
 
 class HostNumber(Framework):

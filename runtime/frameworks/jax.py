@@ -4,9 +4,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax
-from cuda.bindings import driver as cuda
 
-from .. import driver
 from ..dtypes import DTYPES
 from ..errors import ArgumentTypeError
 from ..views import View
@@ -14,6 +12,8 @@ from . import foreign
 
 
 class Adapter(foreign.Adapter):
+    waits = True
+
     def read(self, value: Any, name: str, stream: int) -> tuple[Any, Hashable]:
         if isinstance(value, jax.core.Tracer):
             raise ArgumentTypeError(f"{name} is being traced. Call these kernels outside jax.jit.")
@@ -25,7 +25,3 @@ class Adapter(foreign.Adapter):
     def empty(self, like: Any, out: View, stream: int) -> tuple[Any, int]:
         array = jax.numpy.empty(out.shape, DTYPES[out.dtype].array_name, device=like.device).block_until_ready()
         return array, array.unsafe_buffer_pointer() if array.size else 0
-
-    def finish(self, device: int, stream: int) -> None:
-        with driver.on_device(device):
-            driver.check(cuda.cuStreamSynchronize(stream), "waiting for the result")

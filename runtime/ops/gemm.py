@@ -12,7 +12,7 @@ from ..errors import ArgumentError, ArgumentTypeError, BundleError, NoKernelErro
 from ..launch import HostScalar, Launch, Value
 from ..manifest import Kernel
 from ..plan import Planner, Report
-from ..schedule import Problem, Schedule, Tiling, check_choice
+from ..schedule import Choice, Problem, Schedule, Tiling, choice_of
 from ..views import View
 from . import repack
 from .gemm_arguments import Arguments, batched, check_operands, merges
@@ -37,6 +37,10 @@ class Spec:
     epilogue: str
     operands: dict[str, str]
     shapes: tuple[dict[str, int], ...]
+
+    def choice(self, asked: Choice | None) -> Choice:
+        """A call overrides the config, except that a data-parallel kernel has no code for anything else."""
+        return asked if asked and self.schedule != "data_parallel" else (self.schedule, self.splits)
 
     @functools.cached_property
     def tiling(self) -> Tiling:
@@ -91,7 +95,7 @@ def plan(
     splits: object,
 ) -> tuple[Report, Sequence[View]]:
     a, b = _factors(planner)
-    choice = check_choice(schedule, splits)
+    choice = None if schedule is None and splits is None else choice_of(schedule, splits)
     named = [spec_of(kernel) for kernel in planner.offer(_Named(planner.device.arch))] if name else []
     if not isinstance(source, str | None):
         raise ArgumentTypeError(f"epilogue must be a string, not {type(source).__name__}.")
@@ -115,6 +119,10 @@ def plan(
     kernels = [kernel for kernel in planner.offer(request) if _serves(spec_of(kernel), request)]
     if not kernels:
         raise _no_kernel(request, name, named)
+    if choice and choice[0] in ("split_k", "stream_k"):
+        kernels = [kernel for kernel in kernels if spec_of(kernel).schedule != "data_parallel"]
+        if not kernels:
+            raise ArgumentError(f"schedule is {choice[0]}, and the kernels for this call are data_parallel only.")
     if not arguments.out.elements:
         return Report(None, None, 0, 0, (), 0.0), ()
 
@@ -122,9 +130,7 @@ def plan(
     spec = spec_of(kernel)
     resident = planner.max_clusters(kernel) or cost.likely_workers(planner.device.sms, spec.cluster)
     workers = max(1, min(planner.sms // math.prod(spec.cluster), resident))
-    time, work = cost.best_schedule(
-        request.problem, spec.tiling, planner.device, workers, choice or (spec.schedule, spec.splits)
-    )
+    time, work = cost.best_schedule(request.problem, spec.tiling, planner.device, workers, spec.choice(choice))
     _launch(planner, arguments, kernel, work)
     sms, repacks = work.workers * math.prod(spec.cluster), tuple(dict.fromkeys(planner.repacks))
     return Report(kernel.name, work.kind, sms, planner.scratch_bytes, repacks, round(time, 1)), given.in_place(operands)
@@ -196,7 +202,7 @@ def _choose(
     arguments: Arguments,
     request: GemmRequest,
     kernels: Sequence[Kernel],
-    choice: tuple[str, int | None] | None,
+    choice: Choice | None,
 ) -> Kernel:
     @functools.cache
     def copied_bytes(*layout: str) -> int:
@@ -207,9 +213,7 @@ def _choose(
         spec = spec_of(kernel)
         copied = copied_bytes(*spec.layout.values())
         workers = cost.likely_workers(planner.sms, spec.cluster)
-        time, _ = cost.best_schedule(
-            request.problem, spec.tiling, planner.device, workers, choice or (spec.schedule, spec.splits)
-        )
+        time, _ = cost.best_schedule(request.problem, spec.tiling, planner.device, workers, spec.choice(choice))
         over_limit = max(0, math.prod(spec.cluster) - planner.sms)
         return over_limit, planner.avoid_repacks and copied > 0, time + cost.copy_us(copied, planner.device)
 
@@ -218,7 +222,9 @@ def _choose(
 
 def _launch(planner: Planner, arguments: Arguments, kernel: Kernel, work: Schedule) -> None:
     spec, problem = spec_of(kernel), arguments.problem()
-    values: dict[str, Value] = {"m": problem.m, "n": problem.n, "k": problem.k, **work.values()}
+    values: dict[str, Value] = {"m": problem.m, "n": problem.n, "k": problem.k, **work._asdict()}
+    for key, size in spec.tiling.scratch_bytes(work).items():
+        values[key] = planner.scratch(key, (size // 4,), (1,), "fp32") if size else None
 
     out = arguments.out
     direct = merges(out) and (out.shape[-1] == 1 or out.strides[-1] == 1)
@@ -228,16 +234,24 @@ def _launch(planner: Planner, arguments: Arguments, kernel: Kernel, work: Schedu
     values |= {"d": target if mapped else None, "d_mapped": int(mapped), "d_data": target}
     values |= {"d_stride": target.strides[1], "d_batch_stride": target.strides[0]}
 
+    boxes = {parameter.name: parameter.box for parameter in kernel.launch.parameters if parameter.box}
     for key, view in zip(("a", "b", "b_up"), _oriented(arguments, spec), strict=False):
         if not problem.k:  # every load is out of bounds, so any aligned address will do
             view = planner.scratch(key, (1, 1, 1), (0, 0, 0), view.dtype)
         view = batched(view if _usable(view) else repack.packed_copy(planner, view))
-        values |= {key: view, f"{key}_batched": int(view.strides[0] != 0)}
+        extent, k_major = (
+            (problem.m, spec.layout["a"] == "row") if key == "a" else (problem.n, spec.layout["b"] == "col")
+        )
+        inner, outer, _ = boxes[key]
+        boxes[f"{key}_edge"] = (inner, extent % outer, 1)
+        values[key] = view if extent >= outer or not k_major else None
+        values[f"{key}_edge"] = view if extent % outer and k_major else None
+        values[f"{key}_batched"] = int(view.strides[0] != 0)
 
     for key, kind in arguments.formula.operands:
         values |= _operand_values(planner, key, kind, arguments.operands[key])
 
-    planner.launches.append(Launch(kernel, (work.workers * spec.cluster[0], spec.cluster[1], 1), values))
+    planner.launches.append(Launch(kernel, (work.workers * spec.cluster[0], spec.cluster[1], 1), values, boxes))
     if not direct:
         repack.copy(planner, staged, out)
 

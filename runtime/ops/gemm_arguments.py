@@ -51,7 +51,8 @@ class Arguments:
 
     def problem(self) -> Problem:
         *batch, m, n = self.out.shape
-        return Problem(m, n, self.a.shape[-1], math.prod(batch), self.out.size)
+        pitches = [_row_bytes(view) for view in (self.a, self.b[0], self.out)]
+        return Problem.of(m, n, self.a.shape[-1], math.prod(batch), self.out.size, pitches)
 
     def in_place(self, given: Operands) -> list[View]:
         """Those of the caller's operands that lie in memory exactly as the output does."""
@@ -118,6 +119,10 @@ def batched(view: View) -> View:
     stride = merged_stride(view.shape[:-2], view.strides[:-2])
     assert stride is not None
     return view._replace(shape=(math.prod(view.shape[:-2]), *view.shape[-2:]), strides=(stride, *view.strides[-2:]))
+
+
+def _row_bytes(view: View) -> int:
+    return math.gcd(*(stride * view.size for stride in view.strides[-2:] if stride != 1))
 
 
 def _spread(operand: View | HostScalar, kind: str, shape: tuple[int, ...]) -> View | HostScalar:

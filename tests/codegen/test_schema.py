@@ -2,12 +2,13 @@
 
 import json
 
-import jsonschema
 import pytest
 from ruamel.yaml import YAML
 
 from ..support.helpers import ROOT
 from .configs import kernel
+
+jsonschema = pytest.importorskip("jsonschema")
 
 
 @pytest.fixture

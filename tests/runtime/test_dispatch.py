@@ -55,13 +55,13 @@ def test_a_cached_plan_takes_new_addresses_scalars_and_streams(kernels, fake_gpu
         a, operands = Array(16, 64), full_operands(alpha=alpha)
         out = kernels["full"](a, weight(32, 64), stream=stream, **operands)
         launch = fake_gpu.launches[-1]
-        assert (launch["a"][0], launch["d"][0], launch["x_c"]) == (a.address, out.address, operands["c"].address)
+        assert (launch["a_edge"][0], launch["d"][0], launch["x_c"]) == (a.address, out.address, operands["c"].address)
         assert (launch["x_alpha"], launch["stream"]) == (alpha, stream)
     assert fake_gpu.compiled == ["full"]
 
 
 def test_the_unsafe_descriptor_bit_is_cleared_for_small_and_gappy_arrays(kernels, fake_gpu):
-    for shape, strides, flags in [((16, 64), None, 0), ((4096, 64), None, 1 << 21), ((4096, 64), (128, 1), 0)]:
+    for shape, strides, flags in [((128, 64), None, 0), ((4096, 64), None, 1 << 21), ((4096, 64), (128, 1), 0)]:
         for _ in ("encoded", "re-addressed"):
             kernels["big"](Array(*shape, strides=strides), weight(32, 64))
             assert fake_gpu.launches[-1]["a"][1] == flags
@@ -75,7 +75,7 @@ def test_batches_that_share_a_weight_become_rows(kernels, fake_gpu):
 def test_the_up_half_starts_after_the_gate_half(kernels, fake_gpu):
     b = weight(200, 64)
     assert kernels["gated"](Array(16, 64), b).shape == (16, 100)
-    assert fake_gpu.launches[-1]["b_up"][0] == b.address + 100 * 64 * 2
+    assert fake_gpu.launches[-1]["b_up_edge"][0] == b.address + 100 * 64 * 2
 
 
 @pytest.mark.parametrize(("sms", "blocks"), [(None, 132), (1000, 132), (7, 6), (1, 2)])

@@ -16,6 +16,7 @@ FACTORS = {
         "tile": [{"tile": tile} for tile in ("128x256x64", "128x128x128", "192x96x32", "64x208x64")],
         "warps": [{"warps": "8x1"}, {"warps": "4x1", "pingpong": True}, {"warps": "4x2"}, {"warps": "12x1"}],
         "cluster": [{"cluster": cluster} for cluster in ("1x1", "2x1", "1x2", "2x2")],
+        "schedule": [{"schedule": schedule} for schedule in ("data_parallel", "stream_k", "auto")],
         "epilogue": [
             {},
             {"epilogue": "gelu(acc * scale[m] + bias[n])", "operands": {"bias": "fp32"}},
@@ -30,7 +31,9 @@ CORNERS = [
     {"tile": "64x8x16", "stages": 2, "cluster": "4x1", "layout": {"b": "row"}, "raster": "along_n"},
     {"tile": "128x200x48", "cluster": "2x1", "raster": "along_m"},
     {"tile": "256x128x64", "cluster": "1x4", "epilogue": "relu(acc + r[m]) * c[m, n] + d[m, n]"},
-    {"tile": "128x128x64", "warps": "8x1", "pingpong": True, "epilogue": "gelu_tanh(acc + bias[n])"},
+    {"tile": "128x96x64", "warps": "8x1", "pingpong": True, "epilogue": "gelu_tanh(acc + bias[n])"},
+    {"tile": "128x192x64", "pingpong": True},
+    {"tile": "64x24x128", "cluster": "3x2", "schedule": "split_k", "splits": 5},
 ]
 
 

@@ -144,12 +144,19 @@ struct PerElement {
   };
 };
 
-// Calls an epilogue's scalar function on each of a fragment's four positions.
-template <class Epilogue, class... Fragments>
-__device__ __forceinline__ Fragment apply_epilogue(const Fragments&... arguments) {
+// Calls an epilogue's scalar function on each of a fragment's four positions. A gated epilogue has two Sums,
+// the second `distance` fragments after the first.
+template <class Epilogue, int Sums, class... Fragments>
+__device__ __forceinline__ Fragment apply_epilogue(const Fragment* sum, int distance, const Fragments&... operands) {
   Fragment result;
   CUTE_UNROLL
-  for (int i = 0; i < 4; ++i) result.values[i] = Epilogue::apply(arguments.values[i]...);
+  for (int i = 0; i < 4; ++i) {
+    if constexpr (Sums == 2) {
+      result.values[i] = Epilogue::apply(sum->values[i], sum[distance].values[i], operands.values[i]...);
+    } else {
+      result.values[i] = Epilogue::apply(sum->values[i], operands.values[i]...);
+    }
+  }
   return result;
 }
 

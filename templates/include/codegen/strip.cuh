@@ -26,6 +26,11 @@ struct Strip {
 
   __device__ int first_row(int fragment) const { return row + fragment / kBandFragments * BandStride; }
   __device__ int first_column(int fragment) const { return column + fragment % kBandFragments * 8; }
+  __device__ bool outside() const { return row >= rows || column >= columns; }
+
+  __device__ Strip<1, 0, 8> only(int fragment) const {
+    return {batch, first_row(fragment), first_column(fragment), rows, columns};
+  }
 };
 
 }  // namespace codegen

@@ -7,6 +7,7 @@
 
 #include <codegen/functions.cuh>
 #include <codegen/operands.cuh>
+#include <codegen/reduction.cuh>
 #include <codegen/scheduler.hpp>
 #include <codegen/sm90/store.cuh>
 #include <codegen/sm90/tiled_mainloop.cuh>
@@ -22,12 +23,13 @@ class Skeleton {
   using Epilogue = typename Kernel::Epilogue;
   using Store = typename Kernel::Store;
   using Pipeline = typename Mainloop::Pipeline;
+  using ClusterShape = typename Mainloop::ClusterShape;
   using Turns = cutlass::OrderedSequenceBarrier<1, 2>;
 
   static constexpr int kTeams = Kernel::kTeams, kTeamGroups = Mainloop::kGroupsM * Mainloop::kGroupsN;
   static constexpr int kTeamThreads = 128 * kTeamGroups, kConsumerGroups = kTeams * kTeamGroups;
   static constexpr int kClusterM = Mainloop::kClusterM, kClusterN = Mainloop::kClusterN;
-  static constexpr int kParts = Mainloop::kParts, kTileColumns = Mainloop::kTileN / kParts;
+  static constexpr int kSums = Mainloop::kSums, kTileColumns = Mainloop::kTileN / kSums;
   static constexpr int kBandStride = 64 * Mainloop::kGroupsM;
   using WarpStrip = Strip<Mainloop::kTileM / kBandStride, kBandStride, kTileColumns / Mainloop::kGroupsN>;
 
@@ -37,6 +39,11 @@ class Skeleton {
     typename Mainloop::Storage stages;
     typename Pipeline::SharedStorage barriers;
     typename Turns::SharedStorage turns;
+    // Read from the parameters, the reciprocals of its divisors would be hoisted into registers for the whole kernel.
+    union {
+      alignas(16) Scheduler scheduler;
+      char room_for_any_scheduler[48];
+    };
   };
   static_assert(sizeof(Shared::boxes) % 1024 == 0);
 
@@ -55,21 +62,17 @@ class Skeleton {
 
   template <class... Operands>
   static __device__ void run(const typename Mainloop::Arguments& inputs, const typename Store::Arguments& output,
-                             const Scheduler& scheduler, const Operands&... operands) {
+                             const Scheduler& scheduler, const Scratch& scratch, const Operands&... operands) {
     extern __shared__ __align__(1024) char memory[];
     auto& shared = *reinterpret_cast<Shared*>(memory);
     const int warp = cutlass::canonical_warp_idx_sync();
+    if (threadIdx.x == 64) shared.scheduler = scheduler;
     if (threadIdx.x == 32) {
       inputs.prefetch();
       if (output.mapped) cute::prefetch_tma_descriptor(output.map);
     }
 
-    typename Pipeline::Params params;
-    params.transaction_bytes = Mainloop::kStageBytes;
-    params.role = warp < 4 ? Pipeline::ThreadCategory::Producer : Pipeline::ThreadCategory::Consumer;
-    params.is_leader = warp == 0;
-    params.num_consumers = kTeamThreads;
-    Pipeline pipeline(shared.barriers, params, typename Mainloop::ClusterShape{});
+    Pipeline::init_barriers(shared.barriers, pipeline_params(), ClusterShape{});
     const int team = kTeams == 1 ? 0 : warp >= 4 + 4 * kTeamGroups;
     Turns turns(shared.turns, {uint32_t(team), kTeamThreads});
     if constexpr (kClusterM * kClusterN > 1) {
@@ -81,16 +84,30 @@ class Skeleton {
 
     if (warp < 4) {
       if constexpr (kConsumerGroups > 1) cutlass::arch::warpgroup_reg_dealloc<Kernel::kProducerRegisters>();
-      if (warp == 0 && cute::elect_one_sync()) produce(inputs, scheduler, pipeline, shared);
+      if (warp == 0 && cute::elect_one_sync()) produce(inputs, shared);
     } else {
       if constexpr (kConsumerGroups > 1) cutlass::arch::warpgroup_reg_alloc<Kernel::kConsumerRegisters>();
-      consume(output, scheduler, pipeline, turns, shared, warp - 4, team, operands...);
+      consume(output, scratch, turns, shared, warp - 4, team, operands...);
     }
   }
 
  private:
+  // There is no leader, because the mainloop announces its own bytes, which vary at the edges.
+  static __device__ typename Pipeline::Params pipeline_params() {
+    typename Pipeline::Params params;
+    params.role = Pipeline::ThreadCategory::ProducerConsumer;
+    params.num_consumers = kTeamThreads;
+    return params;
+  }
+
   static __device__ Work work_at(const Scheduler& scheduler, int step) {
     return scheduler.work(blockIdx.x / kClusterM, gridDim.x / kClusterM, step);
+  }
+
+  // Shows ptxas that the whole warp takes the same branches, so that the mainloop can use uniform registers.
+  static __device__ Work uniform(const Work& work) {
+    const auto first_lane = [](int value) { return __shfl_sync(~0u, value, 0); };
+    return {first_lane(work.tile), first_lane(work.k_begin), first_lane(work.k_count), first_lane(work.part)};
   }
 
   // The first row and column of this block's part of a cluster's tile.
@@ -100,8 +117,9 @@ class Skeleton {
             int(tile.n * kClusterN + blockIdx.y) * kTileColumns, tile.batch};
   }
 
-  static __device__ void produce(const typename Mainloop::Arguments& inputs, const Scheduler& scheduler,
-                                 Pipeline& pipeline, Shared& shared) {
+  static __device__ void produce(const typename Mainloop::Arguments& inputs, Shared& shared) {
+    const Scheduler& scheduler = shared.scheduler;
+    Pipeline pipeline(shared.barriers, pipeline_params(), ClusterShape{}, cute::false_type{}, cute::false_type{});
     auto state = cutlass::make_producer_start_state<Pipeline>();
     for (int step = 0;; ++step) {
       const Work work = work_at(scheduler, step);
@@ -115,9 +133,10 @@ class Skeleton {
   }
 
   template <class... Operands>
-  static __device__ void consume(const typename Store::Arguments& output, const Scheduler& scheduler,
-                                 Pipeline& pipeline, Turns& turns, Shared& shared, int warp, int team,
-                                 const Operands&... operands) {
+  static __device__ void consume(const typename Store::Arguments& output, const Scratch& scratch, Turns& turns,
+                                 Shared& shared, int warp, int team, const Operands&... operands) {
+    const Scheduler& scheduler = shared.scheduler;
+    Pipeline pipeline(shared.barriers, pipeline_params(), ClusterShape{}, cute::false_type{}, cute::true_type{});
     const int team_warp = warp - team * 4 * kTeamGroups;
     const int warp_row = team_warp % (4 * Mainloop::kGroupsM) * 16;
     const int warp_column = team_warp / (4 * Mainloop::kGroupsM) * WarpStrip::kColumns;
@@ -126,11 +145,18 @@ class Skeleton {
     wait_for_inputs();
 
     for (int step = 0;; ++step) {
-      const Work work = work_at(scheduler, step);
+      const Work work = uniform(work_at(scheduler, step));
       if (work.k_count == 0) break;
       if (step % kTeams == team) {
         const TileCoord tile = origin(scheduler, work);
         const WarpStrip strip{tile.batch, tile.m + warp_row, tile.n + warp_column, output.rows, output.columns};
+
+        const bool shared_strip = Scheduler::kSharesTiles && work.part >= 0 && !strip.outside();
+        Reduction<WarpStrip, kSums, kClusterM * kClusterN * 4 * kTeamGroups, Kernel::kConsumerRegisters> reduction(
+            scratch, (blockIdx.x % kClusterM + blockIdx.y * kClusterM) * 4 * kTeamGroups + team_warp);
+        if constexpr (Scheduler::kSharesTiles) {
+          if (shared_strip) reduction.prepare(work.tile - scheduler.whole_tiles);
+        }
 
         // The readers are arguments so that their loads start before the mainloop does.
         [&](auto&&... readers) {
@@ -140,15 +166,25 @@ class Skeleton {
           if constexpr (kTeams > 1) turns.arrive();
           Mainloop::drain(pipeline, state, accumulators, work.k_count);
 
-          const auto* sums = reinterpret_cast<const Fragment*>(accumulators.data());
+          auto* sums = reinterpret_cast<Fragment*>(accumulators.data());
+          if constexpr (Scheduler::kSharesTiles) {
+            const auto finish = [&](const auto& one, const Fragment* sum) {
+              using One = cute::remove_cvref_t<decltype(one)>;
+              return apply_epilogue<Epilogue, kSums>(sum, 1,
+                                                     typename Operands::template Reader<One>(operands, one)(0)...);
+            };
+            if (shared_strip) {
+              const SharedTile parts = scheduler.shared_tile(work.tile);
+              if (!reduction.collect(parts, work.part, sums)) {
+                return reduction.contribute(parts, work.part, sums, strip, finish, store);
+              }
+            }
+          }
+          if (strip.outside()) return;
           store.write(strip, [&](int fragment) {
             constexpr int kWidth = WarpStrip::kBandFragments;
-            const Fragment* sum = sums + fragment / kWidth * kWidth * kParts + fragment % kWidth;
-            if constexpr (kParts == 2) {
-              return apply_epilogue<Epilogue>(sum[0], sum[kWidth], readers(fragment)...);
-            } else {
-              return apply_epilogue<Epilogue>(sum[0], readers(fragment)...);
-            }
+            const Fragment* sum = sums + fragment / kWidth * kWidth * kSums + fragment % kWidth;
+            return apply_epilogue<Epilogue, kSums>(sum, kWidth, readers(fragment)...);
           });
         }(typename Operands::template Reader<WarpStrip>(operands, strip)...);
       }

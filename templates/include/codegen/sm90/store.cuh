@@ -55,6 +55,26 @@ class TmaStore {
     }
   }
 
+  // For a few scattered fragments, which are not worth a box.
+  template <class Strip>
+  __device__ void write_one(const Strip& strip, const Fragment& fragment) const {
+    const Packed packed = pack(fragment);
+    const int column = strip.column + fragment_column();
+    CUTE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = strip.row + 8 * half + fragment_row();
+      if (row >= output_.rows || column >= output_.columns) continue;
+      Element* target = output_.data + strip.batch * output_.batch_stride + row * output_.stride + column;
+      if (output_.mapped) {
+        using Pair = cute::uint_byte_t<2 * sizeof(Element)>;
+        *reinterpret_cast<Pair*>(target) = reinterpret_cast<const Pair*>(&packed)[half];
+      } else {
+        target[0] = packed[2 * half];
+        if (column + 1 < output_.columns) target[1] = packed[2 * half + 1];
+      }
+    }
+  }
+
   // The buffers must outlive the stores that read them.
   __device__ void drain() const { cute::tma_store_wait<0>(); }
 

@@ -29,9 +29,29 @@ struct TiledOperand {
     if constexpr (kSwizzleBytes == 16) return Layout_INTER_Atom<Element, Order>{};
   }
 
+  // For each step along K, when `inside` of a tile's `extent` rows or columns are in bounds.
+  static __device__ int loaded_bytes(int inside, int extent) {
+    inside = ::max(0, ::min(inside, extent));
+    return (kKMajor ? inside : (inside + Inner - 1) / Inner * Inner) * sizeof(Element);
+  }
+
   using SmemAtom = decltype(smem_atom());
   using Stride =
       cute::conditional_t<kKMajor, cute::Stride<int64_t, cute::_1, int64_t>, cute::Stride<cute::_1, int64_t, int64_t>>;
+};
+
+// TMA takes several times longer to fill a row that is out of bounds than to load one, so such rows are left out:
+// `edge` is `map` with a box that ends with the matrix. The stage's other rows then hold anything, which only
+// reaches parts of the output that are never stored.
+struct TiledMatrix {
+  const TensorMap *map, *edge;
+  int batched;  // 0 where one matrix serves every batch
+
+  template <class Operand>
+  __device__ void prefetch(int extent) const {
+    if (!Operand::kKMajor || extent >= Operand::kOuter) cute::prefetch_tma_descriptor(map);
+    if (Operand::kKMajor && extent % Operand::kOuter != 0) cute::prefetch_tma_descriptor(edge);
+  }
 };
 
 // Gated splits each warpgroup's columns of B in two: `gate` columns, then the matching `up` columns.
@@ -43,61 +63,62 @@ struct TiledMainloop {
   static constexpr int kTileK = cute::get<2>(TileShape{});
   static constexpr int kClusterM = cute::get<0>(ClusterShape{}), kClusterN = cute::get<1>(ClusterShape{});
   static constexpr int kGroupsM = cute::size<0>(WarpLayout{}) / 4, kGroupsN = cute::size<1>(WarpLayout{});
-  static constexpr int kParts = Gated ? 2 : 1;
+  static constexpr int kSums = Gated ? 2 : 1;  // for each element of the output
 
   using TiledMma = decltype(cute::make_tiled_mma(
       Instruction{}, cute::Layout<cute::Shape<cute::Int<kGroupsM>, cute::Int<kGroupsN>, cute::_1>>{}));
+  // Only its load side needs the cluster, and it would insist that the cluster divides the tile.
   using Collective = cutlass::gemm::collective::CollectiveMma<
-      cutlass::gemm::MainloopSm90TmaGmmaWarpSpecialized<Stages, ClusterShape>, TileShape, typename A::Element,
-      typename A::Stride, typename B::Element, typename B::Stride, TiledMma, cute::SM90_TMA_LOAD, typename A::SmemAtom,
-      void, cute::identity, cute::SM90_TMA_LOAD, typename B::SmemAtom, void, cute::identity>;
+      cutlass::gemm::MainloopSm90TmaGmmaWarpSpecialized<Stages>, TileShape, typename A::Element, typename A::Stride,
+      typename B::Element, typename B::Stride, TiledMma, cute::SM90_TMA_LOAD, typename A::SmemAtom, void,
+      cute::identity, cute::SM90_TMA_LOAD, typename B::SmemAtom, void, cute::identity>;
   using Pipeline = typename Collective::MainloopPipeline;
   using PipelineState = typename Collective::PipelineState;
   using Storage = typename Collective::TensorStorage;
-  static constexpr int kStageBytes = Collective::TmaTransactionBytes;
 
   static_assert(kTileM % (64 * kGroupsM) == 0, "the warpgroups must divide the tile's rows");
   static_assert(kTileN == kGroupsN * cute::get<1>(typename TiledMma::AtomShape_MNK{}),
                 "one instruction must span a warpgroup's columns");
 
   struct Arguments {
-    const TensorMap *a, *b, *b_up;
-    int a_batched, b_batched;  // 0 where one matrix serves every batch
-    int k;
+    TiledMatrix a, b, b_up;
+    int m, n, k;
 
     __device__ void prefetch() const {
-      cute::prefetch_tma_descriptor(a);
-      cute::prefetch_tma_descriptor(b);
-      if constexpr (Gated) cute::prefetch_tma_descriptor(b_up);
+      a.prefetch<A>(m);
+      b.prefetch<B>(n);
+      if constexpr (Gated) b_up.prefetch<B>(n);
     }
   };
 
   // Run by one thread. `row` and `column` are the output tile's first.
-  static __device__ void load(const Arguments& arguments, Pipeline& pipeline, PipelineState& state, Storage& storage,
+  static __device__ void load(const Arguments& in, Pipeline& pipeline, PipelineState& state, Storage& storage,
                               int batch, int row, int column, int k_begin, int k_count) {
-    constexpr int kRun = kTileN / kGroupsN / kParts;  // adjacent columns of the tile that are adjacent in B
+    constexpr int kRun = kTileN / kGroupsN / kSums;  // adjacent columns of the tile that are adjacent in B
     const int block_m = blockIdx.x % kClusterM, block_n = blockIdx.y;
     uint16_t same_row = 0;
     CUTE_UNROLL
     for (int n = 0; n < kClusterN; ++n) same_row |= 1 << (block_m + n * kClusterM);
     const uint16_t same_column = ((1 << kClusterM) - 1) << (block_n * kClusterM);
+    const int rows = in.m - row, columns = in.n - column;  // that are in bounds
+    const int bytes = kTileK * (A::loaded_bytes(rows, kTileM) + kSums * B::loaded_bytes(columns, kTileN / kSums));
 
     // The collective cannot take an empty K range, so K = 0 multiplies one tile of out-of-bounds zeros.
-    if (arguments.k == 0) k_begin = 1;
+    if (in.k == 0) k_begin = 1;
 
     CUTE_NO_UNROLL
     for (int k = k_begin; k < k_begin + k_count; ++k, ++state) {
       pipeline.producer_acquire(state);
       auto* full = pipeline.producer_get_barrier(state);
+      Pipeline::FullBarrier::arrive_and_expect_tx(full, bytes);
       load_tile<A, kTileM, kClusterN>(storage.smem_A.data() + state.index() * kTileM * kTileK, full, block_n, same_row,
-                                      k, batch * arguments.a_batched,
-                                      [&](int offset) { return Source{arguments.a, row + offset}; });
-      load_tile<B, kTileN, kClusterM>(  //
-          storage.smem_B.data() + state.index() * kTileN * kTileK, full, block_m, same_column, k,
-          batch * arguments.b_batched, [&](int offset) {
-            const int run = offset / kRun;
-            return Source{run % kParts ? arguments.b_up : arguments.b, column + run / kParts * kRun + offset % kRun};
-          });
+                                      k, batch, in.m, [&](int offset) { return Source{in.a, row + offset}; });
+      load_tile<B, kTileN, kClusterM>(storage.smem_B.data() + state.index() * kTileN * kTileK, full, block_m,
+                                      same_column, k, batch, in.n, [&](int offset) {
+                                        const int run = offset / kRun;
+                                        return Source{run % kSums ? in.b_up : in.b,
+                                                      column + run / kSums * kRun + offset % kRun};
+                                      });
     }
   }
 
@@ -123,14 +144,14 @@ struct TiledMainloop {
 
  private:
   struct Source {
-    const TensorMap* map;
+    TiledMatrix matrix;
     int position;  // along M or N
   };
 
   // The Sharers blocks that need the same tile take its boxes in turn, and each multicasts what it loads.
   template <class Operand, int Extent, int Sharers, class Locate>
   static __device__ void load_tile(typename Operand::Element* stage, uint64_t* full, int sharer, uint16_t mask, int k,
-                                   int batch, Locate locate) {
+                                   int batch, int extent, Locate locate) {
     constexpr int kBoxElements = Operand::kInner * Operand::kOuter, kBoxes = Extent * kTileK / kBoxElements;
     constexpr int kSlabBoxes = (Operand::kKMajor ? Extent : kTileK) / Operand::kOuter;
     constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
@@ -142,12 +163,16 @@ struct TiledMainloop {
       if (kBoxes % Sharers != 0 && box >= kBoxes) break;
       const int inner = box / kSlabBoxes * Operand::kInner, outer = box % kSlabBoxes * Operand::kOuter;
       const Source source = locate(Operand::kKMajor ? outer : inner);
+      if (source.position >= extent) continue;
+      const bool cut = Operand::kKMajor && source.position + Operand::kOuter > extent;
+      const TensorMap* map = cut ? source.matrix.edge : source.matrix.map;
+      const int z = batch * source.matrix.batched;
       const int x = Operand::kKMajor ? k * kTileK + inner : source.position;
       const int y = Operand::kKMajor ? source.position : k * kTileK + outer;
       if constexpr (Sharers > 1) {
-        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(source.map, full, mask, kHint, stage + box * kBoxElements, x, y, batch);
+        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(map, full, mask, kHint, stage + box * kBoxElements, x, y, z);
       } else {
-        cute::SM90_TMA_LOAD_3D::copy(source.map, full, kHint, stage + box * kBoxElements, x, y, batch);
+        cute::SM90_TMA_LOAD_3D::copy(map, full, kHint, stage + box * kBoxElements, x, y, z);
       }
     }
   }

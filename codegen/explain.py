@@ -1,0 +1,116 @@
+"""What a kernel's numbers come to, and which SM does which part of a problem."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from runtime import cost
+from runtime.driver import Device
+from runtime.ops.gemm import spec_of
+from runtime.schedule import Problem, Schedule
+
+from . import hopper
+from .errors import UsageError
+from .render import Design
+
+VERSION = 1
+MAX_PIECES = 100_000
+_H100_BYTES_PER_US = 3.35e6
+
+
+class Piece(NamedTuple):
+    """A range of iterations along K, of the cluster's tile at (m, n)."""
+
+    m: int
+    n: int
+    batch: int
+    k_begin: int
+    k_end: int
+
+
+def pieces(schedule: Schedule, worker: int) -> Iterator[Piece]:
+    """One worker's work, in order. No C++ compiler need be at hand, so this follows `scheduler.hpp`."""
+    whole, shared, splits, head = schedule.whole_tiles, schedule.shared_tiles, schedule.splits, schedule.head
+    for item in range(worker, whole + shared * splits, schedule.workers):
+        if item < whole:
+            yield Piece(*_position(schedule, item), 0, schedule.k_tiles)
+        else:
+            back, tile = divmod(item - whole, shared)
+            yield Piece(*_position(schedule, whole + tile), *_share(head, splits, splits - 1 - back))
+    if 0 <= (index := worker - shared * splits) < schedule.tail_workers:
+        tail = schedule.k_tiles - head
+        first, last = _share(shared * tail, schedule.tail_workers, index)
+        for tile in range(first // tail, -(-last // tail)):
+            begin, end = max(first - tile * tail, 0), min(last - tile * tail, tail)
+            yield Piece(*_position(schedule, whole + tile), head + begin, head + end)
+
+
+def _share(total: int, count: int, owner: int) -> tuple[int, int]:
+    least, larger = divmod(total, count)
+    return owner * least + min(owner, larger), (owner + 1) * least + min(owner + 1, larger)
+
+
+def _position(schedule: Schedule, tile: int) -> tuple[int, int, int]:
+    across, along = (schedule.tiles_m, schedule.tiles_n)[:: -1 if schedule.along_n else 1]
+    batch, tile = divmod(tile, across * along)
+    band, tile = divmod(tile, schedule.band * along)
+    step, offset = divmod(tile, min(schedule.band, across - band * schedule.band))
+    fast, slow = band * schedule.band + offset, along - 1 - step if band % 2 else step
+    return (slow, fast, batch) if schedule.along_n else (fast, slow, batch)
+
+
+def explain(design: Design, shape: dict[str, int] | None, sms: int) -> dict[str, Any]:
+    """Plain data, which the command prints, draws or writes as JSON."""
+    geometry: hopper.Geometry = design.context["geometry"]
+    budget: hopper.Budget = design.context["budget"]
+    groups_m, groups_n = geometry.warps[0] // 4, geometry.warps[1]
+    warpgroups = [
+        {
+            "rows": [[64 * (m + band * groups_m), 64 * (m + band * groups_m + 1)] for band in range(geometry.bands)],
+            "columns": [n * geometry.instruction_n, (n + 1) * geometry.instruction_n],
+        }
+        for n in range(groups_n)
+        for m in range(groups_m)
+    ]
+    boxes = {name: getattr(budget, name)._asdict() for name in ("a", "b", "store")}
+    return {
+        "name": design.kernel.name,
+        "spec": design.kernel.spec,
+        "instruction": [64, geometry.instruction_n, 16],
+        "warpgroups": warpgroups,
+        "budget": dataclasses.asdict(budget) | boxes | {"shared_limit": hopper.SHARED_BYTES},
+        "schedule": _schedule(design, geometry, shape, sms) if shape else None,
+    }
+
+
+def _schedule(design: Design, geometry: hopper.Geometry, shape: dict[str, int], sms: int) -> dict[str, Any]:
+    spec, sums = spec_of(design.kernel), 1 + geometry.epilogue.gated
+    if shape["n"] % sums:
+        raise UsageError(f"--shape: N is {shape['n']}, which 'gate' and 'up' cannot halve.")
+    out_bytes = 4 if geometry.out_dtype == "fp32" else 2
+    m, n, k = shape["m"], shape["n"] // sums, shape["k"]
+    rows = (2 * (k if geometry.a_k_major else m), 2 * (k if geometry.b_k_major else n * sums), out_bytes * n)
+    problem = Problem.of(m, n, k, shape["batch"], out_bytes, rows)
+    device = Device(0, "H100", (9, 0), sms, _H100_BYTES_PER_US)
+    workers = cost.likely_workers(sms, spec.cluster)
+    time, schedule = cost.best_schedule(problem, spec.tiling, device, workers, spec.choice(None))
+    if schedule.whole_tiles + schedule.slots > MAX_PIECES:
+        raise UsageError(f"--shape: this has over {MAX_PIECES:,} pieces of work, which is too many to list.")
+    blocks = math.prod(spec.cluster)
+    return {
+        "shape": shape,
+        "sms": sms,
+        "kind": schedule.kind,
+        "estimated_us": round(time, 1),
+        "cluster_tile": [spec.tile[0] * spec.cluster[0], spec.tile[1] * spec.cluster[1], spec.tile[2]],
+        "scratch_bytes": sum(spec.tiling.scratch_bytes(schedule).values()),
+        **schedule._asdict(),
+        "work": [
+            {
+                "sms": list(range(worker * blocks, (worker + 1) * blocks)),
+                "pieces": [piece._asdict() for piece in pieces(schedule, worker)],
+            }
+            for worker in range(schedule.workers)
+        ],
+    }

@@ -1,0 +1,157 @@
+// Sums the parts of a shared tile, in fp32 and always in K order, so that the epilogue runs once on the whole sum.
+//
+// Each warp's strip is reduced on its own, with the same warp of the other parts' blocks. Parts write their sums
+// to scratch and count themselves in. The first `finishers` parts then wait for the rest:
+//
+//   - A single finisher keeps its own sums in registers, adds the others, and goes on to the usual epilogue.
+//   - Several each take a share of the fragments, which spreads a long sum over many SMs.
+//
+// Progress never depends on that wait. A finisher that runs out of patience leaves, and the last part to arrive
+// then finishes the whole strip, with the same bits.
+#pragma once
+
+#include <codegen/arrivals.cuh>
+#include <codegen/scheduler.hpp>
+#include <codegen/strip.cuh>
+
+namespace codegen {
+
+struct Scratch {
+  uint64_t* counters;  // [shared tile][strip]
+  float* partials;     // [slot][strip][fragment][lane][4]
+  int finishers;       // 1, or the scheduler's splits if no worker has more than one of their pieces
+};
+
+// A tile has Strips strips, each with Sums accumulators for every element of the output. A thread has
+// Registers registers, which bounds the loads in flight.
+template <class Strip, int Sums, int Strips, int Registers>
+class Reduction {
+ public:
+  __device__ Reduction(const Scratch& scratch, int strip) : scratch_(scratch), strip_(strip) {}
+
+  // Before the mainloop, which hides this load.
+  __device__ void prepare(int shared_tile) { seen_ = arrivals(shared_tile).peek(); }
+
+  // Returns whether `sums` are now the whole tile's. If not, the warp must go on to contribute().
+  __device__ bool collect(const SharedTile& tile, int part, Fragment* sums) const {
+    const Arrivals counter = arrivals(tile.index);
+    counter.open(seen_, tile.parts);
+    if (!collects(part) || counter.wait(tile.parts - 1).count() != tile.parts - 1) return false;
+    counter.close();
+    add_others(tile, sums);
+    return true;
+  }
+
+  // `finish(one, sums)` is the epilogue of a strip of one fragment.
+  template <class Finish, class Store>
+  __device__ void contribute(const SharedTile& tile, int part, const Fragment* sums, const Strip& strip, Finish finish,
+                             const Store& store) const {
+    float4* own = partials(tile.slot(part));
+    CUTE_UNROLL
+    for (int i = 0; i < kSums; ++i) __stcg(own + 32 * i, reinterpret_cast<const float4&>(sums[i]));
+    const Duty duty = arrive(arrivals(tile.index), tile.parts, part, collects(part));
+    if (duty == kNothing) return;
+
+    const int shares = duty == kAll ? 1 : scratch_.finishers, share = duty == kAll ? 0 : part;
+    const int first = Strip::kFragments * share / shares, last = Strip::kFragments * (share + 1) / shares;
+    constexpr int kLoads = Registers >= 200 ? 16 : 8;
+    if (tile.parts <= 8) {
+      finish_fragments<kLoads / 4 / Sums, 4>(tile, strip, first, last, finish, store);
+    } else {
+      finish_fragments<1, kLoads / Sums>(tile, strip, first, last, finish, store);
+    }
+  }
+
+ private:
+  static constexpr int kSums = Strip::kFragments * Sums;
+  enum Duty { kNothing, kOwnShare, kAll };
+
+  __device__ bool collects(int part) const { return part == 0 && scratch_.finishers == 1; }
+
+  __device__ Arrivals arrivals(int shared_tile) const {
+    return Arrivals(scratch_.counters + int64_t(shared_tile) * Strips + strip_);
+  }
+
+  __device__ float4* partials(int slot) const {
+    return reinterpret_cast<float4*>(scratch_.partials) + (int64_t(slot) * Strips + strip_) * kSums * 32 + lane_index();
+  }
+
+  __device__ Duty arrive(const Arrivals& counter, int parts, int part, bool gave_up) const {
+    const bool finishes = part < scratch_.finishers && !gave_up;
+    Arrivals::State state = counter.arrive(parts, gave_up);
+    if (state.count() == parts - 1) return state.abandoned() || gave_up ? kAll : finishes ? kOwnShare : kNothing;
+    if (!finishes) return kNothing;
+    do {
+      state = counter.wait(parts);
+      if (state.abandoned()) return kNothing;
+      if (state.count() >= parts) return kOwnShare;
+    } while (!counter.abandon(state));
+    return kNothing;
+  }
+
+  static __device__ void add(Fragment& sum, float4 term) {
+    sum = {{sum.values[0] + term.x, sum.values[1] + term.y, sum.values[2] + term.z, sum.values[3] + term.w}};
+  }
+
+  __device__ void add_others(const SharedTile& tile, Fragment* sums) const {
+    constexpr int kSpare = Registers - 4 * kSums, kLoads = kSpare >= 100 ? 16 : kSpare >= 64 ? 8 : 4;
+    CUTE_NO_UNROLL
+    for (int part = 1; part < tile.parts; ++part) {
+      const float4* other = partials(tile.slot(part));
+      CUTE_UNROLL
+      for (int i = 0; i < kSums; ++i) {
+        if (i % kLoads == 0) __syncwarp();  // ptxas would hoist more loads than there are registers for
+        add(sums[i], __ldcg(other + 32 * i));
+      }
+    }
+  }
+
+  // Takes Fragments fragments at a time, and Parts parts of each.
+  template <int Fragments, int Parts, class Finish, class Store>
+  __device__ void finish_fragments(const SharedTile& tile, const Strip& strip, int first, int last, Finish finish,
+                                   const Store& store) const {
+    constexpr int kWidth = Strip::kBandFragments;
+    constexpr float4 kZero{-0.0f, -0.0f, -0.0f, -0.0f};  // adding this changes no bit, even of a zero
+    CUTE_NO_UNROLL
+    for (; first < last; first += Fragments) {
+      Fragment sums[Fragments * Sums];
+      int offsets[Fragments * Sums];
+      CUTE_UNROLL
+      for (int i = 0; i < Fragments * Sums; ++i) {
+        const int fragment = ::min(first + i / Sums, last - 1);
+        offsets[i] = 32 * ((fragment / kWidth * Sums + i % Sums) * kWidth + fragment % kWidth);
+        sums[i] = {{kZero.x, kZero.y, kZero.z, kZero.w}};
+      }
+      CUTE_NO_UNROLL
+      for (int part = 0; part < tile.parts; part += Parts) {
+        float4 terms[Parts][Fragments * Sums];
+        CUTE_UNROLL
+        for (int p = 0; p < Parts; ++p) {
+          const float4* source = partials(tile.slot(part + p));
+          CUTE_UNROLL
+          for (int i = 0; i < Fragments * Sums; ++i) {
+            terms[p][i] = part + p < tile.parts ? __ldcg(source + offsets[i]) : kZero;
+          }
+        }
+        CUTE_UNROLL
+        for (int p = 0; p < Parts; ++p) {
+          CUTE_UNROLL
+          for (int i = 0; i < Fragments * Sums; ++i) add(sums[i], terms[p][i]);
+        }
+      }
+      Fragment results[Fragments];
+      CUTE_UNROLL
+      for (int i = 0; i < Fragments; ++i) results[i] = finish(strip.only(::min(first + i, last - 1)), sums + i * Sums);
+      CUTE_UNROLL
+      for (int i = 0; i < Fragments; ++i) {
+        if (first + i < last) store.write_one(strip.only(first + i), results[i]);
+      }
+    }
+  }
+
+  const Scratch& scratch_;
+  int strip_;
+  Arrivals::State seen_;
+};
+
+}  // namespace codegen
