@@ -11,27 +11,30 @@ from .schedule import Choice, Problem, Schedule, Tiling, data_parallel, split_k,
 class Rates(NamedTuple):
     """Fitted to an H100's times for many tiles and schedules on random shapes. Times are in µs, rates per µs."""
 
-    launch: float = 2.0
-    multiplies: float = 3.2e6  # for one SM
-    shared_bytes: float = 2.4e5  # that one SM reads and writes
-    feed_bytes: float = 1.0e5  # that one SM's TMA loads
-    l2_bytes: float = 7.0e6  # out of L2, to all SMs
-    memory_share: float = 0.9  # of the device's peak bandwidth
-    latency: float = 0.7  # of a load, which the stages must cover
-    iteration: float = 0.02  # of barriers, where no other warpgroup hides them
-    epilogue: float = 0.2
-    store_bytes: float = 6.0e4  # out of one SM
-    all_store_bytes: float = 4.0e6  # out of all SMs
-    split_line: float = 0.4  # the extra cost of rows that straddle lines
-    split_sector: float = 0.3  # and of rows that straddle sectors
-    split_store: float = 0.3
-    cluster: float = 0.2
-    handover: float = 1.5  # from writing a partial sum to reading it
-    spread: float = 1.0  # more, when several finish a strip
-    partial_bytes: float = 8.0e4  # through one SM
-    all_partial_bytes: float = 4.0e6
-    tail_misses: float = 0.5  # the share of the tails' operands that must come from memory
-    sharpness: float = 6.0  # of `_slowest`
+    launch: float = 2.31
+    multiplies: float = 3.7e6  # for one SM
+    shared_bytes: float = 1.35e6  # that one SM reads and writes
+    feed_bytes: float = 1.5e5  # that one SM's TMA loads
+    l2_bytes: float = 1.3e7  # out of L2, to all SMs
+    memory_share: float = 0.849  # of the device's peak bandwidth
+    latency: float = 0.242  # of a load, which the stages must cover
+    iteration: float = 0.00654  # of barriers, where no other warpgroup hides them
+    epilogue: float = 0.0109
+    store_bytes: float = 1.31e5  # out of one SM
+    all_store_bytes: float = 7.88e6  # out of all SMs
+    split_line: float = 0.323  # the extra cost of rows that straddle lines
+    split_sector: float = 0.836  # and of rows that straddle sectors
+    fed_line: float = 0.4  # the same two, for TMA rather than L2
+    fed_sector: float = 0.5
+    split_store: float = 0.348
+    cluster: float = 0.187
+    wide_cluster: float = 0.2  # more, for one of over 2 blocks
+    handover: float = 0.845  # from writing a partial sum to reading it
+    spread: float = 1.08  # more, when several finish a strip
+    partial_bytes: float = 7.93e4  # through one SM
+    all_partial_bytes: float = 5.26e6
+    tail_misses: float = 0.185  # the share of the tails' operands that must come from memory
+    sharpness: float = 3.25  # of `_slowest`
 
 
 RATES = Rates()
@@ -67,7 +70,10 @@ class Model:
             for extent, size, blocks in ((problem.m, m, cluster_m), (problem.n * sums, n, cluster_n))
         )
         a, b = (1 + rates.split_line * (x < 128) + rates.split_sector * (x < 32) for x in problem.alignments[:2])
-        fed_a, fed_b = min(m, problem.m) * a, min(n, problem.n * sums) * b  # the fullest block sets the pace
+        fed_a, fed_b = (  # the fullest block sets the pace
+            extent * (1 + rates.fed_line * (x < 128) + rates.fed_sector * (x < 32))
+            for extent, x in zip((min(m, problem.m), min(n, problem.n * sums)), problem.alignments, strict=False)
+        )
         shared = m * (tiling.warps[1] + 1) + n * (m // 64 + 1)  # each wgmma reads 64 rows of A and all its columns of B
         self._own_iteration = self._slowest(
             m * n * k / rates.multiplies + rates.iteration * (math.prod(tiling.warps) == 4),
@@ -119,7 +125,8 @@ class Model:
             busy = self._slowest(mainloop, storing - exposed) + exposed + rates.epilogue
         else:
             busy = mainloop + storing
-        return rates.launch + rates.cluster * (self._blocks > 1) + self._slowest(busy, memory) + reduction
+        start = rates.launch + rates.cluster * (self._blocks > 1) + rates.wide_cluster * (self._blocks > 2)
+        return start + self._slowest(busy, memory) + reduction
 
     def _slowest(self, *times: float) -> float:
         """A soft maximum: units that are both near their limits get in each other's way, and share a power budget."""

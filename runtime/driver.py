@@ -136,13 +136,13 @@ class Function:
             loaded = check(cuda.cuKernelGetFunction(handle), doing)
             self.handle = cuda.CUfunction(int(handle))
             self.max_clusters = target.sms
-            if entry.cluster != (1, 1):
-                config = self.config((*entry.cluster, 1))
+            if entry.cluster > 1:
+                config = self.config(entry.cluster)
                 self.max_clusters = check(cuda.cuOccupancyMaxActiveClusters(loaded, config), doing)
 
-    def config(self, grid: tuple[int, int, int]) -> Any:
+    def config(self, blocks: int) -> Any:
         config = cuda.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = grid
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = self.entry.block, 1, 1
         config.sharedMemBytes = self.entry.shared_bytes
         return config

@@ -9,7 +9,7 @@ from cuda.bindings import driver as cuda
 
 from . import driver
 from .errors import BundleError
-from .manifest import Kernel
+from .manifest import Kernel, Parameter
 from .tensormap import TensorMap
 from .views import View
 
@@ -31,7 +31,7 @@ Value = int | View | HostScalar | None
 
 class Launch(NamedTuple):
     kernel: Kernel
-    grid: tuple[int, int, int]
+    blocks: int
     values: Mapping[str, Value]
     boxes: Mapping[str, tuple[int, ...]] = {}  # overrides the manifest's, for tensor maps at an edge
 
@@ -39,29 +39,12 @@ class Launch(NamedTuple):
 class ArgumentBlock:
     """Belongs to one thread. The driver copies the arguments during a launch, so the block is free on return."""
 
-    def __init__(self, launch: Launch, function: driver.Function) -> None:
+    def __init__(self, launch: Launch, function: driver.Function, slots: Sequence[Any]) -> None:
         self._name = launch.kernel.name
         self._function = function.handle
         self._cells: list[object] = []
-        self._plain: list[tuple[int, int, Any]] = []  # (slot, offset, cell) of each pointer and host scalar
-        self._maps: list[tuple[int, int, TensorMap]] = []
-        pointers = []
-        for parameter in launch.kernel.launch.parameters:
-            if parameter.name not in launch.values:
-                raise BundleError(f"kernel '{self._name}' takes '{parameter.name}', which this runtime does not know.")
-            value = launch.values[parameter.name]
-            cell: Any
-            if parameter.type == "tensor_map":
-                parameter = dataclasses.replace(parameter, box=launch.boxes.get(parameter.name, parameter.box))
-                cell = TensorMap(parameter, value if isinstance(value, View) else None)
-                pointers.append(cell.pointer)
-            else:
-                cell = _CELLS[parameter.type](value if isinstance(value, int) else 0)
-                pointers.append(ctypes.addressof(cell))
-            if isinstance(value, View | HostScalar):
-                patches = self._maps if isinstance(cell, TensorMap) else self._plain
-                patches.append((value.slot, value.offset if isinstance(value, View) else 0, cell))
-            self._cells.append(cell)
+        self._patches: list[tuple[int, int, Any]] = []  # (slot, offset, cell) of each address and host scalar
+        pointers = [self._add(parameter, launch, slots) for parameter in launch.kernel.launch.parameters]
         self._pointers = (ctypes.c_void_p * len(pointers))(*pointers)
         self._address = ctypes.addressof(self._pointers)
         self._stream = 0
@@ -70,19 +53,32 @@ class ArgumentBlock:
         overlap = cuda.CUlaunchAttribute()
         overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1
-        self._config = function.config(launch.grid)
+        self._config = function.config(launch.blocks)
         self._config.attrs, self._config.numAttrs = [overlap], 1
 
-    def patch(self, slots: Sequence[Any]) -> None:
-        for slot, offset, cell in self._plain:
+    def launch(self, slots: Sequence[Any], stream: int) -> None:
+        for slot, offset, cell in self._patches:
             cell.value = slots[slot] + offset
-        for slot, offset, tensor_map in self._maps:
-            tensor_map.point_at(slots[slot] + offset)
-
-    def launch(self, stream: int) -> None:
         if stream != self._stream:
             self._config.hStream = cuda.CUstream(stream)
             self._stream = stream
         (status,) = cuda.cuLaunchKernelEx(self._config, self._function, self._address, 0)
         if status:
             raise driver.failure(status, f"launching kernel '{self._name}'")
+
+    def _add(self, parameter: Parameter, launch: Launch, slots: Sequence[Any]) -> int:
+        """Returns where the argument's bytes are."""
+        if parameter.name not in launch.values:
+            raise BundleError(f"kernel '{self._name}' takes '{parameter.name}', which this runtime does not know.")
+        value = launch.values[parameter.name]
+        if parameter.type == "tensor_map":
+            self._cells.append(tensor_map := TensorMap())
+            if isinstance(value, View):
+                parameter = dataclasses.replace(parameter, box=launch.boxes.get(parameter.name, parameter.box))
+                cell = tensor_map.encode(parameter, value, slots[value.slot] + value.offset)
+                self._patches.append((value.slot, value.offset, cell))
+            return tensor_map.pointer
+        self._cells.append(cell := _CELLS[parameter.type](value if isinstance(value, int) else 0))
+        if isinstance(value, View | HostScalar):
+            self._patches.append((value.slot, value.offset if isinstance(value, View) else 0, cell))
+        return ctypes.addressof(cell)

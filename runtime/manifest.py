@@ -34,7 +34,7 @@ class Parameter:
 class Entry:
     symbol: str
     block: int
-    cluster: tuple[int, int]
+    cluster: int  # blocks, along x
     shared_bytes: int
     parameters: tuple[Parameter, ...]
 

@@ -102,13 +102,9 @@ class Plan:
 
     def run(self, slots: list[Any], stream: int) -> None:
         """The thread's context must be on the plan's device."""
-        state = self._thread.__dict__
-        if not state:
-            state.update(blocks=[ArgumentBlock(*step) for step in self._steps], slots=None)
-        if state["slots"] != slots:
-            state["slots"] = None
-            for block in state["blocks"]:
-                block.patch(slots)
-            state["slots"] = slots
-        for block in state["blocks"]:
-            block.launch(stream)
+        try:
+            blocks = self._thread.blocks
+        except AttributeError:
+            blocks = self._thread.blocks = [ArgumentBlock(*step, slots) for step in self._steps]
+        for block in blocks:
+            block.launch(slots, stream)

@@ -1,6 +1,8 @@
 """TMA descriptors: encoded once for a plan, then only re-addressed."""
 
 import ctypes
+from collections.abc import Sequence
+from typing import Any
 
 from cuda.bindings import driver as cuda
 
@@ -12,10 +14,11 @@ from .views import ALIGNMENT, View
 
 _BYTES = 128
 _MAX_STRIDE = 1 << 40
-L2_PROMOTION = "L2_128B"
+_ALL_BITS = 2**64 - 1
+_PROBE_BITS = 2**40 - ALIGNMENT
 # Drivers up to 13.1 set a bit in the second word that is only safe if the tensor's first 128 KiB are mapped.
 _LAST_FAULTY_DRIVER = 13010
-_SAFE_BITS = (2**64 - 1) ^ (1 << 21)
+_UNSAFE_BIT = 1 << 21
 _SAFE_BYTES = 128 * 1024
 
 
@@ -26,31 +29,18 @@ def addressable(view: View) -> bool:
 
 
 class TensorMap:
-    """One thread's descriptor of a view. Without a view it stays zero, and the kernel must not use it."""
+    """One thread's descriptor. Until it is encoded it is zero, and the kernel must not use it."""
 
-    def __init__(self, parameter: Parameter, view: View | None) -> None:
-        self._parameter, self._view = parameter, view
+    def __init__(self) -> None:
         self._memory = (ctypes.c_char * (2 * _BYTES))()
         self.pointer = -(-ctypes.addressof(self._memory) // _BYTES) * _BYTES
         self._map = cuda.CUtensorMap(_ptr=self.pointer)
-        self._words = memoryview((ctypes.c_char * _BYTES).from_address(self.pointer)).cast("B").cast("Q")
-        self._address: int | None = None
-        self._unsafe = False
+        self._words = (ctypes.c_uint64 * (_BYTES // 8)).from_address(self.pointer)
+        self._mask = _ALL_BITS
 
-    def point_at(self, address: int) -> None:
-        if address == self._address:  # a weight, say
-            return
-        if self._address is None:
-            self._encode(address)
-        elif status := cuda.cuTensorMapReplaceAddress(self._map, address)[0]:
-            raise driver.failure(status, "addressing a tensor map")
-        if self._unsafe:
-            self._words[1] &= _SAFE_BITS
-        self._address = address
-
-    def _encode(self, address: int) -> None:
-        parameter, view = self._parameter, self._view
-        if not (view and parameter.box and parameter.dtype):
+    def encode(self, parameter: Parameter, view: View, address: int) -> Any:
+        """Returns a cell whose `value` is the descriptor's address, for later calls to set."""
+        if not (parameter.box and parameter.dtype):
             raise BundleError(f"the manifest does not describe the tensor map '{parameter.name}'.")
         # An axis that repeats one element has extent 1; the kernel keeps its coordinate at 0.
         extents = [extent if stride else 1 for extent, stride in zip(view.shape, view.strides, strict=True)][::-1]
@@ -66,13 +56,42 @@ class TensorMap:
             [cuda.cuuint32_t(1)] * len(extents),
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-            getattr(cuda.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_{L2_PROMOTION}"),
+            _promotion(strides[0]),
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
         ctypes.memmove(self.pointer, driver.check(encoded, f"describing {view.name}").getPtr(), _BYTES)
-        dense_bytes = extents[0] * view.size
-        for extent, stride in zip(extents[1:], strides, strict=True):
-            if stride != dense_bytes:
-                break
-            dense_bytes *= extent
-        self._unsafe = driver.start() <= _LAST_FAULTY_DRIVER and dense_bytes < _SAFE_BYTES
+
+        # The format is opaque, so ask the driver what re-addressing does. If that only writes the first word, a call
+        # can do the same in a tenth of the time.
+        before = self._words[:]
+        self.value = other = address ^ _PROBE_BITS
+        plain = before[0] == address and self._words[:] == [other, *before[1:]]
+        if driver.start() <= _LAST_FAULTY_DRIVER and _dense_bytes(extents, strides, view.size) < _SAFE_BYTES:
+            self._mask = _ALL_BITS ^ _UNSAFE_BIT
+        self.value = address
+        return ctypes.c_uint64.from_address(self.pointer) if plain else self
+
+    @property
+    def value(self) -> int:
+        return int(self._words[0])
+
+    @value.setter
+    def value(self, address: int) -> None:
+        driver.check(cuda.cuTensorMapReplaceAddress(self._map, address), "addressing a tensor map")
+        self._words[1] &= self._mask
+
+
+def _promotion(pitch: int) -> Any:
+    """Fetching a second line ahead helps a stream from memory, unless rows already straddle lines."""
+    size = 256 if pitch % 256 == 0 else 128
+    return getattr(cuda.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{size}B")
+
+
+def _dense_bytes(extents: Sequence[int], strides: Sequence[int], size: int) -> int:
+    """How many bytes the tensor covers from its start, up to its first gap."""
+    covered = extents[0] * size
+    for extent, stride in zip(extents[1:], strides, strict=True):
+        if stride != covered:
+            break
+        covered *= extent
+    return covered

@@ -124,7 +124,7 @@ def design(config: Config, family: str) -> Design:
         "shapes": _shapes(config.shapes),
     }
     signature = _signature(geometry, budget)
-    cluster = (config.cluster[0], config.cluster[1])
+    cluster = math.prod(config.cluster)
     entry = Entry(f"gemm_{config.name}", budget.threads, cluster, budget.shared_bytes, tuple(signature.parameters))
     context = {
         "struct": "".join(word[:1].upper() + word[1:] for word in family.split("_")) + "Gemm",

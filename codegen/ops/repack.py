@@ -18,5 +18,5 @@ def design(arch: str) -> Design:
         strides = [f"{side}_{axis}_stride" for axis in _AXES]
         signature.pointer(side, target).scalars("int64", *strides[:2]).line().scalars("int64", *strides[2:]).line()
     name = f"repack_{arch}"
-    entry = Entry(name, THREADS, (1, 1), 0, tuple(signature.parameters))
+    entry = Entry(name, THREADS, 1, 0, tuple(signature.parameters))
     return Design(Kernel(name, name, "repack", arch, {}, entry), "repack.cu.j2", signature.lines, {})

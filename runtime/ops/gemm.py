@@ -251,7 +251,7 @@ def _launch(planner: Planner, arguments: Arguments, kernel: Kernel, work: Schedu
     for key, kind in arguments.formula.operands:
         values |= _operand_values(planner, key, kind, arguments.operands[key])
 
-    planner.launches.append(Launch(kernel, (work.workers * spec.cluster[0], spec.cluster[1], 1), values, boxes))
+    planner.launches.append(Launch(kernel, work.workers * math.prod(spec.cluster), values, boxes))
     if not direct:
         repack.copy(planner, staged, out)
 

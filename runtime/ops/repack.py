@@ -54,7 +54,7 @@ def copy(planner: Planner, source: View, target: View) -> None:
     if planner.sms < planner.device.sms:
         blocks = min(blocks, planner.sms)
     kernel = planner.offer(RepackRequest(planner.device.arch))[0]
-    planner.launches.append(Launch(kernel, (blocks, 1, 1), values))
+    planner.launches.append(Launch(kernel, blocks, values))
 
 
 def _axes(source: View, target: View) -> list[tuple[int, int, int]]:

@@ -58,7 +58,7 @@ class FakeGpu:
         class Function(driver.Function):
             def __init__(self, kernel, cubin, target):
                 self.entry, self.handle = kernel.launch, len(gpu._kernels)
-                self.max_clusters = sms // (kernel.launch.cluster[0] * kernel.launch.cluster[1])
+                self.max_clusters = sms // kernel.launch.cluster
                 gpu._kernels.append(kernel)
                 gpu.loaded.append(cubin)
 

@@ -1,8 +1,8 @@
 // Counts the parts of a sum that have been written to scratch. A whole warp makes each call.
 //
 // Nobody has to clear it before a launch, which would cost a second one. A counter in use holds a 64-bit tag plus
-// the count; the first part to find anything else there opens it, and the last closes it again. The tag is a NaN
-// in every floating-point format, and random bits pass for an open counter with a chance of 2 * parts / 2^64.
+// the count; the first part to find anything else there opens it, and the last closes it again. Read as floats
+// the tag holds NaNs, and random bits pass for an open counter with a chance of 2 * parts / 2^64.
 #pragma once
 
 #include <codegen/prelude.cuh>

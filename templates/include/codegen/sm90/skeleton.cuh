@@ -23,12 +23,15 @@ class Skeleton {
   using Epilogue = typename Kernel::Epilogue;
   using Store = typename Kernel::Store;
   using Pipeline = typename Mainloop::Pipeline;
-  using ClusterShape = typename Mainloop::ClusterShape;
   using Turns = cutlass::OrderedSequenceBarrier<1, 2>;
 
   static constexpr int kTeams = Kernel::kTeams, kTeamGroups = Mainloop::kGroupsM * Mainloop::kGroupsN;
   static constexpr int kTeamThreads = 128 * kTeamGroups, kConsumerGroups = kTeams * kTeamGroups;
   static constexpr int kClusterM = Mainloop::kClusterM, kClusterN = Mainloop::kClusterN;
+  // Clusters are launched as one row, so that each stage is released to every block. Were it only released along
+  // rows and columns, a block at the edge that awaits no data could run a lap ahead and free a stage still in use.
+  static constexpr int kBlocks = kClusterM * kClusterN;
+  using ClusterShape = cute::Shape<cute::Int<kBlocks>, cute::_1, cute::_1>;
   static constexpr int kSums = Mainloop::kSums, kTileColumns = Mainloop::kTileN / kSums;
   static constexpr int kBandStride = 64 * Mainloop::kGroupsM;
   using WarpStrip = Strip<Mainloop::kTileM / kBandStride, kBandStride, kTileColumns / Mainloop::kGroupsN>;
@@ -75,7 +78,7 @@ class Skeleton {
     Pipeline::init_barriers(shared.barriers, pipeline_params(), ClusterShape{});
     const int team = kTeams == 1 ? 0 : warp >= 4 + 4 * kTeamGroups;
     Turns turns(shared.turns, {uint32_t(team), kTeamThreads});
-    if constexpr (kClusterM * kClusterN > 1) {
+    if constexpr (kBlocks > 1) {
       cute::cluster_arrive_relaxed();
       cute::cluster_wait();
     }
@@ -101,7 +104,7 @@ class Skeleton {
   }
 
   static __device__ Work work_at(const Scheduler& scheduler, int step) {
-    return scheduler.work(blockIdx.x / kClusterM, gridDim.x / kClusterM, step);
+    return scheduler.work(blockIdx.x / kBlocks, gridDim.x / kBlocks, step);
   }
 
   // Shows ptxas that the whole warp takes the same branches, so that the mainloop can use uniform registers.
@@ -114,7 +117,7 @@ class Skeleton {
   static __device__ TileCoord origin(const Scheduler& scheduler, const Work& work) {
     const TileCoord tile = scheduler.raster(work.tile);
     return {int(tile.m * kClusterM + blockIdx.x % kClusterM) * Mainloop::kTileM,
-            int(tile.n * kClusterN + blockIdx.y) * kTileColumns, tile.batch};
+            int(tile.n * kClusterN + blockIdx.x / kClusterM % kClusterN) * kTileColumns, tile.batch};
   }
 
   static __device__ void produce(const typename Mainloop::Arguments& inputs, Shared& shared) {
@@ -129,7 +132,7 @@ class Skeleton {
       Mainloop::load(inputs, pipeline, state, shared.stages, tile.batch, tile.m, tile.n, work.k_begin, work.k_count);
     }
     // The other blocks of the cluster still signal our barriers.
-    if constexpr (kClusterM * kClusterN > 1) pipeline.producer_tail(state);
+    if constexpr (kBlocks > 1) pipeline.producer_tail(state);
   }
 
   template <class... Operands>
@@ -152,8 +155,8 @@ class Skeleton {
         const WarpStrip strip{tile.batch, tile.m + warp_row, tile.n + warp_column, output.rows, output.columns};
 
         const bool shared_strip = Scheduler::kSharesTiles && work.part >= 0 && !strip.outside();
-        Reduction<WarpStrip, kSums, kClusterM * kClusterN * 4 * kTeamGroups, Kernel::kConsumerRegisters> reduction(
-            scratch, (blockIdx.x % kClusterM + blockIdx.y * kClusterM) * 4 * kTeamGroups + team_warp);
+        Reduction<WarpStrip, kSums, kBlocks * 4 * kTeamGroups, Kernel::kConsumerRegisters> reduction(
+            scratch, blockIdx.x % kBlocks * 4 * kTeamGroups + team_warp);
         if constexpr (Scheduler::kSharesTiles) {
           if (shared_strip) reduction.prepare(work.tile - scheduler.whole_tiles);
         }

@@ -55,10 +55,9 @@ struct TiledMatrix {
 };
 
 // Gated splits each warpgroup's columns of B in two: `gate` columns, then the matching `up` columns.
-template <class TileShape, class ClusterShape_, class WarpLayout, class Instruction, class A, class B, int Stages,
+template <class TileShape, class ClusterShape, class WarpLayout, class Instruction, class A, class B, int Stages,
           bool Gated = false>
 struct TiledMainloop {
-  using ClusterShape = ClusterShape_;
   static constexpr int kTileM = cute::get<0>(TileShape{}), kTileN = cute::get<1>(TileShape{});
   static constexpr int kTileK = cute::get<2>(TileShape{});
   static constexpr int kClusterM = cute::get<0>(ClusterShape{}), kClusterN = cute::get<1>(ClusterShape{});
@@ -95,7 +94,7 @@ struct TiledMainloop {
   static __device__ void load(const Arguments& in, Pipeline& pipeline, PipelineState& state, Storage& storage,
                               int batch, int row, int column, int k_begin, int k_count) {
     constexpr int kRun = kTileN / kGroupsN / kSums;  // adjacent columns of the tile that are adjacent in B
-    const int block_m = blockIdx.x % kClusterM, block_n = blockIdx.y;
+    const int block_m = blockIdx.x % kClusterM, block_n = blockIdx.x / kClusterM % kClusterN;
     uint16_t same_row = 0;
     CUTE_UNROLL
     for (int n = 0; n < kClusterN; ++n) same_row |= 1 << (block_m + n * kClusterM);
