@@ -11,30 +11,30 @@ from .schedule import Choice, Problem, Schedule, Tiling, data_parallel, split_k,
 class Rates(NamedTuple):
     """Fitted to an H100's times for many tiles and schedules on random shapes. Times are in µs, rates per µs."""
 
-    launch: float = 2.31
+    launch: float = 2.32
     multiplies: float = 3.7e6  # for one SM
-    shared_bytes: float = 1.35e6  # that one SM reads and writes
-    feed_bytes: float = 1.5e5  # that one SM's TMA loads
-    l2_bytes: float = 1.3e7  # out of L2, to all SMs
+    shared_bytes: float = 1.65e6  # that one SM reads and writes
+    feed_bytes: float = 4.01e5  # that one SM's TMA loads
+    l2_bytes: float = 1.29e7  # out of L2, to all SMs
     memory_share: float = 0.849  # of the device's peak bandwidth
-    latency: float = 0.242  # of a load, which the stages must cover
-    iteration: float = 0.00654  # of barriers, where no other warpgroup hides them
-    epilogue: float = 0.0109
-    store_bytes: float = 1.31e5  # out of one SM
-    all_store_bytes: float = 7.88e6  # out of all SMs
-    split_line: float = 0.323  # the extra cost of rows that straddle lines
-    split_sector: float = 0.836  # and of rows that straddle sectors
-    fed_line: float = 0.4  # the same two, for TMA rather than L2
-    fed_sector: float = 0.5
-    split_store: float = 0.348
-    cluster: float = 0.187
+    latency: float = 0.192  # of a load, which the stages must cover
+    iteration: float = 0.00631  # of barriers, where no other warpgroup hides them
+    epilogue: float = 0.00739
+    store_bytes: float = 1.33e5  # out of one SM
+    all_store_bytes: float = 8e6  # out of all SMs
+    split_line: float = 0.325  # the extra cost of rows that straddle lines
+    split_sector: float = 0.815  # and of rows that straddle sectors
+    fed_line: float = 0.363  # the same two, for TMA rather than L2
+    fed_sector: float = 1.61
+    split_store: float = 0.365
+    cluster: float = 0.182
     wide_cluster: float = 0.2  # more, for one of over 2 blocks
-    handover: float = 0.845  # from writing a partial sum to reading it
-    spread: float = 1.08  # more, when several finish a strip
-    partial_bytes: float = 7.93e4  # through one SM
+    handover: float = 0.817  # from writing a partial sum to reading it
+    spread: float = 1.07  # more, when several finish a strip
+    partial_bytes: float = 7.89e4  # through one SM
     all_partial_bytes: float = 5.26e6
-    tail_misses: float = 0.185  # the share of the tails' operands that must come from memory
-    sharpness: float = 3.25  # of `_slowest`
+    tail_misses: float = 0.183  # the share of the tails' operands that must come from memory
+    sharpness: float = 3.21  # of `_slowest`
 
 
 RATES = Rates()

@@ -1,5 +1,6 @@
 """The path of every call: read the arrays, find or make a plan, allocate, launch."""
 
+import functools
 import logging
 import threading
 import warnings
@@ -9,7 +10,7 @@ from typing import Any
 from . import driver
 from .dtypes import DTYPES
 from .errors import ArgumentError, ArgumentTypeError, RepackError, RepackWarning
-from .frameworks import framework_of, layout_of, read_as_guest
+from .frameworks import BY_TYPE, framework_of, layout_of, read
 from .frameworks.base import stream_handle
 from .launch import HostScalar
 from .ops import Operation
@@ -52,25 +53,21 @@ class Dispatcher:
             values += (out,)
 
         first = values[0]
-        framework, kind = framework_of(first), type(first)
+        kind = type(first)
+        framework = BY_TYPE.get(kind) or framework_of(first)
         stream = framework.current_stream(first) if stream is None else stream_handle(stream)
-        read = framework.read
-        slots, parts = [], [op, options, names, sms, framework]
-        for name, value in zip(names, values):  # noqa: B905  (a keyword argument here costs 0.3 µs)
-            if type(value) is kind:
-                slot, signature = read(value, name, stream)
-            else:
-                slot, signature = read_as_guest(value, name, stream, framework)
-            slots.append(slot)
-            parts.append(signature)
+        slots: list[Any] = []
+        signatures = framework.read_alike(values, kind, slots)
+        if signatures is None:
+            slots[:], signatures = zip(*map(functools.partial(read, framework, stream), values, names), strict=True)
 
-        key = tuple(parts)
+        key: tuple[Any, ...] = (op, options, names, sms, framework, signatures)
         try:
             plan = self._plans.get(key)
         except TypeError:
             raise ArgumentTypeError(f"options must be strings, numbers or dtypes: {[*options[1:], sms]}.") from None
         if plan is None or describe:
-            layouts = [layout_of(signature, framework) for signature in key[-len(names) :]]
+            layouts = [layout_of(signature, framework) for signature in signatures]
             planner = self._planner(names, layouts, out is not None, sms, options[0], describe)
             report, in_place = op.plan(planner, names[len(op.ARRAYS) : len(planner.inputs)], *options)
             if describe:

@@ -40,9 +40,9 @@ print(middle - start, time.perf_counter() - middle)
 
 def measure() -> Iterator[Result]:
     library = jit()
-    sets = [Inputs(Workload("overhead", 128, 128, 64)) for _ in range(2)]
+    sets = [Inputs(Workload("overhead", 128, 128, 64)) for _ in range(_CALLS)]
     sets[0].check(library)
-    for label, count in (("host time, same arrays", 1), ("host time, new addresses", 2)):
+    for label, count in (("host time, same arrays", 1), ("host time, new addresses", _CALLS)):
         arrays = [(x.a, x.b, x.out) for x in sets[:count]] * (_CALLS // count)
         rounds = [[_host_us(product, arrays) for product in (library.gemm, torch.mm)] for _ in range(_ROUNDS)]
         ours, peer = map(statistics.median, zip(*rounds, strict=True))

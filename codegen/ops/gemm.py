@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar
 
 from pydantic import PlainValidator, WithJsonSchema
@@ -12,7 +11,7 @@ from pydantic import PlainValidator, WithJsonSchema
 from runtime import epilogue
 from runtime.errors import ArgumentError, suggestion
 from runtime.manifest import Entry, Kernel, Parameter
-from runtime.ops.gemm import GemmRequest
+from runtime.ops.gemm import GemmRequest, spec_of
 from runtime.schedule import RASTERS, SCHEDULES, choice_of
 
 from .. import epilogue_cpp, hopper
@@ -160,11 +159,11 @@ def advice(config: Config, key: str) -> str:
     return ""
 
 
-def candidates(request: GemmRequest) -> Iterator[Design]:
+def candidates(request: GemmRequest) -> list[Design]:
     wanted = (tuple(request.dtype.items()), tuple(request.layout.items()), tuple(sorted(request.operands.items())))
-    for choices in gemm_catalog.choices(request):
-        if found := _candidate(choices, request.epilogue, *wanted):
-            yield found
+    legal = [x for choices in gemm_catalog.pool(request) if (x := _candidate(choices, request.epilogue, *wanted))]
+    specs = [spec_of(found.kernel) for found in legal]
+    return [legal[index] for index in gemm_catalog.shortlist(request, specs)] if legal else []
 
 
 def helpers(arch: str) -> list[Design]:

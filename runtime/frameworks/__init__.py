@@ -13,7 +13,7 @@ from .base import Framework, HostNumber
 # A library, the class of its arrays, and our module for it.
 _KNOWN = (("torch", "Tensor", ".torch"), ("cupy", "ndarray", ".cupy"), ("jax", "Array", ".jax"))
 
-_by_type: dict[type, Framework] = {}
+BY_TYPE: dict[type, Framework] = {}
 
 
 class Guest(NamedTuple):
@@ -23,16 +23,16 @@ class Guest(NamedTuple):
 
 def framework_of(value: object) -> Framework:
     kind = type(value)
-    if kind not in _by_type:
-        _by_type[kind] = _find(value)
-    return _by_type[kind]
+    if kind not in BY_TYPE:
+        BY_TYPE[kind] = _find(value)
+    return BY_TYPE[kind]
 
 
 def register(kind: type, framework: Framework) -> None:
-    _by_type[kind] = framework
+    BY_TYPE[kind] = framework
 
 
-def read_as_guest(value: object, name: str, stream: int, host: Framework) -> tuple[Any, Hashable]:
+def read(host: Framework, stream: int, value: object, name: str) -> tuple[Any, Hashable]:
     """Reads an argument of a call that follows `host`. The signature remembers who can expand it."""
     framework = framework_of(value)
     if framework is not host and framework.has_current_stream:

@@ -1,7 +1,7 @@
 """What the runtime needs from an array library."""
 
 import abc
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ..errors import ArgumentError, ArgumentTypeError
@@ -17,6 +17,10 @@ class Framework(abc.ABC):
     @abc.abstractmethod
     def read(self, value: Any, name: str, stream: int) -> tuple[Any, Hashable]:
         """The value's address, and a signature that is quick to make and that `layout` can expand."""
+
+    def read_alike(self, values: Sequence[Any], kind: type, addresses: list[Any]) -> tuple[Hashable, ...] | None:
+        """A short cut that reads a whole call: appends the addresses, and returns the signatures, or gives up."""
+        return None
 
     @abc.abstractmethod
     def layout(self, signature: Any) -> Layout | None:

@@ -1,6 +1,6 @@
 """torch tensors, read through their attributes, which is several times quicker than DLPack."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from ..views import ALIGNMENT, Layout, View
 from .base import Framework, not_on_gpu
 
 _DTYPES = {name: getattr(torch, dtype.array_name) for name, dtype in DTYPES.items()}
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def _public_current_stream(device: int) -> int:
@@ -24,6 +25,9 @@ class Adapter(Framework):
     has_current_stream = True
 
     def read(self, value: Any, name: str, stream: int) -> tuple[Any, Hashable]:
+        addresses: list[Any] = []
+        if signatures := self.read_alike((value,), type(value), addresses):
+            return addresses[0], signatures[0]
         if not value.is_cuda:
             raise not_on_gpu(name, value.device)
         if value.requires_grad and torch.is_grad_enabled():
@@ -32,13 +36,24 @@ class Adapter(Framework):
             )
         if value.is_neg():
             raise ArgumentError(f"{name} is a lazily negated view. Call .resolve_neg() on it.")
+        raise ArgumentTypeError(f"{name} must be a dense tensor with its own memory.")
+
+    def read_alike(self, values: Sequence[Any], kind: type, addresses: list[Any]) -> tuple[Hashable, ...] | None:
+        signatures: tuple[Hashable, ...] = ()
         try:
-            address = value.data_ptr()
-            if not address and value.numel():
-                raise RuntimeError("it has no storage")
-            return address, (value.shape, value.stride(), value.dtype, value.get_device(), address % ALIGNMENT)
-        except RuntimeError as error:
-            raise ArgumentTypeError(f"{name} must be a dense tensor with its own memory: {error}") from None
+            for x in values:
+                if type(x) is not kind and type(x) not in _PLAIN:
+                    return None
+                if not x.is_cuda or x.is_neg() or (x.requires_grad and torch.is_grad_enabled()):
+                    return None
+                address = x.data_ptr()
+                if not address and x.numel():
+                    return None
+                addresses.append(address)
+                signatures += ((x.shape, x.stride(), x.dtype, x.get_device(), address % ALIGNMENT),)
+        except RuntimeError:  # sparse, nested or fake
+            return None
+        return signatures
 
     def layout(self, signature: Any) -> Layout:
         shape, strides, dtype, device, misalignment = signature

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from .. import cost, epilogue, manifest, tensormap
+from ..driver import Device
 from ..dtypes import DTYPES, dtype_name
 from ..errors import ArgumentError, ArgumentTypeError, BundleError, NoKernelError
 from ..launch import HostScalar, Launch, Value
@@ -50,7 +51,7 @@ class Spec:
 
 @dataclass(frozen=True)
 class GemmRequest:
-    arch: str
+    device: Device
     sms: int
     problem: Problem
     dtype: dict[str, str]
@@ -58,6 +59,14 @@ class GemmRequest:
     epilogue: str
     operands: dict[str, str]
     op: str = "gemm"
+
+    @property
+    def arch(self) -> str:
+        return self.device.arch
+
+    @property
+    def gated(self) -> bool:
+        return epilogue.parse(self.epilogue).gated
 
     def yaml(self) -> str:
         def flow(mapping: dict[str, str]) -> str:
@@ -108,7 +117,7 @@ def plan(
     arguments = given.folded()
 
     request = GemmRequest(
-        planner.device.arch,
+        planner.device,
         planner.sms,
         arguments.problem(),
         {"a": a.dtype, "b": b.dtype, "out": arguments.out.dtype},

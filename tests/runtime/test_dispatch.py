@@ -189,3 +189,28 @@ def test_a_saved_jit_serves_the_same_calls_without_compiling(fake_gpu, tmp_path)
     jit.save(tmp_path)
     assert sorted(fake_gpu.compiled) == sorted(set(used))
     assert calls(runtime.load(tmp_path, compile=False)) == used
+
+
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (14336, 4096), (1000, 776)])
+def test_every_m_of_one_layer_compiles_at_most_eight_kernels(fake_gpu, n, k):
+    jit, b = codegen.jit(), weight(n, k)
+    assert 3 <= len({jit.plan("gemm", Array(m, k), b).kernel for m in range(1, 8193, 1 if n == k else 29)}) <= 8
+
+
+def test_few_tiles_are_shared_along_k_unless_the_call_says_otherwise(kernels):
+    a, b = Array(256, 65536), weight(256, 65536)
+    assert kernels.plan("big", a, b).sms >= 32
+    plain = kernels.plan("big", a, b, schedule="data_parallel")
+    assert (plain.schedule, plain.sms, plain.scratch_bytes) == ("data_parallel", 2, 0)
+    split = kernels.plan("big", a, b, splits=5)
+    assert (split.schedule, split.sms) == ("split_k", 10)
+    assert split.scratch_bytes >= 5 * 256 * 256 * 4
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"splits": 0}, "from 1 to"), ({"schedule": "stream_k", "splits": 2}, "belongs to"), ({"splits": 2}, "only")],
+)
+def test_a_schedule_that_cannot_be_had_is_refused(fake_gpu, tmp_path, options, message):
+    with pytest.raises(runtime.ArgumentError, match=message):
+        library_of(tmp_path, design(schedule="data_parallel")).gemm(Array(16, 64), weight(32, 64), **options)
