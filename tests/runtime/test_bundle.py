@@ -22,7 +22,7 @@ USERS = {"notes.txt": b"mine", "mine.cu": b"mine", "include/mine.h": b"mine", "c
 
 def bundle(header=b"// header", built=False, **sources):
     """The files of a bundle of made-up kernels."""
-    headers, entry = {"include/codegen/all.cuh": header}, Entry("symbol", 32, (1, 1), 0, ())
+    headers, entry = {"include/codegen/all.cuh": header}, Entry("symbol", 32, 1, 0, ())
     kernels = [
         (Kernel(name, name, "repack", "sm_90a", {}, entry), Program(name, "sm_90a", source, headers))
         for name, source in sources.items()
