@@ -175,7 +175,7 @@ def _registers(geometry: Geometry) -> tuple[int, int]:
     costs = {
         "column": -(-geometry.strip_columns // 32) + 2,
         "row": 2 * geometry.bands,
-        "element": 8,
+        "element": 12 * geometry.bands,  # the addresses of its rows
         "device_scalar": 1,
     }
     others = WORKING_REGISTERS + sum(costs.get(kind, 0) for _, kind in geometry.epilogue.operands)
