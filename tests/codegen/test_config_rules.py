@@ -71,7 +71,7 @@ def test_a_merged_value_is_refused_on_the_line_where_it_is_written(refusal):
         ("tile", "128x64x32", "TileShape = Shape<_128, _64, _32>"),
         ("tile", "128x136x64", "GMMA::MMA_64x136x16"),
         ("warps", "4x2", "WarpLayout = Layout<Shape<_4, _2>>"),
-        ("cluster", "1x2", "__cluster_dims__(1, 2, 1)"),
+        ("cluster", "1x2", "ClusterShape = Shape<_1, _2, _1>"),
         ("stages", "3", "kStages = 3"),
     ],
 )
