@@ -1,0 +1,31 @@
+import json
+
+import pytest
+
+from codegen.bench import report, workloads
+
+MACHINE = {"gpu": "Some GPU"}
+
+
+def test_the_sweep_is_seeded_and_within_its_range():
+    shapes = [(x.m, x.n, x.k) for x in workloads.suites()["sweep"]]
+    assert shapes == [(x.m, x.n, x.k) for x in workloads.suites()["sweep"]]
+    assert len(set(shapes)) == 200
+    assert all(128 <= size <= 8192 and size % 8 == 0 for shape in shapes for size in shape)
+
+
+def test_dense_has_both_types_in_all_four_layouts():
+    cubes = {(x.dtype, x.layout) for x in workloads.suites()["dense"] if x.m == x.n == x.k == 4096}
+    assert len(cubes) == 8
+
+
+def test_a_ratio_is_our_speed_over_the_peers(tmp_path):
+    results = [report.Result("s", "w", "k", us, "peer", 8.0, data_parallel_us=2 * us) for us in (2.0, 16.0) * 20]
+    assert report.summary(results) == (
+        "geometric mean 1.414, lowest 0.500, 50.0% above 0.85; over data-parallel 2.000, at most 2.00"
+    )
+    report.write_json(tmp_path / "it.json", MACHINE, results)
+    assert json.loads((tmp_path / "it.json").read_text())["results"][0]["ratio"] == pytest.approx(4)
+    for rows in (results, results[:2]):  # a scatter, and bars
+        report.write_plot(tmp_path / "it.svg", MACHINE, rows)
+        assert "<svg" in (tmp_path / "it.svg").read_text()
