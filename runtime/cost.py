@@ -11,30 +11,30 @@ from .schedule import Choice, Problem, Schedule, Tiling, data_parallel, split_k,
 class Rates(NamedTuple):
     """Fitted to an H100's times for many tiles and schedules on random shapes. Times are in µs, rates per µs."""
 
-    launch: float = 2.32
-    multiplies: float = 3.7e6  # for one SM
-    shared_bytes: float = 1.65e6  # that one SM reads and writes
-    feed_bytes: float = 4.01e5  # that one SM's TMA loads
-    l2_bytes: float = 1.29e7  # out of L2, to all SMs
-    memory_share: float = 0.849  # of the device's peak bandwidth
-    latency: float = 0.192  # of a load, which the stages must cover
-    iteration: float = 0.00631  # of barriers, where no other warpgroup hides them
-    epilogue: float = 0.00739
-    store_bytes: float = 1.33e5  # out of one SM
-    all_store_bytes: float = 8e6  # out of all SMs
-    split_line: float = 0.325  # the extra cost of rows that straddle lines
-    split_sector: float = 0.815  # and of rows that straddle sectors
-    fed_line: float = 0.363  # the same two, for TMA rather than L2
-    fed_sector: float = 1.61
-    split_store: float = 0.365
-    cluster: float = 0.182
+    launch: float = 2.34
+    multiplies: float = 3.87e6  # for one SM
+    shared_bytes: float = 2.26e6  # that one SM reads and writes
+    feed_bytes: float = 5.46e5  # that one SM's TMA loads
+    l2_bytes: float = 1.33e7  # out of L2, to all SMs
+    memory_share: float = 0.851  # of the device's peak bandwidth
+    latency: float = 0.163  # of a load, which the stages must cover
+    iteration: float = 0.0049  # of barriers, where no other warpgroup hides them
+    epilogue: float = 0.00582
+    store_bytes: float = 1.29e5  # out of one SM
+    all_store_bytes: float = 8.22e6  # out of all SMs
+    split_line: float = 0.493  # the extra cost of rows that straddle lines
+    split_sector: float = 0.728  # and of rows that straddle sectors
+    fed_line: float = 0.36  # the same two, for TMA rather than L2
+    fed_sector: float = 2.44
+    split_store: float = 0.403
+    cluster: float = 0.186
     wide_cluster: float = 0.2  # more, for one of over 2 blocks
-    handover: float = 0.817  # from writing a partial sum to reading it
-    spread: float = 1.07  # more, when several finish a strip
-    partial_bytes: float = 7.89e4  # through one SM
-    all_partial_bytes: float = 5.26e6
-    tail_misses: float = 0.183  # the share of the tails' operands that must come from memory
-    sharpness: float = 3.21  # of `_slowest`
+    handover: float = 0.743  # from writing a partial sum to reading it
+    spread: float = 1.02  # more, when several finish a strip
+    partial_bytes: float = 8.08e4  # through one SM
+    all_partial_bytes: float = 5.46e6
+    tail_misses: float = 0.159  # the share of the tails' operands that must come from memory
+    sharpness: float = 2.9  # of `_slowest`
 
 
 RATES = Rates()
@@ -69,9 +69,9 @@ class Model:
             extent / (-(-extent // (size * blocks)) * blocks)
             for extent, size, blocks in ((problem.m, m, cluster_m), (problem.n * sums, n, cluster_n))
         )
-        a, b = (1 + rates.split_line * (x < 128) + rates.split_sector * (x < 32) for x in problem.alignments[:2])
+        a, b = (1 + rates.split_line * (1 - x / 128) + rates.split_sector * (x < 32) for x in problem.alignments[:2])
         fed_a, fed_b = (  # the fullest block sets the pace
-            extent * (1 + rates.fed_line * (x < 128) + rates.fed_sector * (x < 32))
+            extent * (1 + rates.fed_line * (1 - x / 128) + rates.fed_sector * (x < 32))
             for extent, x in zip((min(m, problem.m), min(n, problem.n * sums)), problem.alignments, strict=False)
         )
         shared = m * (tiling.warps[1] + 1) + n * (m // 64 + 1)  # each wgmma reads 64 rows of A and all its columns of B
