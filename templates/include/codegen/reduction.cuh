@@ -95,13 +95,16 @@ class Reduction {
 
   __device__ void add_others(const SharedTile& tile, Fragment* sums) const {
     constexpr int kSpare = Registers - 4 * kSums, kLoads = kSpare >= 100 ? 16 : kSpare >= 64 ? 8 : 4;
-    CUTE_NO_UNROLL
-    for (int part = 1; part < tile.parts; ++part) {
-      const float4* other = partials(tile.slot(part));
-      CUTE_UNROLL
-      for (int i = 0; i < kSums; ++i) {
-        if (i % kLoads == 0) __syncwarp();  // ptxas would hoist more loads than there are registers for
-        add(sums[i], __ldcg(other + 32 * i));
+    // The loop over parts is the inner one, or ptxas would hoist more loads than there are registers for.
+    CUTE_UNROLL
+    for (int first = 0; first < kSums; first += kLoads) {
+      CUTE_NO_UNROLL
+      for (int part = 1; part < tile.parts; ++part) {
+        const float4* other = partials(tile.slot(part));
+        CUTE_UNROLL
+        for (int i = first; i < first + kLoads; ++i) {
+          if (i < kSums) add(sums[i], __ldcg(other + 32 * i));
+        }
       }
     }
   }
