@@ -11,30 +11,30 @@ from .schedule import Choice, Problem, Schedule, Tiling, data_parallel, split_k,
 class Rates(NamedTuple):
     """Fitted to an H100's times for many tiles and schedules on random shapes. Times are in µs, rates per µs."""
 
-    launch: float = 2.34
-    multiplies: float = 3.87e6  # for one SM
-    shared_bytes: float = 2.26e6  # that one SM reads and writes
-    feed_bytes: float = 5.46e5  # that one SM's TMA loads
-    l2_bytes: float = 1.33e7  # out of L2, to all SMs
-    memory_share: float = 0.851  # of the device's peak bandwidth
-    latency: float = 0.163  # of a load, which the stages must cover
-    iteration: float = 0.0049  # of barriers, where no other warpgroup hides them
-    epilogue: float = 0.00582
-    store_bytes: float = 1.29e5  # out of one SM
-    all_store_bytes: float = 8.22e6  # out of all SMs
-    split_line: float = 0.493  # the extra cost of rows that straddle lines
-    split_sector: float = 0.728  # and of rows that straddle sectors
-    fed_line: float = 0.36  # the same two, for TMA rather than L2
-    fed_sector: float = 2.44
-    split_store: float = 0.403
-    cluster: float = 0.186
-    wide_cluster: float = 0.2  # more, for one of over 2 blocks
-    handover: float = 0.743  # from writing a partial sum to reading it
-    spread: float = 1.02  # more, when several finish a strip
-    partial_bytes: float = 8.08e4  # through one SM
-    all_partial_bytes: float = 5.46e6
-    tail_misses: float = 0.159  # the share of the tails' operands that must come from memory
-    sharpness: float = 2.9  # of `_slowest`
+    launch: float = 2.38
+    multiplies: float = 3.51e6  # for one SM
+    shared_bytes: float = 6.73e5  # that one SM reads and writes
+    feed_bytes: float = 5.09e5  # that one SM's TMA loads
+    l2_bytes: float = 1.25e7  # out of L2, to all SMs
+    memory_share: float = 0.845  # of the device's peak bandwidth
+    latency: float = 0.759  # of a load, which the stages must cover
+    iteration: float = 0.00785  # of barriers, where no other warpgroup hides them
+    epilogue: float = 0.00272
+    store_bytes: float = 9.75e5  # out of one SM
+    all_store_bytes: float = 6.16e6  # out of all SMs
+    split_line: float = 0.497  # the extra cost of rows that straddle lines
+    split_sector: float = 0.431  # and of rows that straddle sectors
+    fed_line: float = 0.621  # the same two, for TMA rather than L2
+    fed_sector: float = 2.01
+    split_store: float = 0.231
+    cluster: float = 0.0695
+    wide_cluster: float = 0.105  # more, for one of over 2 blocks
+    handover: float = 0.932  # from writing a partial sum to reading it
+    spread: float = 0.876  # more, when several finish a strip
+    partial_bytes: float = 8.73e4  # through one SM
+    all_partial_bytes: float = 6.1e6
+    tail_misses: float = 0.189  # the share of the tails' operands that must come from memory
+    sharpness: float = 3.24  # of `_slowest`
 
 
 RATES = Rates()
