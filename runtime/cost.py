@@ -11,30 +11,31 @@ from .schedule import Choice, Problem, Schedule, Tiling, data_parallel, split_k,
 class Rates(NamedTuple):
     """Fitted to an H100's times for many tiles and schedules on random shapes. Times are in µs, rates per µs."""
 
-    launch: float = 2.38
-    multiplies: float = 3.51e6  # for one SM
-    shared_bytes: float = 6.73e5  # that one SM reads and writes
-    feed_bytes: float = 5.09e5  # that one SM's TMA loads
-    l2_bytes: float = 1.25e7  # out of L2, to all SMs
-    memory_share: float = 0.845  # of the device's peak bandwidth
-    latency: float = 0.759  # of a load, which the stages must cover
-    iteration: float = 0.00785  # of barriers, where no other warpgroup hides them
-    epilogue: float = 0.00272
-    store_bytes: float = 9.75e5  # out of one SM
-    all_store_bytes: float = 6.16e6  # out of all SMs
-    split_line: float = 0.497  # the extra cost of rows that straddle lines
-    split_sector: float = 0.431  # and of rows that straddle sectors
-    fed_line: float = 0.621  # the same two, for TMA rather than L2
-    fed_sector: float = 2.01
-    split_store: float = 0.231
-    cluster: float = 0.0695
-    wide_cluster: float = 0.105  # more, for one of over 2 blocks
-    handover: float = 0.932  # from writing a partial sum to reading it
-    spread: float = 0.876  # more, when several finish a strip
-    partial_bytes: float = 8.73e4  # through one SM
-    all_partial_bytes: float = 6.1e6
-    tail_misses: float = 0.189  # the share of the tails' operands that must come from memory
-    sharpness: float = 3.24  # of `_slowest`
+    launch: float = 2.36
+    multiplies: float = 3.44e6  # for one SM
+    shared_bytes: float = 5.83e5  # that one SM reads and writes
+    feed_bytes: float = 4.54e5  # that one SM's TMA loads
+    l2_bytes: float = 1.31e7  # out of L2, to all SMs
+    memory_share: float = 0.866  # of the device's peak bandwidth
+    both_halves: float = 0.403  # the extra cost of a line from memory that both halves of L2 want
+    latency: float = 0.801  # of a load, which the stages must cover
+    iteration: float = 0.0074  # of barriers, where no other warpgroup hides them
+    epilogue: float = 0.00189
+    store_bytes: float = 1.42e6  # out of one SM
+    all_store_bytes: float = 5.98e6  # out of all SMs
+    split_line: float = 0.608  # the extra cost of rows that straddle lines
+    split_sector: float = 0.433  # and of rows that straddle sectors
+    fed_line: float = 1.68  # the same two, for TMA rather than L2
+    fed_sector: float = 0.896
+    split_store: float = 0.206
+    cluster: float = 0.0682
+    wide_cluster: float = 0.106  # more, for one of over 2 blocks
+    handover: float = 0.884  # from writing a partial sum to reading it
+    spread: float = 0.825  # more, when several finish a strip
+    partial_bytes: float = 8.22e4  # through one SM
+    all_partial_bytes: float = 5.77e6
+    tail_misses: float = 0.195  # the share of the tails' operands that must come from memory
+    sharpness: float = 3.61  # of `_slowest`
 
 
 RATES = Rates()
@@ -107,7 +108,9 @@ class Model:
         mainloop = schedule.k_tiles * (waves * self._iteration(workers) + bool(last) * self._iteration(last))
         stores = [(waves, self._epilogue(workers)), (bool(last), self._epilogue(last))]
         m, n, k, batch, out_bytes, _ = self._problem
-        memory = batch * (2 * k * (m + n * (1 + self._tiling.gated)) + out_bytes * m * n) / self._memory_bytes
+        # The more clusters read a line, the likelier it is that they sit on both halves of L2.
+        a, b = (1 + rates.both_halves * (1 - 2.0 ** (1 - readers)) for readers in (schedule.tiles_n, schedule.tiles_m))
+        memory = batch * (2 * k * (m * a + n * b * (1 + self._tiling.gated)) + out_bytes * m * n) / self._memory_bytes
 
         reduction = 0.0
         if shared := schedule.shared_tiles:
