@@ -32,3 +32,12 @@ kernels:
     tile: [64, 256, 64]
     pingpong: true
     epilogue: alpha * acc + beta * c[m, n]
+
+  # One family for prefill and decoding. Each member serves every mask, and paged and packed batches.
+  - name: attend
+    op: attention
+    dtype: bf16
+    head_dim: 128
+    causal: true
+    sweep:
+      tile: [[128, 128], [64, 128]]

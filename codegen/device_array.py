@@ -8,7 +8,7 @@ import numpy
 from cuda.bindings import driver as cuda
 
 from runtime import driver, frameworks
-from runtime.dtypes import DTYPES
+from runtime.dtypes import ALL_DTYPES
 from runtime.frameworks import foreign
 from runtime.views import ALIGNMENT, Layout
 
@@ -21,7 +21,7 @@ class DeviceArray:
 
     def __init__(self, values: numpy.ndarray, dtype: str, order: Literal["row", "col"] = "row") -> None:
         self._transposed = order == "col"
-        stored = numpy.ascontiguousarray(self._turn(values).astype(DTYPES[dtype].array_name))
+        stored = numpy.ascontiguousarray(self._turn(values).astype(ALL_DTYPES[dtype].array_name))
         self._image = numpy.full(stored.nbytes + 2 * _GUARD_BYTES, _POISON, numpy.uint8)
         self._body = self._image[_GUARD_BYTES:-_GUARD_BYTES].view(stored.dtype).reshape(stored.shape)
         self._body[...] = stored

@@ -33,8 +33,8 @@ def needed(epilogue: Epilogue, name: str) -> str:
 def _write(epilogue: Epilogue, node: Node) -> str:
     if node.op == "number":
         return f"{float(node.text)!r}f" if float(node.text) > 1e-45 else "0.0f"
-    if node.op == "accumulator":
-        return node.text
+    if node.op == "term":
+        return "fn::infinity()" if node.text == "inf" else node.text
     if node.op in INDICES:
         return f"x_{node.text}"
     if scaled := epilogue.scale_of(node):

@@ -99,7 +99,7 @@ def budget(geometry: Geometry) -> Budget:
     accumulators, lookahead = _registers(geometry)
     tile_m, tile_n, tile_k = geometry.tile
     size, out_size = DTYPES[geometry.dtype].size, DTYPES[geometry.out_dtype].size
-    store = Box(_widest(geometry.strip_columns, out_size), STORE_ROWS, out_size)
+    store = Box(widest(geometry.strip_columns, out_size), STORE_ROWS, out_size)
     stage_bytes = (tile_m + tile_n) * tile_k * size
     buffer_bytes = 4 * geometry.consumer_groups * store.inner * store.outer * out_size  # one for every warp
 
@@ -193,14 +193,14 @@ def _registers(geometry: Geometry) -> tuple[int, int]:
     return accumulators, min(2 + spare // fragment, 16) if fragment else 0
 
 
-def _widest(extent: int, size: int) -> int:
+def widest(extent: int, size: int) -> int:
     """The widest swizzle atom that divides `extent`, in elements."""
     return next(row // size for row in (128, 64, 32, 16) if extent % (row // size) == 0)
 
 
 def _load_box(k_major: bool, extent: int, run: int, tile_k: int, size: int, sharers: int) -> Box:
     """The largest box that stays within `run` adjacent rows, preferring one that the sharers can split evenly."""
-    inner, rows = (_widest(tile_k, size), run) if k_major else (_widest(run, size), tile_k)
+    inner, rows = (widest(tile_k, size), run) if k_major else (widest(run, size), tile_k)
     outers = [outer for outer in range(min(rows, MAX_BOX), 0, -8) if rows % outer == 0]
     even = [outer for outer in outers if extent * tile_k // (inner * outer) % sharers == 0]
     return Box(inner, even[0] if even and even[0] * sharers >= outers[0] else outers[0], size)

@@ -12,7 +12,14 @@ from runtime.manifest import Kernel, Parameter
 from runtime.toolchain import Program
 
 TEMPLATES = Path(str(importlib.import_module("codegen.templates").__file__)).parent
-CPP_TYPES = {"fp16": "half_t", "bf16": "bfloat16_t", "fp32": "float"}
+CPP_TYPES = {
+    "fp16": "half_t",
+    "bf16": "bfloat16_t",
+    "fp32": "float",
+    "int32": "int",
+    "int64": "int64_t",
+    "bool": "bool",
+}
 _SCALARS = {"int32": "int", "int64": "int64_t", "float32": "float"}
 
 
@@ -42,6 +49,9 @@ class Signature:
         for name in names:
             self.add(_parameter(name, kind), f"{_SCALARS[kind]} {name}")
         return self
+
+    def tensor_map(self, parameter: Parameter) -> "Signature":
+        return self.add(parameter, f"const __grid_constant__ TensorMap {parameter.name}")
 
     def pointer(self, name: str, target: str, cpp_name: str | None = None) -> "Signature":
         return self.add(_parameter(name, "pointer"), f"{target}* {cpp_name or name}")

@@ -31,7 +31,7 @@ class Resolver:
             return [kernel for kernel in self.kernels if kernel.op == request.op]
         kernels = [self._keep(design) for design in OPERATIONS[request.op].candidates(request)]
         if not kernels:
-            raise NoKernelError("no tile has the registers for this epilogue. Use fewer [m, n] operands.")
+            raise NoKernelError("no tile has the registers for this expression. Use fewer array operands.")
         return kernels
 
     def built(self, kernel: Kernel) -> None:

@@ -8,7 +8,6 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from . import driver
-from .dtypes import DTYPES
 from .errors import ArgumentError, ArgumentTypeError, RepackError, RepackWarning
 from .frameworks import BY_TYPE, framework_of, layout_of, read
 from .frameworks.base import stream_handle
@@ -48,9 +47,14 @@ class Dispatcher:
         if named:
             names += tuple(named)
             values += tuple(named.values())
+        inputs = len(names)
         if out is not None:
-            names += ("out",)
-            values += (out,)
+            if type(out) is tuple and len(out) == len(op.OUTPUTS) > 1:
+                names += op.OUTPUTS
+                values += out
+            else:
+                names += ("out",)
+                values += (out,)
 
         first = values[0]
         kind = type(first)
@@ -61,25 +65,26 @@ class Dispatcher:
         if signatures is None:
             slots[:], signatures = zip(*map(functools.partial(read, framework, stream), values, names), strict=True)
 
-        key: tuple[Any, ...] = (op, options, names, sms, framework, signatures)
+        key: tuple[Any, ...] = (op, options, names, inputs, sms, framework, signatures)
         try:
             plan = self._plans.get(key)
         except TypeError:
             raise ArgumentTypeError(f"options must be strings, numbers or dtypes: {[*options[1:], sms]}.") from None
         if plan is None or describe:
             layouts = [layout_of(signature, framework) for signature in signatures]
-            planner = self._planner(names, layouts, out is not None, sms, options[0], describe)
-            report, in_place = op.plan(planner, names[len(op.ARRAYS) : len(planner.inputs)], *options)
+            planner = self._planner(op, names, layouts, inputs, sms, options[0], describe)
+            report, in_place = op.plan(planner, names[len(op.ARRAYS) : inputs], *options)
             if describe:
                 return report
-            plan = self._remember(key, planner, report, in_place)
+            plan = self._remember(key, planner, len(names) - inputs, report, in_place)
 
         on_device = driver.current_device() == plan.device  # before allocating, because it also notices a fork
-        if out is None:
-            out, address = framework.empty(first, plan.out, stream)
-            slots.append(address)
-        else:
+        if out is not None:
             plan.check_overlap(slots)
+        for view in plan.allocated:
+            result, address = framework.empty(first, view, stream)
+            slots.append(address)
+            out = result if out is None else (out, result)
         if plan.scratch_bytes:
             _held_until_return, address = framework.scratch(plan.device, plan.scratch_bytes, stream)
             slots.append(address)
@@ -94,39 +99,40 @@ class Dispatcher:
 
     def _planner(
         self,
+        op: Operation,
         names: Sequence[str],
         layouts: Sequence[Layout | None],
-        has_out: bool,
+        inputs: int,
         sms: Any,
         name: str | None,
         describe: bool,
     ) -> Planner:
-        arguments = [_argument(*argument, slot) for slot, argument in enumerate(zip(names, layouts, strict=True))]
+        arguments = [_argument(op, *argument, slot) for slot, argument in enumerate(zip(names, layouts, strict=True))]
         first = layouts[0]
         if first is None:
             raise ArgumentTypeError(f"{names[0]} must be an array, not a number.")
         for other, layout in zip(names, layouts, strict=True):
             if layout and layout.device != first.device:
                 raise ArgumentError(f"{other} is on device {layout.device}, and {names[0]} on device {first.device}.")
-        out = arguments.pop() if has_out else None
-        if isinstance(out, HostScalar):
-            raise ArgumentTypeError("out must be an array, not a number.")
-        if has_out and layouts[-1] and layouts[-1].readonly:
-            raise ArgumentError("out is read-only.")
+        for output, layout in zip(names[inputs:], layouts[inputs:], strict=True):
+            if layout is None:
+                raise ArgumentTypeError(f"{output} must be an array, not a number.")
+            if layout.readonly:
+                raise ArgumentError(f"{output} is read-only.")
         if sms is not None and (type(sms) is not int or sms < 1):
             raise ArgumentError(f"sms must be a positive integer, not {sms!r}.")
         target = driver.device(first.device)
         return Planner(
             target,
             min(sms or target.sms, target.sms),
-            arguments,
-            out,
+            arguments[:inputs],
+            [view for view in arguments[inputs:] if isinstance(view, View)],
             offer=lambda request: self._store.offer(request, target, name),
             max_clusters=lambda kernel: self._store.max_clusters(kernel, target, may_load=not describe),
             avoid_repacks=self._repack != "allow",
         )
 
-    def _remember(self, key: Hashable, planner: Planner, report: Report, in_place: Sequence[View]) -> Plan:
+    def _remember(self, key: Hashable, planner: Planner, given: int, report: Report, in_place: Sequence[View]) -> Plan:
         if report.repacks:
             message = (
                 f"kernel '{report.kernel}' needs a copy of {' and '.join(report.repacks)}, whose layout or alignment it"
@@ -138,7 +144,7 @@ class Dispatcher:
             if self._repack == "warn":
                 warnings.warn(message, RepackWarning, stacklevel=4)
         functions = {launch.kernel: self._store.function(launch.kernel, planner.device) for launch in planner.launches}
-        plan = Plan(planner, functions, in_place)
+        plan = Plan(planner, given, functions, in_place)
         with self._eviction:  # the oldest goes first, which costs a hit nothing
             if len(self._plans) >= MAX_PLANS:
                 del self._plans[next(iter(self._plans))]
@@ -154,11 +160,11 @@ def _merge(operands: Mapping[str, Any], named: dict[str, Any]) -> dict[str, Any]
     return {**operands, **named}
 
 
-def _argument(name: str, layout: Layout | None, slot: int) -> View | HostScalar:
+def _argument(op: Operation, name: str, layout: Layout | None, slot: int) -> View | HostScalar:
     if layout is None:
         return HostScalar(slot)
-    if layout.dtype not in DTYPES:
-        raise ArgumentTypeError(f"{name} has dtype {layout.dtype}, and must be one of {', '.join(DTYPES)}.")
+    if layout.dtype not in op.DTYPES:
+        raise ArgumentTypeError(f"{name} has dtype {layout.dtype}, and must be one of {', '.join(op.DTYPES)}.")
     view = View(name, slot, 0, layout.shape, layout.strides, layout.dtype, layout.misalignment)
     if view.misalignment % view.size:
         raise ArgumentError(

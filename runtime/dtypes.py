@@ -18,6 +18,9 @@ DTYPES = {
         DType("fp32", 4, "float32", ("float", "f32", "single")),
     )
 }
+# Lengths, indices and masks, which no kernel multiplies.
+INTEGERS = {name: DType(name, size, name, ()) for name, size in (("int32", 4), ("int64", 8), ("bool", 1))}
+ALL_DTYPES = DTYPES | INTEGERS
 
 _SPELLINGS = {word: dtype.name for dtype in DTYPES.values() for word in (dtype.name, dtype.array_name, *dtype.aliases)}
 

@@ -1,7 +1,8 @@
-"""The epilogue language: parses an expression into a tree, which is never evaluated as Python."""
+"""The language of epilogues and scores: parses an expression into a tree, which is never evaluated as Python."""
 
 import ast
 import functools
+import itertools
 import re
 import warnings
 from collections.abc import Iterator
@@ -25,11 +26,38 @@ FUNCTIONS = {
     "clamp": (3, 3),
     "where": (3, 3),
 }
-ACCUMULATORS = ("acc", "gate", "up")
-# An operand is also a keyword argument, so it cannot share a name with an option.
-RESERVED = ("epilogue", "out_dtype", "precision", "schedule", "splits", "out", "stream", "sms", "operands")
-# Each kind of operand, and what follows its name.
-INDICES = {"scalar": "", "device_scalar": "[()]", "column": "[n]", "row": "[m]", "element": "[m, n]"}
+
+# Each kind of operand, and what follows its name. A score's kinds are its axes, such as "h" or "bij".
+_SCALARS = {"scalar": "", "device_scalar": "[()]"}
+_MATRIX = {"column": "[n]", "row": "[m]", "element": "[m, n]"}
+_SCORES = {"".join(x): f"[{', '.join(x)}]" for count in range(1, 5) for x in itertools.combinations("bhij", count)}
+INDICES = _SCALARS | _MATRIX | _SCORES
+
+
+class Dialect(NamedTuple):
+    name: str  # of the option and the config key
+    terms: tuple[str, ...]  # what the kernel supplies; the first alone is the default expression
+    kinds: tuple[str, ...]
+    reserved: tuple[str, ...]  # an operand is also a keyword argument, so it cannot share a name with an option
+    indices: str  # for an error
+
+
+_OPTIONS = ("out", "stream", "sms", "operands")
+EPILOGUE = Dialect(
+    "epilogue",
+    ("acc", "gate", "up"),
+    (*_SCALARS, *_MATRIX),
+    (*_OPTIONS, "m", "n", "epilogue", "out_dtype", "precision", "schedule", "splits"),
+    "{0}[n], {0}[m], {0}[m, n] or {0}[()]",
+)
+SEQUENCE_ARRAYS = ("kv_lengths", "page_table", "cu_seqlens_q", "cu_seqlens_k")
+SCORE = Dialect(
+    "score",
+    ("s", "b", "h", "i", "j", "q_len", "kv_len", "inf"),
+    (*_SCALARS, *_SCORES),
+    (*_OPTIONS, *SEQUENCE_ARRAYS, "layout", "out_layout", "causal", "scale", "window", "score", "return_lse"),
+    "{0}[()], or some of b, h, i and j in that order, as in {0}[h] or {0}[b, i, j]",
+)
 
 _ARITHMETIC = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
 _COMPARISONS = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "!="}
@@ -38,7 +66,7 @@ PRECEDENCE = {**dict.fromkeys(COMPARISONS, 1), "+": 2, "-": 2, "*": 3, "/": 3, "
 
 
 class Node(NamedTuple):
-    """`op` is an operator, a function, "neg", or a leaf: "number", "accumulator" or a kind of operand."""
+    """`op` is an operator, a function, "neg", or a leaf: "number", "term" or a kind of operand."""
 
     op: str
     args: tuple["Node", ...] = ()
@@ -84,22 +112,22 @@ class Epilogue(NamedTuple):
         """(scale, x) if `node` is a scalar expression times `x[m, n]`, in either order."""
         if node.op == "*":
             for scale, x in (node.args, node.args[::-1]):
-                varies = any(leaf.op in ("accumulator", "column", "row", "element") for leaf in scale.walk())
+                varies = any(leaf.op in ("term", "column", "row", "element") for leaf in scale.walk())
                 if x.op == "element" and not varies:
                     return scale, x
         return None
 
 
 @functools.lru_cache(maxsize=1024)
-def parse(source: str | None) -> Epilogue:
-    """Raises ArgumentError for anything outside the language. None means `acc`."""
-    source = "acc" if source is None else source.strip()
+def parse(source: str | None, dialect: Dialect = EPILOGUE) -> Epilogue:
+    """Raises ArgumentError for anything outside the language. None means `acc`, or `s`."""
+    source = dialect.terms[0] if source is None else source.strip()
     if len(source) > MAX_LENGTH:
         raise ArgumentError(f"the expression has {len(source):,} characters, and the limit is {MAX_LENGTH:,}.")
     if stray := re.search(r"[^A-Za-z0-9_ \t+\-*/<>=!().,\[\]]", source):
         hint = " A power is written x ** 2." * (stray[0] == "^")
         raise ArgumentError(
-            f"{stray[0]!r} cannot appear in an epilogue, which is one arithmetic expression on one line.{hint}"
+            f"{stray[0]!r} cannot appear in the {dialect.name}, which is one arithmetic expression on one line.{hint}"
         )
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -108,7 +136,7 @@ def parse(source: str | None) -> Epilogue:
         if isinstance(error, SyntaxError) and "nested" not in error.msg:
             raise ArgumentError(f"{source!r} is not an expression: {error.msg}.") from None
         raise _too_deep() from None
-    tree = _convert(body, 1)
+    tree = _convert(body, dialect, 1)
     nodes = list(tree.walk())
     if len(nodes) > MAX_NODES:
         raise ArgumentError(f"the expression has {len(nodes)} terms and operations, and the limit is {MAX_NODES}.")
@@ -118,25 +146,27 @@ def parse(source: str | None) -> Epilogue:
             raise ArgumentError(f"'{node}' is also used as '{node.text}{INDICES[operands[node.text]]}'. Use two names.")
     if len(operands) > MAX_OPERANDS:
         raise ArgumentError(f"the expression has {len(operands)} operands, and the limit is {MAX_OPERANDS}.")
-    sums = {node.text for node in nodes if node.op == "accumulator"}
-    if sums not in ({"acc"}, {"gate", "up"}):
+    terms = {node.text for node in nodes if node.op == "term"}
+    if dialect is SCORE and "s" not in terms:
+        raise ArgumentError(f"'{tree}' must use 's', the scaled score.")
+    if dialect is EPILOGUE and terms not in ({"acc"}, {"gate", "up"}):
         raise ArgumentError(f"'{tree}' must use either 'acc', the product, or both 'gate' and 'up', its two halves.")
     text = str(tree)
     if len(text) > MAX_LENGTH:  # the manifest holds this text, and it is parsed again from there
         raise ArgumentError(f"spaced out, the expression has {len(text):,} characters; the limit is {MAX_LENGTH:,}.")
-    return Epilogue(tree, text, tuple(operands.items()), "gate" in sums)
+    return Epilogue(tree, text, tuple(operands.items()), "gate" in terms)
 
 
 def _too_deep() -> ArgumentError:
     return ArgumentError(f"the expression is nested too deeply; the limit is {MAX_DEPTH} levels.")
 
 
-def _convert(node: ast.expr, depth: int) -> Node:
+def _convert(node: ast.expr, dialect: Dialect, depth: int) -> Node:
     if depth > MAX_DEPTH:
         raise _too_deep()
 
     def branch(op: str, *args: ast.expr) -> Node:
-        return Node(op, tuple(_convert(arg, depth + 1) for arg in args))
+        return Node(op, tuple(_convert(arg, dialect, depth + 1) for arg in args))
 
     match node:
         case ast.Constant(value=int() | float() as value) if not isinstance(value, bool):
@@ -144,15 +174,15 @@ def _convert(node: ast.expr, depth: int) -> Node:
                 raise ArgumentError(f"a constant is too large for fp32, whose limit is {FP32_MAX:.3g}.")
             return Node("number", text=repr(float(value)).removesuffix(".0"))
         case ast.Name(id=name):
-            return Node("accumulator", text=name) if name in ACCUMULATORS else _operand(name, "")
+            return Node("term", text=name) if name in dialect.terms else _operand(dialect, name, "")
         case ast.Subscript(value=ast.Name(id=name), slice=ast.Name() | ast.Tuple() as index) if _is_flat(index):
-            return _operand(name, ast.unparse(node)[len(name) :])
+            return _operand(dialect, name, ast.unparse(node)[len(name) :])
         case ast.Subscript(value=ast.Name(id=name)):
-            return _operand(name, "[...]")
+            return _operand(dialect, name, "[...]")
         case ast.UnaryOp(op=ast.USub(), operand=operand):
             return branch("neg", operand)
         case ast.UnaryOp(op=ast.UAdd(), operand=operand):
-            return _convert(operand, depth + 1)
+            return _convert(operand, dialect, depth + 1)
         case ast.BinOp(left=left, op=op, right=right) if type(op) in _ARITHMETIC:
             return branch(_ARITHMETIC[type(op)], left, right)
         case ast.Compare(left=left, ops=[test], comparators=[right]) if type(test) in _COMPARISONS:
@@ -166,7 +196,7 @@ def _convert(node: ast.expr, depth: int) -> Node:
                 raise ArgumentError(f"{name} takes {count} argument{'s' * (most > 1)}, not {len(args)}.")
             return branch(name, *args, ast.Constant(0.01)) if len(args) < most else branch(name, *args)
     raise ArgumentError(
-        "an epilogue may hold only numbers, names, + - * / **, single comparisons, and functions with positional"
+        "an expression may hold only numbers, names, + - * / **, single comparisons, and functions with positional"
         f" arguments; found a Python {type(getattr(node, 'op', node)).__name__}."
     )
 
@@ -175,12 +205,10 @@ def _is_flat(index: ast.expr) -> bool:
     return not isinstance(index, ast.Tuple) or all(isinstance(item, ast.Name) for item in index.elts)
 
 
-def _operand(name: str, index: str) -> Node:
-    if name in (*RESERVED, *FUNCTIONS, *ACCUMULATORS, "m", "n") or name.startswith("_"):
+def _operand(dialect: Dialect, name: str, index: str) -> Node:
+    if name in (*dialect.reserved, *dialect.terms, *FUNCTIONS) or name.startswith("_"):
         raise ArgumentError(f"'{name}' is reserved and cannot name an operand. Choose another name.")
-    for kind, known in INDICES.items():
-        if index == known:
+    for kind in dialect.kinds:
+        if index == INDICES[kind]:
             return Node(kind, text=name)
-    raise ArgumentError(
-        f"'{name}{index}' has an unknown index. Write {name}[n], {name}[m], {name}[m, n] or {name}[()]."
-    )
+    raise ArgumentError(f"'{name}{index}' has an unknown index. Write {dialect.indices.format(name)}.")

@@ -1,7 +1,7 @@
 """Every error that the runtime raises. Those about arguments are raised before anything is launched."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class Error(Exception):
@@ -54,3 +54,13 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     if close := difflib.get_close_matches(word, choices, n=1):
         return f"Did you mean '{close[0]}'?"
     return f"Choose from: {', '.join(choices[:24])}{', ...' if len(choices) > 24 else ''}."
+
+
+def no_kernel(config: Mapping[str, object]) -> NoKernelError:
+    """Prints a kernel's keys as YAML, without those that are empty."""
+
+    def flow(value: object) -> object:
+        return "{" + ", ".join(f"{key}: {x}" for key, x in value.items()) + "}" if isinstance(value, dict) else value
+
+    yaml = "\n    ".join(f"{key}: {flow(value)}" for key, value in config.items() if value)
+    return NoKernelError(f"no kernel in the bundle serves this {config['op']}. Add one to the config:\n\n  - {yaml}\n")

@@ -26,7 +26,7 @@ class HostScalar(NamedTuple):
 
 
 # A View becomes a pointer or a tensor map, as the manifest says. None leaves either one zero.
-Value = int | View | HostScalar | None
+Value = float | View | HostScalar | None
 
 
 class Launch(NamedTuple):
@@ -78,7 +78,7 @@ class ArgumentBlock:
                 cell = tensor_map.encode(parameter, value, slots[value.slot] + value.offset)
                 self._patches.append((value.slot, value.offset, cell))
             return tensor_map.pointer
-        self._cells.append(cell := _CELLS[parameter.type](value if isinstance(value, int) else 0))
+        self._cells.append(cell := _CELLS[parameter.type](value if isinstance(value, int | float) else 0))
         if isinstance(value, View | HostScalar):
             self._patches.append((value.slot, value.offset if isinstance(value, View) else 0, cell))
         return ctypes.addressof(cell)

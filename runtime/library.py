@@ -2,14 +2,15 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from .bundle import Bundle
 from .dispatch import Dispatcher
+from .epilogue import SEQUENCE_ARRAYS
 from .errors import ArgumentError, NoKernelError, suggestion
-from .ops import OPERATIONS, gemm
+from .ops import OPERATIONS, attention, gemm
 from .plan import Report
 from .store import Catalog, KernelStore
 
@@ -48,6 +49,38 @@ class Library:
         """`epilogue(a @ b)` for `[..., M, K]` by `[..., K, N]`. Batch axes broadcast, and any strides will do."""
         options = (self._name, epilogue, out_dtype, schedule, splits)
         return self._call(gemm, options, (a, b), operands, named, out, stream, sms)
+
+    def attention(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        /,
+        *,
+        layout: str = "bhsd",
+        out_layout: str | None = None,
+        causal: bool | str | None = None,
+        scale: float | None = None,
+        window: int | Sequence[int | None] | None = None,
+        score: str | None = None,
+        kv_lengths: Any = None,
+        page_table: Any = None,
+        cu_seqlens_q: Any = None,
+        cu_seqlens_k: Any = None,
+        return_lse: bool = False,
+        out: Any = None,
+        stream: object = None,
+        sms: int | None = None,
+        operands: Mapping[str, Any] | None = None,
+        **named: Any,
+    ) -> Any:
+        """`softmax(score(scale * q @ k.T)) @ v` for each head. A named kernel's config gives `causal` its default."""
+        for name, array in zip(SEQUENCE_ARRAYS, (kv_lengths, page_table, cu_seqlens_q, cu_seqlens_k), strict=True):
+            if array is not None:
+                named[name] = array
+        window = tuple(window) if isinstance(window, list) else window
+        options = (self._name, layout, out_layout, causal, scale, window, score, return_lse)
+        return self._call(attention, options, (q, k, v), operands, named, out, stream, sms)
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
         """One kernel, or the family of a sweep, as a function with its operation's arguments."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from . import driver
-from .errors import ArgumentError
+from .errors import ArgumentError, ArgumentTypeError
 from .launch import ArgumentBlock, HostScalar, Launch
 from .manifest import Kernel
 from .views import View, dense_strides, share_memory
@@ -25,6 +25,14 @@ class Request(Protocol):
 
 
 @dataclass(frozen=True)
+class AnyKernel:
+    """A request for a helper, or for the kernels that the caller has named."""
+
+    op: str
+    arch: str
+
+
+@dataclass(frozen=True)
 class Report:
     """What a call would do."""
 
@@ -40,13 +48,13 @@ class Report:
 class Planner:
     """What an operation is given, and what it builds its plan in.
 
-    A call's slots are its inputs' addresses and host scalars in order, then the output's address, then the scratch's.
+    A call's slots are its inputs' addresses and host scalars in order, then its outputs' addresses, then the scratch's.
     """
 
     device: driver.Device
     sms: int
     inputs: Sequence[View | HostScalar]
-    out: View | None
+    outputs: list[View]  # the caller's, and then those that the operation adds
     offer: Callable[[Request], Sequence[Kernel]]
     max_clusters: Callable[[Kernel], int | None]  # None where the answer is not worth a compile
     avoid_repacks: bool = False
@@ -54,18 +62,25 @@ class Planner:
     repacks: list[str] = field(default_factory=list)
     scratch_bytes: int = 0
 
-    def output(self, shape: tuple[int, ...], dtype: str) -> View:
-        """The caller's `out`, checked, or else a new dense array."""
-        if self.out is None:
-            self.out = View("out", len(self.inputs), 0, shape, dense_strides(shape), dtype, 0)
-        elif self.out.shape != shape:
-            raise ArgumentError(f"out has shape {list(self.out.shape)}, and the result has {list(shape)}.")
-        elif self.out.elements and self.out.overlaps_itself():
-            raise ArgumentError(f"out has strides {list(self.out.strides)}, so its elements may overlap each other.")
-        return self.out
+    @property
+    def out(self) -> View | None:
+        return self.outputs[0] if self.outputs else None
+
+    def output(self, shape: tuple[int, ...], dtype: str, index: int = 0) -> View:
+        """The caller's output, checked, or else a new dense array."""
+        if index == len(self.outputs):
+            self.outputs.append(View("out", len(self.inputs) + index, 0, shape, dense_strides(shape), dtype, 0))
+        out = self.outputs[index]
+        if out.shape != shape:
+            raise ArgumentError(f"{out.name} has shape {list(out.shape)}, and the result has {list(shape)}.")
+        if out.dtype != dtype:
+            raise ArgumentTypeError(f"{out.name} is {out.dtype}, and the result is {dtype}.")
+        if out.elements and out.overlaps_itself():
+            raise ArgumentError(f"{out.name} has strides {list(out.strides)}, so its elements may overlap each other.")
+        return out
 
     def scratch(self, name: str, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> View:
-        view = View(name, len(self.inputs) + 1, self.scratch_bytes, shape, strides, dtype, 0)
+        view = View(name, -1, self.scratch_bytes, shape, strides, dtype, 0)
         self.scratch_bytes += -(-view.span()[1] // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         return view
 
@@ -73,31 +88,32 @@ class Planner:
 class Plan:
     """Immutable, apart from each thread's argument blocks. It holds no device memory."""
 
-    def __init__(self, planner: Planner, functions: Mapping[Kernel, driver.Function], in_place: Sequence[View]) -> None:
-        """`in_place` are the inputs that may be the very same view as the output."""
-        assert planner.out is not None
+    def __init__(
+        self, planner: Planner, given: int, functions: Mapping[Kernel, driver.Function], in_place: Sequence[View]
+    ) -> None:
+        """The caller has `given` the first outputs. `in_place` are the inputs that may be the very same view as one."""
         self.device = planner.device.index
-        self.out = planner.out
+        self.allocated = tuple(planner.outputs[given:])
         self.scratch_bytes = planner.scratch_bytes
         self._steps = [(launch, functions[launch.kernel]) for launch in planner.launches]
         self._thread = threading.local()
-        # For each input, the distances from its address to the output's at which the two may overlap.
-        self._hazards: list[tuple[int, int, int, View, bool]] = []
-        low, high = self.out.span()
-        for view in planner.inputs:
-            if isinstance(view, View) and view.elements and self.out.elements:
-                first, last = view.span()
-                self._hazards.append((view.slot, first - high, last - low, view, view in in_place))
+        # For an output and another array, the distances between their addresses at which the two may overlap.
+        self._hazards: list[tuple[int, int, int, int, View, View, bool]] = []
+        for index, out in enumerate(planner.outputs[:given]):
+            low, high = out.span()
+            for view in (*planner.inputs, *planner.outputs[:index]):
+                if isinstance(view, View) and view.elements and out.elements:
+                    first, last = view.span()
+                    self._hazards.append((out.slot, view.slot, first - high, last - low, out, view, view in in_place))
 
     def check_overlap(self, slots: Sequence[Any]) -> None:
-        out = slots[self.out.slot]
-        for slot, low, high, view, in_place in self._hazards:
-            distance = out - slots[slot]
+        for out_slot, slot, low, high, out, view, in_place in self._hazards:
+            distance = slots[out_slot] - slots[slot]
             if low < distance < high and not (in_place and distance == 0):  # noqa: SIM102
-                if share_memory(view, slots[slot], self.out, out):
+                if share_memory(view, slots[slot], out, slots[out_slot]):
                     raise ArgumentError(
-                        f"out overlaps {view.name}. Only an [m, n] operand may share memory with out, and it must be"
-                        " the very same view."
+                        f"{out.name} overlaps {view.name}. Only an epilogue's [m, n] operand may share memory with"
+                        " out, and it must be the very same view."
                     )
 
     def run(self, slots: list[Any], stream: int) -> None:

@@ -90,7 +90,7 @@ def _promotion(pitch: int) -> Any:
 def _dense_bytes(extents: Sequence[int], strides: Sequence[int], size: int) -> int:
     """How many bytes the tensor covers from its start, up to its first gap."""
     covered = extents[0] * size
-    for extent, stride in zip(extents[1:], strides, strict=True):
+    for stride, extent in sorted(axis for axis in zip(strides, extents[1:], strict=True) if axis[1] > 1):
         if stride != covered:
             break
         covered *= extent

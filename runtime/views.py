@@ -6,7 +6,7 @@ import types
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .dtypes import DTYPES
+from .dtypes import ALL_DTYPES
 
 ALIGNMENT = 16  # of TMA's addresses and strides, in bytes
 
@@ -33,17 +33,17 @@ class View(NamedTuple):
 
     @property
     def size(self) -> int:
-        return DTYPES[self.dtype].size
+        return ALL_DTYPES[self.dtype].size
 
     @property
     def elements(self) -> int:
         return math.prod(self.shape)
 
-    def transposed(self) -> "View":
-        def swap(values: tuple[int, ...]) -> tuple[int, ...]:
-            return (*values[:-2], values[-1], values[-2])
+    def permuted(self, *axes: int) -> "View":
+        return self._replace(shape=tuple(self.shape[x] for x in axes), strides=tuple(self.strides[x] for x in axes))
 
-        return self._replace(shape=swap(self.shape), strides=swap(self.strides))
+    def transposed(self) -> "View":
+        return self.permuted(*range(len(self.shape) - 2), -1, -2)
 
     def narrowed(self, axis: int, start: int, length: int) -> "View":
         step = start * self.strides[axis] * self.size

@@ -15,9 +15,8 @@ from ..errors import CheckError
 from ..ops.gemm_verify import operand_shape
 from . import timing
 from .report import Result
-from .workloads import Workload
+from .workloads import GemmWorkload
 
-_MAX_SETS = 200
 _CHECK_ELEMENTS = 1 << 25  # of the float64 reference, at a time
 
 
@@ -41,7 +40,7 @@ PEERS: dict[str, Callable[..., Any]] = {
 
 
 class Inputs:
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: GemmWorkload) -> None:
         self.workload = w = workload
         self.formula = epilogue.parse(w.epilogue)
         batch, n = (w.batch,) * (w.batch > 1), w.n // (1 + self.formula.gated)
@@ -95,23 +94,19 @@ class Inputs:
                 raise CheckError(f"{w.label}: {where} is {worst.got}, not {worst.expected}. It was not timed.")
 
 
-def rotation(workload: Workload) -> list[Inputs]:
-    """Enough sets of inputs that none is still in L2 when its turn comes again."""
-    first = Inputs(workload)
-    cache_bytes = torch.cuda.get_device_properties(first.a.device).L2_cache_size
-    count = min(math.ceil(2 * cache_bytes / first.read_bytes), _MAX_SETS)
-    return [first, *(Inputs(workload) for _ in range(count - 1))]
-
-
-def variants(workload: Workload) -> list[dict[str, str]]:
+def _variants(workload: GemmWorkload) -> list[dict[str, str]]:
     """The options of each of our calls that is timed."""
     return [{}, {"schedule": "data_parallel"}][: 1 + workload.against_data_parallel]
 
 
-def measure(library: Library, workload: Workload) -> Result:
-    sets = rotation(workload)
+def kernels(library: Library, workload: GemmWorkload) -> list[str | None]:
+    return [Inputs(workload).plan(library, **options).kernel for options in _variants(workload)]
+
+
+def measure(library: Library, workload: GemmWorkload) -> Result:
+    sets = timing.rotation(lambda: Inputs(workload))
     calls: list[timing.Call] = [lambda index: sets[index].peer()]
-    for options in variants(workload):
+    for options in _variants(workload):
         sets[0].check(library, **options)
         calls.append(lambda index, options=options: sets[index].ours(library, **options))  # type: ignore[misc]
     report = sets[0].plan(library)
@@ -119,4 +114,5 @@ def measure(library: Library, workload: Workload) -> Result:
     moved = sets[0].read_bytes + sets[0].out.nbytes
     kernel = f"{report.kernel}, {report.schedule}" + "".join(f", repacks {name}" for name in report.repacks)
     tflops, gbps = workload.flops / ours / 1e6, moved / ours / 1e3
-    return Result(workload.suite, workload.label, kernel, ours, workload.peer, peer, tflops, gbps, *plain)
+    others = dict(zip(["data_parallel"], plain, strict=False))
+    return Result(workload.suite, workload.label, kernel, ours, workload.peer, peer, tflops, gbps, others)

@@ -18,7 +18,7 @@ from ..ops import gemm
 from ..render import headers, render
 from .gemm import Inputs
 from .report import Result
-from .workloads import Workload
+from .workloads import GemmWorkload
 
 _CALLS, _ROUNDS = 500, 21
 
@@ -40,7 +40,7 @@ print(middle - start, time.perf_counter() - middle)
 
 def measure() -> Iterator[Result]:
     library = jit()
-    sets = [Inputs(Workload("overhead", 128, 128, 64)) for _ in range(_CALLS)]
+    sets = [Inputs(GemmWorkload("overhead", 128, 128, 64)) for _ in range(_CALLS)]
     sets[0].check(library)
     for label, count in (("host time, same arrays", 1), ("host time, new addresses", _CALLS)):
         arrays = [(x.a, x.b, x.out) for x in sets[:count]] * (_CALLS // count)

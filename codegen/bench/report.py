@@ -4,7 +4,7 @@ import dataclasses
 import json
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,27 +22,35 @@ class Result:
     peer_us: float
     tflops: float | None = None
     gbps: float | None = None
-    data_parallel_us: float | None = None
+    others_us: dict[str, float] = field(default_factory=dict)  # of further peers, and of variants of our own call
+    unit: str = "µs"  # in a table
 
     @property
     def ratio(self) -> float:
         """Our speed over the peer's."""
         return self.peer_us / self.us
 
-    def row(self) -> tuple[str, ...]:
-        rates = (f"{rate:,.0f}" if rate else "" for rate in (self.tflops, self.gbps))
-        return (
-            self.workload,
-            f"{self.us:,.1f}",
-            *rates,
-            self.peer,
-            f"{self.peer_us:,.1f}",
-            f"{self.ratio:.3f}",
-            self.kernel,
-        )
+    def cells(self) -> dict[str, str]:
+        def time(us: float) -> str:
+            return f"{us / 1e3:,.4f}" if self.unit == "ms" else f"{us:,.1f}"
+
+        return {
+            "workload": self.workload,
+            self.unit: time(self.us),
+            **{name: f"{x:,.0f}" if x else "" for name, x in (("TFLOP/s", self.tflops), ("GB/s", self.gbps))},
+            "peer": self.peer,
+            f"peer {self.unit}": time(self.peer_us),
+            "ratio": f"{self.ratio:.3f}",
+            **{f"over {name}": f"{us / self.us:.3f}" for name, us in self.others_us.items()},
+            "kernel": self.kernel,
+        }
 
 
-HEADERS = ("workload", "µs", "TFLOP/s", "GB/s", "peer", "peer µs", "ratio", "kernel")
+def table(results: Sequence[Result]) -> tuple[list[str], list[list[str]]]:
+    """Its headers and rows."""
+    rows = [result.cells() for result in results]
+    headers = sorted(dict.fromkeys(key for row in rows for key in row), key="kernel".__eq__)
+    return headers, [[row.get(key, "") for key in headers] for row in rows]
 
 
 def by_suite(results: Sequence[Result]) -> dict[str, list[Result]]:
@@ -52,9 +60,11 @@ def by_suite(results: Sequence[Result]) -> dict[str, list[Result]]:
 def summary(results: Sequence[Result]) -> str:
     ratios = [result.ratio for result in results]
     text = f"geometric mean {statistics.geometric_mean(ratios):.3f}, lowest {min(ratios):.3f}"
-    if gains := [x.data_parallel_us / x.us for x in results if x.data_parallel_us]:
+    if len(results) > _MAX_BARS:
         text += f", {sum(ratio > 0.85 for ratio in ratios) / len(ratios):.1%} above 0.85"
-        text += f"; over data-parallel {statistics.geometric_mean(gains):.3f}, at most {max(gains):.2f}"
+    for name in dict.fromkeys(name for result in results for name in result.others_us):
+        gains = [x.others_us[name] / x.us for x in results if name in x.others_us]
+        text += f"; over {name} {statistics.geometric_mean(gains):.3f}, from {min(gains):.2f} to {max(gains):.2f}"
     return text
 
 
@@ -91,7 +101,7 @@ def _bars(axes: Any, rows: Sequence[Result]) -> None:
 
 
 def _scatter(axes: Any, rows: Sequence[Result]) -> None:
-    if plain := [(row.peer_us, row.peer_us / row.data_parallel_us) for row in rows if row.data_parallel_us]:
+    if plain := [(x.peer_us, x.peer_us / us) for x in rows if (us := x.others_us.get("data_parallel"))]:
         axes.scatter(*zip(*plain, strict=True), s=14, marker="x", color="tab:gray", label="data-parallel only")
     axes.scatter([row.peer_us for row in rows], [row.ratio for row in rows], s=10, label="default")
     axes.axhline(1, color="black", linewidth=0.8)

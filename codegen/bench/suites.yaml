@@ -35,3 +35,17 @@ decode:
 sweep:
   - random: {count: 200, seed: 0, low: 128, high: 8192}
     against_data_parallel: true
+
+# For attention, a shape is [batch, heads, queries, keys, head size]. `group` query heads share a head of K and V.
+attention-reference:
+  - &reference {op: attention, dtypes: [fp16], shapes: [[2, 8, 3328, 4096, 128], [2, 8, 3328, 4096, 64]]}
+attention:
+  - *reference
+  - {op: attention, dtypes: [fp16], shapes: [[2, 16, 8192, 8192, 128]]}
+  - op: attention
+    dtypes: [fp16]
+    causal: true
+    shapes: [[2, 16, 8192, 8192, 128], [2, 32, 8192, 8192, 64], [16, 16, 1024, 1024, 128]]
+attention-decode:
+  - {op: attention, dtypes: [fp16], page: 16, shapes: [[8, 32, 1, 8192, 128]]}
+  - {op: attention, dtypes: [fp16], page: 16, group: 4, shapes: [[1, 32, 1, 32768, 128], [64, 32, 1, 2048, 128]]}

@@ -3,14 +3,31 @@
 import math
 import statistics
 from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
 
 import torch
 
 ROUNDS = 12
 _GRAPH_US = 1500.0  # long enough that starting a graph is noise
 _MAX_CALLS = 200
+_MAX_SETS = 200
 
 Call = Callable[[int], object]  # takes the index of the set of inputs to use
+
+
+class Sized(Protocol):
+    @property
+    def read_bytes(self) -> int: ...
+
+
+Inputs = TypeVar("Inputs", bound=Sized)
+
+
+def rotation(make: Callable[[], Inputs]) -> list[Inputs]:
+    """Enough sets of inputs that none is still in L2 when its turn comes again."""
+    first = make()
+    cache_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+    return [first, *(make() for _ in range(min(math.ceil(2 * cache_bytes / first.read_bytes), _MAX_SETS) - 1))]
 
 
 def microseconds(calls: Sequence[Call], sets: int, rough_us: float, rounds: int = ROUNDS) -> list[float]:

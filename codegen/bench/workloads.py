@@ -3,17 +3,20 @@
 import itertools
 import math
 import random
+import typing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from ruamel.yaml import YAML
 
-from ..ops.gemm_verify import shape_text
+from ..ops import attention_verify, gemm_verify
 
 
 @dataclass(frozen=True)
-class Workload:
+class GemmWorkload:
+    op: ClassVar = "gemm"
+
     suite: str
     m: int
     n: int
@@ -27,12 +30,47 @@ class Workload:
 
     @property
     def label(self) -> str:
-        words = [shape_text(vars(self)), self.dtype, "/".join(self.layout) * (self.layout != ("row", "col"))]
+        words = [
+            gemm_verify.shape_text(vars(self)),
+            self.dtype,
+            "/".join(self.layout) * (self.layout != ("row", "col")),
+        ]
         return " ".join(filter(None, [*words, self.epilogue]))
 
     @property
     def flops(self) -> int:
         return 2 * self.m * self.n * self.k * self.batch
+
+
+@dataclass(frozen=True)
+class AttentionWorkload:
+    op: ClassVar = "attention"
+
+    suite: str
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+    head_dim: int
+    dtype: str = "fp16"
+    group: int = 1
+    causal: bool = False
+    page: int = 0  # if not 0, we are also timed on a cache with pages of this size
+
+    @property
+    def label(self) -> str:
+        shape = {key: getattr(self, key) for key in ("batch", "heads", "group", "queries", "keys")}
+        return f"{attention_verify.shape_text(shape)} d{self.head_dim} {self.dtype}" + " causal" * self.causal
+
+    @property
+    def flops(self) -> int:
+        """Of the scores that the mask leaves."""
+        side = min(self.queries, self.keys)
+        scores = self.queries * self.keys if not self.causal else self.queries * side - side * (side - 1) // 2
+        return 4 * self.batch * self.heads * scores * self.head_dim
+
+
+Workload = GemmWorkload | AttentionWorkload
 
 
 def suites() -> dict[str, list[Workload]]:
@@ -45,10 +83,9 @@ def random_shapes(count: int, seed: int, low: int, high: int) -> list[list[int]]
     return [[8 * round(math.exp(draw(math.log(low), math.log(high))) / 8) for _ in range(3)] for _ in range(count)]
 
 
-def _expand(suite: str, **entry: Any) -> list[Workload]:
+def _expand(suite: str, op: str = "gemm", **entry: Any) -> list[Workload]:
+    kind: Any = next(kind for kind in typing.get_args(Workload) if kind.op == op)
     shapes = random_shapes(**entry.pop("random")) if "random" in entry else entry.pop("shapes")
-    cases = itertools.product(entry.pop("dtypes", ["bf16"]), entry.pop("layouts", [("row", "col")]), shapes)
-    return [
-        Workload(suite, m, n, k, math.prod(batch), dtype, tuple(layout), **entry)
-        for dtype, layout, (m, n, k, *batch) in cases
-    ]
+    layouts = [{"layout": tuple(layout)} for layout in entry.pop("layouts", ())] or [{}]
+    cases = itertools.product(entry.pop("dtypes", ["bf16"]), layouts, shapes)
+    return [kind(suite, *shape, dtype=dtype, **layout, **entry) for dtype, layout, shape in cases]

@@ -1,5 +1,6 @@
 """`codegen bench`."""
 
+import importlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,35 +12,46 @@ from runtime import driver, epilogue
 from runtime.bundle import Bundle
 
 from ..bench import report
-from ..bench.workloads import Workload, suites
+from ..bench.workloads import AttentionWorkload, GemmWorkload, Workload, suites
 from ..config import fields
 from ..errors import UsageError
+from ..ops import ALIASES
 from ..resolver import Resolver
 from .common import ShapesOption, check_image, check_output, compile_with_progress, parse_shape, print_table, require
 
 OVERHEAD = "overhead"
+DEFAULT_SUITES = {"gemm": "dense", "attention": "attention-reference"}
 
 
 def bench(
     names: Annotated[
         list[str] | None,
-        typer.Option("--suite", help=f"{', '.join(suites())}, {OVERHEAD} or all. May be repeated. Default: dense."),
+        typer.Option("--suite", help=f"{', '.join(suites())}, {OVERHEAD} or all. May be repeated."),
     ] = None,
+    op: Annotated[
+        str,
+        typer.Option(
+            help=f"Without --suite or --shape, time this operation's first suite: {', '.join(DEFAULT_SUITES)}."
+        ),
+    ] = "gemm",
     shapes: ShapesOption = None,
     dtype: Annotated[str, typer.Option(help="Of each --shape.")] = "bf16",
-    layout: Annotated[str, typer.Option(help="Of A and B in each --shape.")] = "row,col",
-    formula: Annotated[str | None, typer.Option("--epilogue", help="Of each --shape; the peer has none.")] = None,
+    layout: Annotated[str, typer.Option(help="Of A and B in each GEMM --shape.")] = "row,col",
+    formula: Annotated[str | None, typer.Option("--epilogue", help="Of each GEMM --shape; the peer has none.")] = None,
+    head_dim: Annotated[int, typer.Option(min=1, help="Of each attention --shape.")] = 128,
+    causal: Annotated[bool, typer.Option("--causal", help="Of each attention --shape.")] = False,
     bundle: Annotated[Path | None, typer.Option(help="Time this bundle's kernels instead of the JIT's.")] = None,
     json: Annotated[Path | None, typer.Option(help="Write the results here.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the ratios here, as .png, .svg or .pdf.")] = None,
 ) -> None:
-    """Check, then time, workloads beside cuBLAS."""
+    """Check, then time, workloads beside cuBLAS, cuDNN and FlashAttention-2."""
     shipped = suites()
     known = [*shipped, OVERHEAD]
-    chosen = [_option("--suite", fields.choice([*known, "all"]), x) for x in names or ["dense"] * (not shapes)]
+    default = DEFAULT_SUITES[_option("--op", fields.choice(list(DEFAULT_SUITES), ALIASES), op)]
+    chosen = [_option("--suite", _suite_among([*known, "all"]), x) for x in names or [default] * (not shapes)]
     chosen = known if "all" in chosen else list(dict.fromkeys(chosen))
     workloads = [workload for name in chosen for workload in shipped.get(name, ())]
-    workloads += _own_workloads(shapes or (), dtype, layout, formula)
+    workloads += _own_workloads(shapes or (), dtype, layout, formula, head_dim, causal)
     if json:
         check_output(json)
     if plot:
@@ -58,7 +70,7 @@ def bench(
         raise UsageError(f"{workloads[len(results)].label} does not fit in the GPU's memory.") from None
     finally:  # what was measured before a failure is kept
         for suite, rows in report.by_suite(results).items():
-            print_table(report.HEADERS, [row.row() for row in rows], f"{suite} on {device.name}")
+            print_table(*report.table(rows), f"{suite} on {device.name}")
             print(f"{suite}: {report.summary(rows)}\n" * (suite != OVERHEAD))
         if json and results:
             report.write_json(json, machine, results)
@@ -67,30 +79,43 @@ def bench(
 
 
 def _measure(workloads: Sequence[Workload], with_overhead: bool, bundle: Path | None) -> Iterator[report.Result]:
-    from ..bench import gemm, overhead
+    from ..bench import overhead
+
+    def module(workload: Workload) -> Any:
+        return importlib.import_module(f"..bench.{workload.op}", __package__)
 
     catalog = Bundle(bundle) if bundle else Resolver()
     library = runtime.Library(catalog, compile=True, cache_dir=None, repack="allow")
-    needed = {gemm.Inputs(x).plan(library, **options).kernel for x in workloads for options in gemm.variants(x)}
+    needed = {name for workload in workloads for name in module(workload).kernels(library, workload)}
     if isinstance(catalog, Resolver):
         kernels = [catalog.kernel(name) for name in needed if name]
     else:
         kernels = [kernel for kernel in catalog.kernels if kernel.name in needed and not catalog.built(kernel)]
     for _ in compile_with_progress([catalog.program(kernel) for kernel in kernels]):
         pass  # into the cache, where the library finds them
-    yield from (gemm.measure(library, workload) for workload in workloads)
+    yield from (module(workload).measure(library, workload) for workload in workloads)
     if with_overhead:
         yield from overhead.measure()
 
 
-def _own_workloads(shapes: Sequence[str], dtype: str, layout: str, formula: str | None) -> list[Workload]:
+def _own_workloads(
+    shapes: Sequence[str], dtype: str, layout: str, formula: str | None, head_dim: int, causal: bool
+) -> list[Workload]:
     dtype = _option("--dtype", fields.choice(("bf16", "fp16")), _option("--dtype", fields.dtype, dtype))
     orders = [_option("--layout", fields.order, word) for word in layout.split(",")]
     if len(orders) != 2:
         raise UsageError(f"--layout {layout!r}: expected the layouts of A and B, as in row,col.")
     _option("--epilogue", epilogue.parse, formula)
-    keys: dict[str, Any] = {"dtype": dtype, "layout": tuple(orders), "epilogue": formula}
-    return [Workload("shapes", **dict(keys, **parse_shape(shape))) for shape in shapes]
+    options: dict[str, tuple[Any, dict[str, Any]]] = {
+        "gemm": (GemmWorkload, {"layout": tuple(orders), "epilogue": formula}),
+        "attention": (AttentionWorkload, {"head_dim": head_dim, "causal": causal}),
+    }
+    parsed = map(parse_shape, shapes)
+    return [options[op][0](f"{op} shapes", dtype=dtype, **sizes, **options[op][1]) for op, sizes in parsed]
+
+
+def _suite_among(known: Sequence[str]) -> Callable[[object], str]:
+    return fields.choice(known, {name.replace("-", "_"): name for name in known})
 
 
 def _option(flag: str, parse: Callable[[Any], Any], value: object) -> Any:

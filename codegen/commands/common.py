@@ -1,5 +1,6 @@
 """Arguments and output that several commands share."""
 
+import contextlib
 import importlib.util
 import re
 from collections.abc import Iterator, Sequence
@@ -15,18 +16,34 @@ from runtime.toolchain import Program
 
 from ..build import Outcome, compile_all
 from ..errors import UsageError
+from ..ops import OPERATIONS
+from ..ops.common import problems
 
 BundleArgument = Annotated[Path, typer.Argument(metavar="[BUNDLE]", help="A folder that `emit` wrote.")]
 ConfigOption = Annotated[Path, typer.Option("--config", "-c", help="The config to read.")]
-ShapesOption = Annotated[
-    list[str] | None, typer.Option("--shape", help="MxNxK, or MxNxKxBATCH. N counts B's columns. May be repeated.")
-]
+SHAPE_HELP = (
+    "MxNxK or MxNxKxBATCH for a GEMM, where N counts B's columns; or the keys of a config's shapes, as in"
+    " batch=2,heads=8,queries=3328,keys=4096."
+)
+ShapesOption = Annotated[list[str] | None, typer.Option("--shape", help=f"{SHAPE_HELP} May be repeated.")]
+_SIZE = r"\s*([1-9][0-9]{0,8})\s*"
 
 
-def parse_shape(text: str) -> dict[str, int]:
-    if not re.fullmatch(r"\s*[1-9][0-9]{0,8}(\s*[xX,]\s*[1-9][0-9]{0,8}){2,3}\s*", text):
-        raise UsageError(f"--shape {text!r}: expected positive sizes, as in 4096x4096x1024.")
-    return {"batch": 1, **dict(zip(("m", "n", "k", "batch"), map(int, re.findall("[0-9]+", text)), strict=False))}
+def parse_shape(text: str) -> tuple[str, dict[str, int]]:
+    """The operation that has these sizes, and all of them by name."""
+    if re.fullmatch(rf"{_SIZE}([xX,]{_SIZE}){{2,3}}", text):
+        sizes = dict(zip(("m", "n", "k", "batch"), re.findall(_SIZE, text), strict=False))
+    elif re.fullmatch(rf"(\s*\w+\s*={_SIZE}(,|$))+", text):
+        sizes = dict(re.findall(rf"(\w+)\s*={_SIZE}", text))
+    else:
+        raise UsageError(
+            f"--shape {text!r}: expected positive sizes, as in 4096x4096x1024 or heads=8,queries=1,keys=99."
+        )
+    for op, operation in OPERATIONS.items():
+        with contextlib.suppress(ValueError):
+            return op, problems([operation.Shapes.model_validate(sizes)])[0]
+    keys = (f"{op} has {', '.join(operation.Shapes.model_fields)}" for op, operation in OPERATIONS.items())
+    raise UsageError(f"--shape {text!r}: a size is missing or unknown; {'; '.join(keys)}.")
 
 
 def print_table(headers: Sequence[str], rows: Sequence[Sequence[Any]], title: str | None = None) -> None:

@@ -1,29 +1,27 @@
 """`codegen explain`."""
 
-import itertools
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from runtime.driver import Device
 from runtime.errors import suggestion
 
-from .. import explain as model
 from ..config import loader
 from ..errors import UsageError
-from ..hopper import times
-from .common import ConfigOption, check_image, parse_shape
+from ..ops import OPERATIONS, gemm_drawing
+from .common import SHAPE_HELP, ConfigOption, check_image, parse_shape
 
-_BAR = 48
-_LISTED_PIECES = 3
+VERSION = 1
+_H100_BYTES_PER_US = 3.35e6
 
 
 def explain(
     name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="A kernel or family. Default: all.")] = None,
     config: ConfigOption = Path("tiles.yaml"),
-    shape: Annotated[str | None, typer.Option(help="MxNxK or MxNxKxBATCH: also show the schedule.")] = None,
+    shape: Annotated[str | None, typer.Option(help=f"Also show the schedule. {SHAPE_HELP}")] = None,
     sms: Annotated[int, typer.Option(min=1, max=1024, help="The default is an H100 SXM's.")] = 132,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     image: Annotated[Path | None, typer.Option(help="Draw one kernel's schedule, as .png, .svg or .pdf.")] = None,
@@ -34,100 +32,22 @@ def explain(
     if not chosen:
         names = dict.fromkeys(design.kernel.family for design in designs)
         raise UsageError(f"{config} has no kernel named {name!r}. {suggestion(str(name), names)}")
+    op, sizes = parse_shape(shape) if shape else (None, None)
+    if op and not (chosen := [design for design in chosen if design.kernel.op == op]):
+        raise UsageError(f"--shape {shape!r} is a problem for {op}, and no chosen kernel is one.")
     if image:
         check_image("--image", image)
-        if len(chosen) > 1 or not shape:
-            raise UsageError(f"--image needs --shape and the name of one kernel, such as {chosen[0].kernel.name}.")
-    kernels = [model.explain(design, parse_shape(shape) if shape else None, sms) for design in chosen]
+        if len(chosen) > 1 or op != "gemm":
+            raise UsageError(f"--image needs --shape and the name of one GEMM kernel, such as {chosen[0].kernel.name}.")
+    device = Device(0, "H100", (9, 0), sms, _H100_BYTES_PER_US)
+    kernels: list[dict[str, Any]] = [
+        {"name": x.kernel.name, "op": x.kernel.op, "spec": x.kernel.spec}
+        | OPERATIONS[x.kernel.op].explain(x, sizes, device)
+        for x in chosen
+    ]
     if as_json:
-        print(json.dumps({"version": model.VERSION, "kernels": kernels}))
+        print(json.dumps({"version": VERSION, "kernels": kernels}))
     else:
-        print("\n\n".join("\n".join(_lines(kernel)) for kernel in kernels))
+        print("\n\n".join("\n".join(OPERATIONS[kernel["op"]].describe(kernel)) for kernel in kernels))
     if image:
-        _draw(kernels[0], image)
-
-
-def _lines(kernel: dict[str, Any]) -> Iterator[str]:
-    spec, budget = kernel["spec"], kernel["budget"]
-    mode = "ping-pong: two teams of" if spec["pingpong"] else "cooperative:"
-    boxes = ", ".join(f"{name} {budget[name]['inner']}x{budget[name]['outer']}" for name in ("a", "b", "store"))
-    yield f"{kernel['name']}: {spec['dtype']['a']} to {spec['dtype']['out']}, {spec['epilogue']}"
-    yield f"  tile       {times(spec['tile'])}, cluster {times(spec['cluster'])}, schedule {spec['schedule']}"
-    yield f"  warps      {mode} {times(spec['warps'])}; {budget['threads']} threads"
-    yield f"  wgmma      {times(kernel['instruction'])}"
-    yield f"  registers  {budget['accumulators']} of a consumer's {budget['consumer_registers']} are accumulators"
-    yield (
-        f"  shared     {budget['shared_bytes']:,} of {budget['shared_limit']:,} bytes: {budget['stages']} stages of"
-        f" {budget['stage_bytes']:,}, and {budget['store_buffers']} store buffers a warp"
-    )
-    yield f"  TMA boxes  {boxes}"
-    yield from _tile(kernel["warpgroups"])
-    if kernel["schedule"]:
-        yield from _schedule(kernel["schedule"])
-
-
-def _tile(groups: list[dict[str, Any]]) -> Iterator[str]:
-    cells = {
-        (tuple(rows), tuple(group["columns"])): f"warps {4 * index}-{4 * index + 3}"
-        for index, group in enumerate(groups)
-        for rows in group["rows"]
-    }
-    bands, columns = (sorted({cell[axis] for cell in cells}) for axis in (0, 1))
-    rule = " " * 15 + "+" + "--------------+" * len(columns)
-    yield (" " * 16 + "".join(f"n {first}-{last - 1}".center(15) for first, last in columns)).rstrip()
-    for band in bands:
-        yield rule
-        yield f"m {band[0]}-{band[1] - 1} ".rjust(15) + "|" + "".join(cells[band, x].center(14) + "|" for x in columns)
-    yield rule
-
-
-def _title(schedule: dict[str, Any]) -> str:
-    tiles = schedule["tiles_m"] * schedule["tiles_n"] * schedule["batches"]
-    return (
-        f"{times(tuple(schedule['shape'][x] for x in 'mnk'))} on {schedule['sms']} SMs: {schedule['kind']},"
-        f" {tiles} tiles of {times(schedule['cluster_tile'][:2])} by {schedule['k_tiles']} iterations,"
-        f" {schedule['whole_tiles']} whole"
-    )
-
-
-def _schedule(schedule: dict[str, Any]) -> Iterator[str]:
-    def length(piece: dict[str, int]) -> int:
-        return piece["k_end"] - piece["k_begin"]
-
-    longest = max(sum(map(length, worker["pieces"])) for worker in schedule["work"])
-    yield f"  {_title(schedule)}"
-    yield f"  {schedule['scratch_bytes']:,} bytes of scratch; about {schedule['estimated_us']} µs"
-    yield "  SMs      time: = a whole tile, # part of one       tile (m, n)[K iterations]"
-    for worker in schedule["work"]:
-        work, bar = worker["pieces"], ""
-        for piece, end in zip(work, itertools.accumulate(map(length, work)), strict=True):
-            if (width := round(end * _BAR / longest) - len(bar)) > 0:
-                bar += ("=" if length(piece) == schedule["k_tiles"] else "#") * (width - 1) + "|"
-        batched = schedule["batches"] > 1
-        names = [f"{x['batch']}:" * batched + f"({x['m']}, {x['n']})[{x['k_begin']}:{x['k_end']}]" for x in work]
-        if len(names) > _LISTED_PIECES + 1:
-            names[1 : 1 - _LISTED_PIECES] = [f"({len(names) - _LISTED_PIECES} more)"]
-        sms = "-".join(map(str, dict.fromkeys((worker["sms"][0], worker["sms"][-1]))))
-        yield f"  {sms:8} {bar:{_BAR}}  {' '.join(names)}"
-
-
-def _draw(kernel: dict[str, Any], path: Path) -> None:
-    from matplotlib import colormaps
-    from matplotlib.figure import Figure
-
-    schedule, figure = kernel["schedule"], Figure(figsize=(9, 4.5), layout="constrained")
-    axes, shared = figure.subplots(), dict[tuple[int, ...], Any]()
-    for worker in schedule["work"]:
-        lengths = [piece["k_end"] - piece["k_begin"] for piece in worker["pieces"]]
-        colours = [
-            "0.85"
-            if length == schedule["k_tiles"]
-            else shared.setdefault((x["m"], x["n"], x["batch"]), colormaps["tab20"](len(shared) % 20))
-            for x, length in zip(worker["pieces"], lengths, strict=True)
-        ]
-        spans = list(zip(itertools.accumulate([0, *lengths]), lengths, strict=False))
-        axes.broken_barh(spans, (worker["sms"][0], len(worker["sms"])), facecolors=colours, edgecolor="white", lw=0.5)
-    axes.set(xlabel="iterations along K (grey: whole tiles; one colour: the parts of a tile)", ylabel="SM")
-    axes.set(ylim=(schedule["sms"], 0), xlim=0)
-    axes.set_title(f"{kernel['name']}\n{_title(schedule)}", fontsize=10)
-    figure.savefig(path, dpi=100)
+        gemm_drawing.draw(kernels[0], image)

@@ -22,17 +22,25 @@ def verify(
 ) -> None:
     """Run each kernel on the GPU against a float64 reference."""
     bundle, library = Bundle(path), runtime.load(path)
-    chosen = [parse_shape(shape) for shape in shapes or ()]
+    chosen: dict[str, list[dict[str, int]]] = {}
+    for op, sizes in map(parse_shape, shapes or ()):
+        chosen.setdefault(op, []).append(sizes)
     for name in names or ():
         if name not in library:
             raise UsageError(f"--kernel: {path} has no kernel named {name!r}. {suggestion(name, library)}")
     kernels = [x for x in bundle.kernels if x.op in OPERATIONS and (not names or {x.name, x.family} & set(names))]
+    if unused := chosen.keys() - {kernel.op for kernel in kernels}:
+        raise UsageError(f"--shape: this is a problem for {min(unused)}, and no chosen kernel is one.")
+    kernels = [kernel for kernel in kernels if not chosen or kernel.op in chosen]
     device = driver.device(0)
     for _ in compile_with_progress([bundle.program(x) for x in kernels if not bundle.built(x)]):
         pass  # into the cache, where the library finds them
 
-    with driver.on_device(device.index):
-        checks = [check for x in kernels for check in OPERATIONS[x.op].verify(library, x, chosen, device)]
+    try:
+        with driver.on_device(device.index):
+            checks = [y for x in kernels for y in OPERATIONS[x.op].verify(library, x, chosen.get(x.op, ()), device)]
+    except MemoryError:
+        raise UsageError("the float64 reference does not fit in memory. Use a smaller shape.") from None
     rows = [(x.kernel, x.shape, "ok" if x.passed else "FAILED", f"{x.ratio:.2f}", x.worst) for x in checks]
     print_table(("kernel", "shape", "result", "of tolerance", "worst element"), rows, device.name)
     if failed := sum(not check.passed for check in checks):

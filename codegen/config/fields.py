@@ -108,7 +108,7 @@ def _stages(value: object) -> int | Literal["auto"]:
         raise ValueError(f"expected a whole number or 'auto', not {show(value)}.") from None
 
 
-def _flag(value: object) -> bool:
+def flag(value: object) -> bool:
     word = str(value).strip().lower()
     if word not in ("true", "yes", "on", "false", "no", "off"):
         raise ValueError(f"expected true or false, not {show(value)}.")
@@ -128,7 +128,7 @@ Count = Annotated[int, PlainValidator(count), WithJsonSchema(_COUNT)]
 Counts = Annotated[
     tuple[int, ...], PlainValidator(_counts), WithJsonSchema({"anyOf": [_COUNT, {"type": "array", "items": _COUNT}]})
 ]
-Flag = Annotated[bool, PlainValidator(_flag), WithJsonSchema({"type": "boolean"})]
+Flag = Annotated[bool, PlainValidator(flag), WithJsonSchema({"type": "boolean"})]
 Stages = Annotated[
     int | Literal["auto"], PlainValidator(_stages), WithJsonSchema({"anyOf": [_COUNT, {"const": "auto"}]})
 ]

@@ -1,5 +1,6 @@
 """Checks a document's keys, expands its sweeps and applies each operation's rules."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -7,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, create_model
 
 from runtime.errors import suggestion
 
 from ..errors import ConfigError, RuleError
-from ..ops import OPERATIONS, Operation
+from ..ops import ALIASES, OPERATIONS, Operation
 from ..render import Design
 from . import document
 from .document import MAX_KERNELS, Item
@@ -128,7 +129,7 @@ def _entry(path: Path, item: Item) -> tuple[Place, Operation, dict[str, list[Any
     if "op" not in data:
         raise place.error(["op"], f"this key is required. Choose from: {', '.join(OPERATIONS)}.")
     try:
-        operation = OPERATIONS[choice(list(OPERATIONS))(data["op"])]
+        operation = OPERATIONS[choice(list(OPERATIONS), ALIASES)(data["op"])]
     except ValueError as error:
         raise place.error(["op"], str(error)) from None
     sweep = data.get("sweep", {})
@@ -173,10 +174,16 @@ def _axis(place: Place, model: type[KernelConfig], key: str, values: list[Any]) 
     """The values of one swept key, checked and without repeats."""
     parsed = {}
     for index, value in enumerate(values):
-        data = {"name": "probe", "op": "probe", "dtype": "bf16", key: value}
-        item = getattr(place.validate(model, data, ["sweep", key, index]), key)
+        item = getattr(place.validate(_one_key(model, key), {key: value}, ["sweep", key, index]), key)
         parsed[_label(key, item)] = item
     return list(parsed.values())
+
+
+@functools.cache
+def _one_key(model: type[KernelConfig], key: str) -> type[BaseModel]:
+    field: Any = model.model_fields[key]
+    definition: dict[str, Any] = {key: (field.annotation, field)}
+    return create_model(key, **definition)
 
 
 def _label(key: str, value: object) -> str:
@@ -187,7 +194,7 @@ def _label(key: str, value: object) -> str:
         same = len(value) == 2 and len(set(value.values())) == 1 and key == "dtype" and "out" not in value
         return str(value["a"]) if same else "_".join(f"{part}{item}" for part, item in sorted(value.items()))
     text = "x".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
-    return text if key in ("tile", "schedule") else key + text
+    return text if key in ("tile", "schedule", "dtype", "causal") else key + text
 
 
 def schema() -> dict[str, Any]:
@@ -197,12 +204,14 @@ def schema() -> dict[str, Any]:
         kernel = operation.Config.model_json_schema()
         result.setdefault("$defs", {}).update(kernel.pop("$defs", {}))
         keys = kernel["properties"]
-        keys["op"] = {"const": name, "description": "The operation."}
+        names = [name, *(alias for alias in ALIASES if ALIASES[alias] == name)]
+        keys["op"] = {"enum": names, "description": "The operation."}
         lists = {key: {"type": "array", "items": keys[key]} for key in operation.Config.SWEEPABLE}
         keys["sweep"] |= {"properties": lists, "additionalProperties": False}
-        kernel["required"].remove("dtype")
-        swept = {"required": ["sweep"], "properties": {"sweep": {"required": ["dtype"]}}}
-        kernel["anyOf"] = [{"required": ["dtype"]}, swept]
+        for key in [key for key in kernel["required"] if key in lists]:
+            kernel["required"].remove(key)
+            swept = {"required": ["sweep"], "properties": {"sweep": {"required": [key]}}}
+            kernel.setdefault("allOf", []).append({"anyOf": [{"required": [key]}, swept]})
         kernels.append(kernel)
     result["properties"]["version"]["const"] = VERSION
     result["properties"]["kernels"] |= {"items": {"anyOf": kernels}, "minItems": 1}

@@ -3,15 +3,21 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
-from ..config.fields import KernelConfig
+from runtime.driver import Device
+
+from ..config.fields import KernelConfig, Section
 from ..render import Design
-from . import gemm
+from . import attention, gemm
 
 
 class Operation(Protocol):
     @property
     def Config(self) -> type[KernelConfig]:  # noqa: N802
         """Its keys in the config."""
+
+    @property
+    def Shapes(self) -> type[Section]:  # noqa: N802
+        """The sizes of a problem, in the config and on the command line."""
 
     @property
     def design(self) -> Callable[[Any, str], Design]:
@@ -30,8 +36,17 @@ class Operation(Protocol):
         """Takes a library, one of its kernels, shapes and a device, and yields a Check for each shape."""
 
     @property
+    def explain(self) -> Callable[[Design, dict[str, int] | None, Device], dict[str, Any]]:
+        """A kernel's budgets and, given a shape, its schedule, as plain data."""
+
+    @property
+    def describe(self) -> Callable[[dict[str, Any]], Iterable[str]]:
+        """That data, with the kernel's name and spec, as lines of text."""
+
+    @property
     def helpers(self) -> Callable[[str], Iterable[Design]]:
         """The other kernels that it launches, for an architecture."""
 
 
-OPERATIONS: dict[str, Operation] = {"gemm": gemm}
+OPERATIONS: dict[str, Operation] = {"gemm": gemm, "attention": attention}
+ALIASES = {"fmha": "attention"}

@@ -1,26 +1,29 @@
 """GEMM: its config keys, its defaults, and the kernel that they describe."""
 
-import contextlib
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar
 
 from pydantic import PlainValidator, WithJsonSchema
 
 from runtime import epilogue
-from runtime.errors import ArgumentError, suggestion
+from runtime.errors import ArgumentError
 from runtime.manifest import Entry, Kernel, Parameter
 from runtime.ops.gemm import GemmRequest, spec_of
 from runtime.schedule import RASTERS, SCHEDULES, choice_of
 
 from .. import epilogue_cpp, hopper
 from ..config import fields
-from ..config.fields import Count, Counts, Expression, Flag, KernelConfig, OperandTypes, Section, Stages, show
+from ..config.fields import Count, Counts, Expression, Flag, KernelConfig, OperandTypes, Section, Stages
 from ..errors import RuleError
 from ..hopper import Budget, Geometry
 from ..render import CPP_TYPES, Design, Signature
-from . import gemm_catalog, repack
+from . import common, gemm_catalog
+from .common import helpers as helpers
+from .gemm_drawing import describe as describe
+from .gemm_explain import explain as explain
 from .gemm_verify import verify as verify
 
 # Tried in order where the config is silent.
@@ -34,7 +37,6 @@ DEFAULT_TILES = (
     (64, 64, 64),
 )
 DEFAULT_WARPS = ((8, 1), (12, 1), (4, 1), (4, 2), (8, 2), (16, 1), (4, 3), (4, 4))
-MAX_SHAPES = 1000
 
 _DTYPE_KEYS, _LAYOUT_KEYS = ("a", "b", "out"), ("a", "b")
 
@@ -120,13 +122,13 @@ def design(config: Config, family: str) -> Design:
         "raster": config.raster,
         "epilogue": formula.text,
         "operands": geometry.operands,
-        "shapes": _shapes(config.shapes),
+        "shapes": common.problems(config.shapes),
     }
     signature = _signature(geometry, budget)
     cluster = math.prod(config.cluster)
     entry = Entry(f"gemm_{config.name}", budget.threads, cluster, budget.shared_bytes, tuple(signature.parameters))
     context = {
-        "struct": "".join(word[:1].upper() + word[1:] for word in family.split("_")) + "Gemm",
+        "struct": common.struct_name(family, "Gemm"),
         "geometry": geometry,
         "budget": budget,
         "extended": geometry.instruction_n not in hopper.COMMON_INSTRUCTION_N,
@@ -138,25 +140,12 @@ def design(config: Config, family: str) -> Design:
 
 
 def advice(config: Config, key: str) -> str:
-    """Tries values of the key, nearest first."""
-    options: list[Any] = []
-    if key == "stages":
-        _fit(config.model_copy(update={key: 2}))  # raises if the fault is the tile's after all
-        for stages in range(2, 3) if config.stages == 1 else range(hopper.MAX_STAGES, 1, -1):
-            with contextlib.suppress(RuleError):
-                _fit(config.model_copy(update={key: stages}))
-                return f"Use {stages}, or 'auto'."
-    if key == "tile":
-        options = list(itertools.product(range(64, 513, 64), range(8, 513, 8), (16, 32, 64, 128, 256)))
-    elif key in ("warps", "cluster"):
-        options = list(DEFAULT_WARPS if key == "warps" else itertools.product((1, 2, 4), repeat=2))
-    if given := options and getattr(config, key):
-        options.sort(key=lambda value: sum(abs(math.log(x / y)) for x, y in zip(value, given, strict=True)))
-    for value in options:
-        with contextlib.suppress(RuleError):
-            _fit(config.model_copy(update={key: value, "stages": "auto"}))
-            return f"The nearest that works is {show(value)}."
-    return ""
+    options: dict[str, Sequence[tuple[int, ...]]] = {
+        "tile": list(itertools.product(range(64, 513, 64), range(8, 513, 8), (16, 32, 64, 128, 256))),
+        "warps": DEFAULT_WARPS,
+        "cluster": list(itertools.product((1, 2, 4), repeat=2)),
+    }
+    return common.advice(config, key, _fit, options, hopper.MAX_STAGES)
 
 
 def candidates(request: GemmRequest) -> list[Design]:
@@ -164,10 +153,6 @@ def candidates(request: GemmRequest) -> list[Design]:
     legal = [x for choices in gemm_catalog.pool(request) if (x := _candidate(choices, request.epilogue, *wanted))]
     specs = [spec_of(found.kernel) for found in legal]
     return [legal[index] for index in gemm_catalog.shortlist(request, specs)] if legal else []
-
-
-def helpers(arch: str) -> list[Design]:
-    return [repack.design(arch)]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -185,26 +170,17 @@ def _fit(config: Config) -> tuple[Geometry, Budget]:
     """Fills in the tile and warps that the config leaves out, with the first that pass the rules."""
     dtype, out_dtype = _dtypes(config.dtype)
     formula = epilogue.parse(config.epilogue)
-    for name in config.operands:
-        if name not in formula.arrays:
-            hint = suggestion(name, formula.arrays) if formula.arrays else ""
-            raise RuleError("operands", f"'{name}' is not an array of the epilogue '{formula.text}'. {hint}".strip())
-    operands = {name: config.operands.get(name, out_dtype) for name in formula.arrays}
+    operands = common.operand_types(formula, epilogue.EPILOGUE, config.operands, out_dtype)
     k_major = config.layout.get("a", "row") == "row", config.layout.get("b", "col") == "col"
     default_warps = ((4, 1), (8, 1), (4, 2)) if config.pingpong else DEFAULT_WARPS
     # With auto, a tile that leaves no registers for the reduction is data-parallel.
     sharing = {"auto": (True, False), "data_parallel": (False,)}.get(_schedule(config), (True,))
-    errors = []
-    for tile in [config.tile] if config.tile else DEFAULT_TILES:
-        for warps, shares_tiles in itertools.product([config.warps] if config.warps else default_warps, sharing):
-            choices = (tile, warps, config.cluster, config.stages, config.pingpong)
-            geometry = Geometry(*choices, dtype, out_dtype, *k_major, formula, operands, shares_tiles)
-            try:
-                return geometry, hopper.budget(geometry)
-            except RuleError as error:
-                errors.append(error)
-    # A default that does not suit the user's own choice is no fault of theirs.
-    raise min(errors, key=lambda error: (error.key == "warps" and not config.warps, error.key != "stages"))
+    choices = itertools.product(
+        [config.tile] if config.tile else DEFAULT_TILES, [config.warps] if config.warps else default_warps, sharing
+    )
+    fixed = (config.cluster, config.stages, config.pingpong, dtype, out_dtype, *k_major, formula, operands)
+    geometries = (Geometry(tile, warps, *fixed, shares_tiles) for tile, warps, shares_tiles in choices)
+    return common.first_legal(geometries, hopper.budget, chose_warps=bool(config.warps))
 
 
 def _schedule(config: Config) -> str:
@@ -223,19 +199,11 @@ def _dtypes(given: dict[str, str]) -> tuple[str, str]:
     return dtype, given.get("out", dtype)
 
 
-def _shapes(entries: tuple[Shapes, ...]) -> list[dict[str, int]]:
-    if (total := sum(len(x.m) * len(x.n) * len(x.k) * len(x.batch) for x in entries)) > MAX_SHAPES:
-        raise RuleError("shapes", f"these are {total:,} problems, and the limit is {MAX_SHAPES:,}.")
-    sizes = (size for x in entries for size in itertools.product(x.m, x.n, x.k, x.batch))
-    return [dict(zip(("m", "n", "k", "batch"), size, strict=True)) for size in sizes]
-
-
 def _signature(geometry: Geometry, budget: Budget) -> Signature:
     signature = Signature()
 
     def tensor_map(name: str, dtype: str, box: hopper.Box) -> Signature:
-        parameter = Parameter(name, "tensor_map", dtype, (box.inner, box.outer, 1), box.swizzle)
-        return signature.add(parameter, f"const __grid_constant__ TensorMap {name}")
+        return signature.tensor_map(Parameter(name, "tensor_map", dtype, (box.inner, box.outer, 1), box.swizzle))
 
     for name in ("a", "b", "b_up")[: 2 + geometry.epilogue.gated]:
         box = budget.a if name == "a" else budget.b

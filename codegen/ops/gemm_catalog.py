@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from runtime import cost
 from runtime.driver import Device
-from runtime.manifest import sha256
 from runtime.ops.gemm import GemmRequest, Spec
 from runtime.schedule import Choice, Problem, Tiling
 
 from ..hopper import times
+from .common import formula_tag
 
 PER_LAYER = 8
 # The sizes of M that a layer's kernels are chosen for. Odd numbers of tiles are there because they suit other clusters.
@@ -76,5 +76,5 @@ def name(
     words = [dtype["a"], layout["a"] + layout["b"], times(choices.tile)]
     words += ["c" + times(choices.cluster)] + ["pingpong"] * choices.pingpong
     words += [f"to_{dtype['out']}"] * (dtype["out"] != dtype["a"])
-    words += ["e" + sha256(repr((formula, operands)).encode())[:12]] * (formula != "acc")
+    words += [formula_tag(formula, operands)] * (formula != "acc")
     return "_".join(words)

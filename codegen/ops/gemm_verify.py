@@ -2,25 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from runtime import Library, epilogue
 from runtime.driver import Device
 from runtime.manifest import Kernel
 from runtime.ops.gemm import Spec, spec_of
 
-from ..errors import UsageError
-
-
-class Check(NamedTuple):
-    kernel: str
-    shape: str
-    ratio: float  # of the worst element's error to its tolerance
-    worst: str
-
-    @property
-    def passed(self) -> bool:
-        return self.ratio <= 1
+from .check import Check
 
 
 def operand_shape(kind: str, batch: tuple[int, ...], m: int, n: int) -> tuple[int, ...]:
@@ -34,10 +23,7 @@ def shape_text(shape: dict[str, int]) -> str:
 def verify(library: Library, kernel: Kernel, shapes: Sequence[dict[str, int]], device: Device) -> Iterator[Check]:
     spec = spec_of(kernel)
     for shape in shapes or spec.shapes or _awkward_shapes(spec, device.sms):
-        try:
-            yield _check(library, kernel.name, spec, shape)
-        except MemoryError:
-            raise UsageError(f"the float64 reference for {shape_text(shape)} does not fit in memory.") from None
+        yield _check(library, kernel.name, spec, shape)
 
 
 def _awkward_shapes(spec: Spec, sms: int) -> list[dict[str, int]]:

@@ -1,11 +1,11 @@
 """The operations. Each is a module with the members of `Operation`; helper kernels are not listed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
 from ..plan import Report
 from ..views import View
-from . import gemm
+from . import attention, gemm
 
 
 class Operation(Protocol):
@@ -14,8 +14,16 @@ class Operation(Protocol):
         """The names of its positional arrays."""
 
     @property
+    def OUTPUTS(self) -> tuple[str, ...]:  # noqa: N802
+        """The names of all that it can return. There are one or two."""
+
+    @property
+    def DTYPES(self) -> Collection[str]:  # noqa: N802
+        """Those that any of its arrays may have."""
+
+    @property
     def plan(self) -> Callable[..., tuple[Report, Sequence[View]]]:
         """Takes a planner, the operands' names and the options. Also returns the inputs that `out` may be."""
 
 
-OPERATIONS: dict[str, Operation] = {"gemm": gemm}
+OPERATIONS: dict[str, Operation] = {"gemm": gemm, "attention": attention}

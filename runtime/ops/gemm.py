@@ -8,17 +8,20 @@ from typing import Literal
 
 from .. import cost, epilogue, manifest, tensormap
 from ..driver import Device
-from ..dtypes import DTYPES, dtype_name
-from ..errors import ArgumentError, ArgumentTypeError, BundleError, NoKernelError
+from ..dtypes import DTYPES as DTYPES
+from ..dtypes import dtype_name
+from ..errors import ArgumentError, ArgumentTypeError, BundleError, no_kernel
 from ..launch import HostScalar, Launch, Value
 from ..manifest import Kernel
-from ..plan import Planner, Report
+from ..plan import AnyKernel, Planner, Report
 from ..schedule import Choice, Problem, Schedule, Tiling, choice_of
 from ..views import View
 from . import repack
-from .gemm_arguments import Arguments, batched, check_operands, merges
+from .gemm_arguments import Arguments, batched, merges
+from .operands import read_formula
 
 ARRAYS = ("a", "b")
+OUTPUTS = ("out",)
 
 
 @dataclass(frozen=True)
@@ -68,20 +71,9 @@ class GemmRequest:
     def gated(self) -> bool:
         return epilogue.parse(self.epilogue).gated
 
-    def yaml(self) -> str:
-        def flow(mapping: dict[str, str]) -> str:
-            return "{" + ", ".join(f"{key}: {value}" for key, value in mapping.items()) + "}"
-
-        lines = [f"- name: gemm_{self.dtype['a']}", "  op: gemm", f"  dtype: {flow(self.dtype)}"]
-        lines += [f"  layout: {flow(self.layout)}"] + [f"  epilogue: {self.epilogue}"] * (self.epilogue != "acc")
-        lines += [f"  operands: {flow(self.operands)}"] * bool(self.operands)
-        return "\n".join("  " + line for line in lines)
-
-
-@dataclass(frozen=True)
-class _Named:
-    arch: str
-    op: str = "gemm"
+    def config(self) -> dict[str, object]:
+        keys = {"name": f"gemm_{self.dtype['a']}", "op": "gemm", "dtype": self.dtype, "layout": self.layout}
+        return {**keys, "epilogue": self.epilogue * (self.epilogue != "acc"), "operands": self.operands}
 
 
 @functools.lru_cache(maxsize=65536)
@@ -105,14 +97,9 @@ def plan(
 ) -> tuple[Report, Sequence[View]]:
     a, b = _factors(planner)
     choice = None if schedule is None and splits is None else choice_of(schedule, splits)
-    named = [spec_of(kernel) for kernel in planner.offer(_Named(planner.device.arch))] if name else []
-    if not isinstance(source, str | None):
-        raise ArgumentTypeError(f"epilogue must be a string, not {type(source).__name__}.")
-    try:
-        formula = epilogue.parse(named[0].epilogue if named and source is None else source)
-    except ArgumentError as error:
-        raise ArgumentError(f"epilogue: {error}") from None
-    operands = check_operands(formula, dict(zip(operand_names, planner.inputs[2:], strict=True)))
+    named = [spec_of(kernel) for kernel in planner.offer(AnyKernel("gemm", planner.device.arch))] if name else []
+    operands = dict(zip(operand_names, planner.inputs[2:], strict=True))
+    formula = read_formula(epilogue.EPILOGUE, named[0].epilogue if named and source is None else source, operands)
     given = Arguments.of(planner, a, b, formula, operands, _out_dtype(planner, out_dtype, a.dtype, named))
     arguments = given.folded()
 
@@ -191,7 +178,7 @@ def _serves(spec: Spec, request: GemmRequest) -> bool:
 
 def _no_kernel(request: GemmRequest, name: str | None, named: Sequence[Spec]) -> Exception:
     if not name:
-        return NoKernelError(f"no kernel in the bundle serves this gemm. Add one to the config:\n\n{request.yaml()}\n")
+        return no_kernel(request.config())
     spec = next((spec for spec in named if spec.dtype["a"] == request.dtype["a"]), named[0])
     if spec.epilogue != request.epilogue:
         return ArgumentError(f"kernel '{name}' has the epilogue '{spec.epilogue}', not '{request.epilogue}'.")

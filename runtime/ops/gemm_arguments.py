@@ -1,19 +1,17 @@
 """The shapes of a GEMM's arguments: checks them, broadcasts them, and folds batches into rows."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ..epilogue import INDICES, Epilogue
-from ..errors import ArgumentError, ArgumentTypeError
+from ..errors import ArgumentError
 from ..launch import HostScalar
 from ..plan import Planner
 from ..schedule import Problem
 from ..views import View, broadcasts_to, merged_stride
+from .operands import Operands
 
 MAX_EXTENT = 2**31 - 2**16  # coordinates are 32-bit, and a cluster's tile may hang over the edge
-
-Operands = Mapping[str, View | HostScalar]
 
 
 @dataclass(frozen=True)
@@ -94,21 +92,6 @@ class Arguments:
         return replace(self, a=views[0], b=b, out=views[1], operands=operands).folded()
 
 
-def check_operands(formula: Epilogue, given: Operands) -> Operands:
-    kinds = dict(formula.operands)
-    for name in given:
-        if name not in kinds:
-            raise ArgumentTypeError(f"unexpected argument '{name}': no option or operand of '{formula.text}' has it.")
-    for name, kind in kinds.items():
-        if name not in given:
-            raise ArgumentTypeError(f"the epilogue '{formula.text}' needs the operand '{name}'.")
-        if kind == "scalar" and isinstance(given[name], View):
-            raise ArgumentTypeError(f"{name} must be a Python number. For a scalar on the device, write {name}[()].")
-        if kind != "scalar" and isinstance(given[name], HostScalar):
-            raise ArgumentTypeError(f"{name} must be an array, because the epilogue reads {name}{INDICES[kind]}.")
-    return given
-
-
 def merges(view: View) -> bool:
     """Whether one stride walks all the batch axes."""
     return merged_stride(view.shape[:-2], view.strides[:-2]) is not None
@@ -126,11 +109,7 @@ def _row_bytes(view: View) -> int:
 
 
 def _spread(operand: View | HostScalar, kind: str, shape: tuple[int, ...]) -> View | HostScalar:
-    if isinstance(operand, HostScalar):
-        return operand
-    if kind == "device_scalar":
-        if operand.elements != 1:
-            raise ArgumentError(f"{operand.name} has shape {list(operand.shape)}, and must hold one element.")
+    if isinstance(operand, HostScalar) or kind == "device_scalar":
         return operand
     if kind == "element":
         fits, wanted = broadcasts_to(operand.shape, shape), shape

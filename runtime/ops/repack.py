@@ -1,23 +1,16 @@
 """Copies between a caller's strides and strides that a kernel can take."""
 
 import math
-from dataclasses import dataclass
 
 from ..errors import ArgumentError
 from ..launch import Launch, Value
-from ..plan import Planner
+from ..plan import AnyKernel, Planner
 from ..views import View, dense_strides
 
 BATCH_AXES = 3
 _ROW_ALIGNMENT = 128  # TMA needs 16 bytes, but is quicker when no row of a box straddles two lines
 _BLOCK_ELEMENTS = 4096
 _BLOCKS_PER_SM = 64
-
-
-@dataclass(frozen=True)
-class RepackRequest:
-    arch: str
-    op: str = "repack"
 
 
 def packed_like(planner: Planner, view: View) -> View:
@@ -53,7 +46,7 @@ def copy(planner: Planner, source: View, target: View) -> None:
     blocks = min(math.ceil(1.25 * source.elements / _BLOCK_ELEMENTS), _BLOCKS_PER_SM * planner.sms)
     if planner.sms < planner.device.sms:
         blocks = min(blocks, planner.sms)
-    kernel = planner.offer(RepackRequest(planner.device.arch))[0]
+    kernel = planner.offer(AnyKernel("repack", planner.device.arch))[0]
     planner.launches.append(Launch(kernel, blocks, values))
 
 

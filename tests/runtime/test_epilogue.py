@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import runtime
 from runtime.epilogue import Node, parse
 
-ACC = Node("accumulator", text="acc")
+ACC = Node("term", text="acc")
 
 
 def test_none_means_the_product():

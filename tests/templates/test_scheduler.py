@@ -13,7 +13,7 @@ import numpy
 import pytest
 from cuda.bindings import driver as cuda
 
-from codegen.explain import pieces
+from codegen.ops.gemm_explain import pieces
 from codegen.render import TEMPLATES, headers
 from runtime import cost, driver, schedule, toolchain
 from runtime.schedule import Problem, Schedule, Tiling

@@ -73,7 +73,7 @@ class Arrivals {
   }
 
  private:
-  static constexpr uint64_t kAbandoned = uint64_t(1) << 16;
+  static constexpr uint64_t kAbandoned = uint64_t(1) << 33;
   static constexpr uint64_t kTag = 0xFFF9'FFC5'7FDA'0000;
   static constexpr int kPatience = 512;  // round trips to L2
   static_assert((kTag & kAbandoned) == 0);

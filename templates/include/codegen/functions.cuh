@@ -23,6 +23,8 @@ __device__ __forceinline__ float gelu_cubic(float x, float scale) {
 
 }  // namespace detail
 
+__device__ __forceinline__ float infinity() { return __uint_as_float(0x7F800000); }
+
 __device__ __forceinline__ float max(float x, float y) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
   return x;

@@ -22,4 +22,8 @@ using cutlass::half_t;
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
 
+// For a value that the whole warp has. It shows ptxas that the warp takes the same branches, so that a mainloop can
+// use uniform registers.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
 }  // namespace codegen

@@ -4,8 +4,10 @@
 
 #ifdef __CUDACC__
 #define CODEGEN_HOST_DEVICE __host__ __device__ __forceinline__
+#define CODEGEN_NO_UNROLL _Pragma("unroll 1")
 #else
 #define CODEGEN_HOST_DEVICE inline
+#define CODEGEN_NO_UNROLL
 #endif
 
 namespace codegen {

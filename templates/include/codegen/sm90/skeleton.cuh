@@ -107,10 +107,8 @@ class Skeleton {
     return scheduler.work(blockIdx.x / kBlocks, gridDim.x / kBlocks, step);
   }
 
-  // Shows ptxas that the whole warp takes the same branches, so that the mainloop can use uniform registers.
-  static __device__ Work uniform(const Work& work) {
-    const auto first_lane = [](int value) { return __shfl_sync(~0u, value, 0); };
-    return {first_lane(work.tile), first_lane(work.k_begin), first_lane(work.k_count), first_lane(work.part)};
+  static __device__ Work uniform_work(const Work& work) {
+    return {uniform(work.tile), uniform(work.k_begin), uniform(work.k_count), uniform(work.part)};
   }
 
   // The first row and column of this block's part of a cluster's tile.
@@ -148,7 +146,7 @@ class Skeleton {
     wait_for_inputs();
 
     for (int step = 0;; ++step) {
-      const Work work = uniform(work_at(scheduler, step));
+      const Work work = uniform_work(work_at(scheduler, step));
       if (work.k_count == 0) break;
       if (step % kTeams == team) {
         const TileCoord tile = origin(scheduler, work);

@@ -2,6 +2,7 @@
 // never wait for each other in the epilogue.
 #pragma once
 
+#include <codegen/sm90/swizzle.cuh>
 #include <codegen/strip.cuh>
 //
 #include <cutlass/numeric_conversion.h>
@@ -86,11 +87,9 @@ class TmaStore {
         reinterpret_cast<const cutlass::Array<float, 4>&>(fragment));
   }
 
-  // The tensor map's swizzle, whose span is one row of the box.
   template <class T>
   static __device__ T& at(char* buffer, int row, int column) {
-    const int offset = row * kRowBytes + column * int(sizeof(Element));
-    return *reinterpret_cast<T*>(buffer + (offset ^ (offset >> 3 & (kRowBytes - 16))));
+    return swizzled<T, kRowBytes>(buffer, row, column * int(sizeof(Element)));
   }
 
   static __device__ void stage(const Packed (&packed)[Columns / 8], char* buffer) {

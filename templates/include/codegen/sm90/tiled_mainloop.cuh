@@ -4,30 +4,19 @@
 // the collective's shared-memory layout, which for each stage is a row of slabs, each one swizzle atom wide.
 #pragma once
 
-#include <codegen/prelude.cuh>
+#include <codegen/sm90/swizzle.cuh>
 //
 #include <cutlass/gemm/collective/collective_mma_decl.hpp>
 #include <cutlass/gemm/collective/sm90_mma_tma_gmma_ss_warpspecialized.hpp>
 
 namespace codegen::sm90 {
 
-using TensorMap = cute::TmaDescriptor;
-using Major = cute::GMMA::Major;
-
 // A or B as TMA sees it: boxes of Inner contiguous elements by Outer rows. Inner fixes the swizzle.
 template <class Element_, Major Order, int Inner, int Outer>
 struct TiledOperand {
   using Element = Element_;
   static constexpr bool kKMajor = Order == Major::K;
-  static constexpr int kInner = Inner, kOuter = Outer, kSwizzleBytes = Inner * sizeof(Element);
-
-  static constexpr auto smem_atom() {
-    using namespace cute::GMMA;
-    if constexpr (kSwizzleBytes == 128) return Layout_SW128_Atom<Element, Order>{};
-    if constexpr (kSwizzleBytes == 64) return Layout_SW64_Atom<Element, Order>{};
-    if constexpr (kSwizzleBytes == 32) return Layout_SW32_Atom<Element, Order>{};
-    if constexpr (kSwizzleBytes == 16) return Layout_INTER_Atom<Element, Order>{};
-  }
+  static constexpr int kInner = Inner, kOuter = Outer;
 
   // For each step along K, when `inside` of a tile's `extent` rows or columns are in bounds.
   static __device__ int loaded_bytes(int inside, int extent) {
@@ -35,7 +24,7 @@ struct TiledOperand {
     return (kKMajor ? inside : (inside + Inner - 1) / Inner * Inner) * sizeof(Element);
   }
 
-  using SmemAtom = decltype(smem_atom());
+  using SmemAtom = decltype(swizzle_atom<Element, Order, Inner>());
   using Stride =
       cute::conditional_t<kKMajor, cute::Stride<int64_t, cute::_1, int64_t>, cute::Stride<cute::_1, int64_t, int64_t>>;
 };

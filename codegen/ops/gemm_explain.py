@@ -1,4 +1,4 @@
-"""What a kernel's numbers come to, and which SM does which part of a problem."""
+"""What a GEMM kernel's numbers come to, and which SM does which part of a problem."""
 
 import dataclasses
 import math
@@ -10,13 +10,11 @@ from runtime.driver import Device
 from runtime.ops.gemm import spec_of
 from runtime.schedule import Problem, Schedule
 
-from . import hopper
-from .errors import UsageError
-from .render import Design
+from .. import hopper
+from ..errors import UsageError
+from ..render import Design
 
-VERSION = 1
 MAX_PIECES = 100_000
-_H100_BYTES_PER_US = 3.35e6
 
 
 class Piece(NamedTuple):
@@ -60,8 +58,7 @@ def _position(schedule: Schedule, tile: int) -> tuple[int, int, int]:
     return (slow, fast, batch) if schedule.along_n else (fast, slow, batch)
 
 
-def explain(design: Design, shape: dict[str, int] | None, sms: int) -> dict[str, Any]:
-    """Plain data, which the command prints, draws or writes as JSON."""
+def explain(design: Design, shape: dict[str, int] | None, device: Device) -> dict[str, Any]:
     geometry: hopper.Geometry = design.context["geometry"]
     budget: hopper.Budget = design.context["budget"]
     groups_m, groups_n = geometry.warps[0] // 4, geometry.warps[1]
@@ -75,16 +72,14 @@ def explain(design: Design, shape: dict[str, int] | None, sms: int) -> dict[str,
     ]
     boxes = {name: getattr(budget, name)._asdict() for name in ("a", "b", "store")}
     return {
-        "name": design.kernel.name,
-        "spec": design.kernel.spec,
         "instruction": [64, geometry.instruction_n, 16],
         "warpgroups": warpgroups,
         "budget": dataclasses.asdict(budget) | boxes | {"shared_limit": hopper.SHARED_BYTES},
-        "schedule": _schedule(design, geometry, shape, sms) if shape else None,
+        "schedule": _schedule(design, geometry, shape, device) if shape else None,
     }
 
 
-def _schedule(design: Design, geometry: hopper.Geometry, shape: dict[str, int], sms: int) -> dict[str, Any]:
+def _schedule(design: Design, geometry: hopper.Geometry, shape: dict[str, int], device: Device) -> dict[str, Any]:
     spec, sums = spec_of(design.kernel), 1 + geometry.epilogue.gated
     if shape["n"] % sums:
         raise UsageError(f"--shape: N is {shape['n']}, which 'gate' and 'up' cannot halve.")
@@ -92,15 +87,14 @@ def _schedule(design: Design, geometry: hopper.Geometry, shape: dict[str, int], 
     m, n, k = shape["m"], shape["n"] // sums, shape["k"]
     rows = (2 * (k if geometry.a_k_major else m), 2 * (k if geometry.b_k_major else n * sums), out_bytes * n)
     problem = Problem.of(m, n, k, shape["batch"], out_bytes, rows)
-    device = Device(0, "H100", (9, 0), sms, _H100_BYTES_PER_US)
-    workers = cost.likely_workers(sms, spec.cluster)
+    workers = cost.likely_workers(device.sms, spec.cluster)
     time, schedule = cost.best_schedule(problem, spec.tiling, device, workers, spec.choice(None))
     if schedule.whole_tiles + schedule.slots > MAX_PIECES:
         raise UsageError(f"--shape: this has over {MAX_PIECES:,} pieces of work, which is too many to list.")
     blocks = math.prod(spec.cluster)
     return {
         "shape": shape,
-        "sms": sms,
+        "sms": device.sms,
         "kind": schedule.kind,
         "estimated_us": round(time, 1),
         "cluster_tile": [spec.tile[0] * spec.cluster[0], spec.tile[1] * spec.cluster[1], spec.tile[2]],

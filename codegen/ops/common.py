@@ -1,0 +1,90 @@
+"""What every operation does with its config."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from runtime.epilogue import Dialect, Epilogue
+from runtime.errors import suggestion
+from runtime.manifest import sha256
+
+from ..config.fields import KernelConfig, Section, show
+from ..errors import RuleError
+from ..render import Design
+from . import repack
+
+MAX_SHAPES = 1000
+
+Geometry = TypeVar("Geometry")
+Budget = TypeVar("Budget")
+
+
+def helpers(arch: str) -> list[Design]:
+    return [repack.design(arch)]
+
+
+def first_legal(
+    geometries: Iterable[Geometry], rules: Callable[[Geometry], Budget], chose_warps: bool
+) -> tuple[Geometry, Budget]:
+    errors = []
+    for geometry in geometries:
+        try:
+            return geometry, rules(geometry)
+        except RuleError as error:
+            errors.append(error)
+    # A default that does not suit the user's own choice is no fault of theirs.
+    raise min(errors, key=lambda error: (error.key == "warps" and not chose_warps, error.key != "stages"))
+
+
+def advice(
+    config: KernelConfig,
+    key: str,
+    fit: Callable[[Any], object],
+    options: Mapping[str, Sequence[tuple[int, ...]]],
+    max_stages: int,
+) -> str:
+    """Tries values of the key, nearest first."""
+    given = getattr(config, key, None)
+    if key == "stages":
+        fit(config.model_copy(update={key: 2}))  # raises if the fault is the tile's after all
+        for stages in range(2, 3) if given == 1 else range(max_stages, 1, -1):
+            with contextlib.suppress(RuleError):
+                fit(config.model_copy(update={key: stages}))
+                return f"Use {stages}, or 'auto'."
+
+    def distance(value: tuple[int, ...]) -> float:
+        return sum(abs(math.log(x / y)) for x, y in zip(value, given or value, strict=True))
+
+    for value in sorted(options.get(key, ()), key=distance):
+        with contextlib.suppress(RuleError):
+            fit(config.model_copy(update={key: value, "stages": "auto"}))
+            return f"The nearest that works is {show(value)}."
+    return ""
+
+
+def operand_types(formula: Epilogue, dialect: Dialect, given: Mapping[str, str], default: str) -> dict[str, str]:
+    for name in given:
+        if name not in formula.arrays:
+            hint = suggestion(name, formula.arrays) if formula.arrays else ""
+            reason = f"'{name}' is not an array of the {dialect.name} '{formula.text}'. {hint}"
+            raise RuleError("operands", reason.strip())
+    return {name: given.get(name, default) for name in formula.arrays}
+
+
+def problems(entries: Sequence[Section]) -> list[dict[str, int]]:
+    """Every combination of each entry's sizes."""
+    axes = [dict(entry) for entry in entries]
+    if (total := sum(math.prod(map(len, sizes.values())) for sizes in axes)) > MAX_SHAPES:
+        raise RuleError("shapes", f"these are {total:,} problems, and the limit is {MAX_SHAPES:,}.")
+    return [dict(zip(sizes, values, strict=True)) for sizes in axes for values in itertools.product(*sizes.values())]
+
+
+def struct_name(family: str, suffix: str) -> str:
+    return "".join(word[:1].upper() + word[1:] for word in family.split("_")) + suffix
+
+
+def formula_tag(formula: str, operands: Mapping[str, str]) -> str:
+    """Stands for an expression, which could be long, in the name of a JIT's kernel."""
+    return "e" + sha256(repr((formula, dict(operands))).encode())[:12]

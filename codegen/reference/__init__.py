@@ -1,0 +1,10 @@
+"""What a kernel should give, in float64, and how far rounding may take it from that.
+
+The arrays may be NumPy's or torch's.
+"""
+
+from .attention import Attention
+from .estimate import Estimate, Mismatch, worst
+from .gemm import gemm
+
+__all__ = ["Attention", "Estimate", "Mismatch", "gemm", "worst"]

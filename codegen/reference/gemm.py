@@ -1,0 +1,23 @@
+"""A product and its epilogue."""
+
+from collections.abc import Mapping
+
+import numpy
+
+from runtime.epilogue import Epilogue
+
+from .estimate import Array, Estimate, product, rounded
+from .expression import Evaluator, constant
+
+
+def gemm(a: Array, b: Array, epilogue: Epilogue, operands: Mapping[str, Array], out_dtype: str) -> Estimate:
+    """All arrays are float64. The error is what rounding can explain, element by element."""
+    leaves = {"acc": product(a, b)}
+    if epilogue.gated:
+        halves = {"gate": slice(b.shape[-1] // 2), "up": slice(b.shape[-1] // 2, None)}
+        leaves = {name: Estimate(*(x[..., half] for x in leaves["acc"])) for name, half in halves.items()}
+    for name, kind in epilogue.operands:
+        x = constant(a, operands[name]) if kind in ("scalar", "device_scalar") else operands[name]
+        leaves[name] = Estimate(x[..., None, :] if kind == "column" else x[..., None] if kind == "row" else x, None)
+    with numpy.errstate(all="ignore"):
+        return rounded(Evaluator(a, epilogue, leaves, out_dtype != "fp32").evaluate(epilogue.tree), out_dtype)

@@ -1,0 +1,182 @@
+// Writes a warp's rows of a finished piece. Rows may belong to different heads, and a sequence may end anywhere in a
+// tile, so these are ordinary stores and need no shared memory.
+//
+// The parts of a tile that was cut go to scratch, and count themselves in. Nobody waits: the last to arrive merges
+// them, always in the order of their keys.
+#pragma once
+
+#include <codegen/arrivals.cuh>
+#include <codegen/attention/rows.cuh>
+#include <codegen/attention/scheduler.hpp>
+#include <codegen/attention/softmax.cuh>
+
+namespace codegen::attention {
+
+template <class Element>
+struct RowArray {
+  Element* data;
+  int64_t batch_stride, head_stride, query_stride;
+
+  __device__ Element* at(const Piece& piece, Row row) const {
+    const int query = piece.q.begin + piece.query + row.query;
+    return data + piece.batch * batch_stride + (piece.head + row.head) * head_stride + query * query_stride;
+  }
+};
+
+struct Partials {
+  uint64_t* counters;  // [slot of a tile's first part][warp]
+  float* values;       // [slot][row][column], normalized
+  float* log2_sums;    // [slot][row]
+  int rows;            // of a slot
+};
+
+// A thread has Registers registers, which bounds the loads in flight.
+template <class Element, int Columns, int Warps, int Registers>
+struct Output {
+  RowArray<Element> values;  // rows start on 16 bytes
+  RowArray<float> log_sums;  // may be absent
+  Partials partials;
+  Packing packing;
+
+  // Before the mainloop, so that the last part's way to the merge is short.
+  template <class Rows>
+  __device__ void prepare(const Piece& piece, Rows rows) const {
+    if (!is_shared(piece, rows)) return;
+    const Arrivals counter = arrivals(piece, rows);
+    counter.open(counter.peek(), piece.parts);
+  }
+
+  template <class Rows, class Sums, class Softmax>
+  __device__ void write(const Piece& piece, Rows rows, Sums& sums, const Softmax& softmax) const {
+    const bool whole = uniform(piece.parts) == 1;
+    CUTE_UNROLL
+    for (int r = 0; r < Rows::kPerThread; ++r) {
+      const Total total = softmax.total(r);
+      const float normalizer = total.normalizer();
+      sums.change_row(r, [&](float x, int) { return x * normalizer; });
+      if (whole) {
+        write_row(piece, packing(rows.of_thread(r)), sums, r, total);
+      } else if (rows.of_thread(r) < live_rows(piece)) {
+        write_partial(piece, rows.of_thread(r), sums, r, total);
+      }
+    }
+    if (!is_shared(piece, rows) || arrivals(piece, rows).arrive(piece.parts, false).count() != piece.parts - 1) return;
+    CUTE_NO_UNROLL
+    for (int band = 0; band < Rows::kBands; ++band) merge(piece, rows.first + band * Rows::kBandStride);
+  }
+
+ private:
+  static constexpr int kVectors = Columns / 4;  // of a row
+
+  __device__ int live_rows(const Piece& piece) const { return piece.queries * packing.pack; }
+
+  template <class Rows>
+  __device__ bool is_shared(const Piece& piece, Rows rows) const {
+    return uniform(piece.parts > 1 && rows.first < live_rows(piece));
+  }
+
+  template <class Rows>
+  __device__ Arrivals arrivals(const Piece& piece, Rows rows) const {
+    return Arrivals(partials.counters + piece.slot * Warps + rows.first / 16);
+  }
+
+  // Lane q of a quad gives its word j to lane j, as that lane's word q.
+  static __device__ void transpose_in_quad(uint32_t (&words)[4]) {
+    CUTE_UNROLL
+    for (int bit = 1; bit <= 2; bit *= 2) {
+      const bool upper = lane_index() & bit;
+      CUTE_UNROLL
+      for (int low = 0; low < 4; ++low) {
+        if (low & bit) continue;
+        const uint32_t received = __shfl_xor_sync(~0u, upper ? words[low] : words[low + bit], bit);
+        words[low] = upper ? received : words[low];
+        words[low + bit] = upper ? words[low + bit] : received;
+      }
+    }
+  }
+
+  // Each lane writes the 16 bytes of one fragment's row.
+  template <class Sums>
+  __device__ void write_row(const Piece& piece, Row row, Sums& sums, int r, Total total) const {
+    const bool live = row.query < piece.queries;
+    const int lane_column = lane_index() % 4 * 8;
+    Element* target = values.at(piece, row) + lane_column;
+    CUTE_UNROLL
+    for (int column = 0; column < Columns; column += 32) {
+      uint32_t words[4];
+      CUTE_UNROLL
+      for (int i = 0; i < 4; ++i)
+        words[i] = narrow_pair<Element>(sums(r, column / 4 + 2 * i), sums(r, column / 4 + 2 * i + 1));
+      transpose_in_quad(words);
+      if (live && column + lane_column < Columns) {
+        *reinterpret_cast<uint4*>(target + column) = {words[0], words[1], words[2], words[3]};
+      }
+    }
+    if (log_sums.data && live && lane_column == 0) *log_sums.at(piece, row) = kLn2 * total.log2_sum();
+  }
+
+  template <class Sums>
+  __device__ void write_partial(const Piece& piece, int row, Sums& sums, int r, Total total) const {
+    const int index = (piece.slot + piece.part) * partials.rows + row;
+    auto* target = reinterpret_cast<float2*>(partials.values + index * Columns + fragment_column());
+    CUTE_UNROLL
+    for (int i = 0; i < Columns / 8; ++i) __stcg(target + 4 * i, {sums(r, 2 * i), sums(r, 2 * i + 1)});
+    if (fragment_column() == 0) __stcg(partials.log2_sums + index, total.log2_sum());
+  }
+
+  // The lanes share out the band's live rows, four columns each, so a few rows of many parts take few trips to L2.
+  __device__ void merge(const Piece& piece, int first_row) const {
+    constexpr int kHeld = 4, kParts = Registers >= 200 ? 6 : 3;
+    const int count = ::min(16, uniform(live_rows(piece)) - first_row) * kVectors, parts = uniform(piece.parts);
+    CUTE_NO_UNROLL
+    for (int first = 0; first < count; first += 32 * kHeld) {
+      int vectors[kHeld];  // counted from the slot's start
+      Total totals[kHeld];
+      float4 sums[kHeld] = {};
+      CUTE_UNROLL
+      for (int i = 0; i < kHeld; ++i) {
+        vectors[i] = first_row * kVectors + ::min(first + 32 * i + lane_index(), count - 1);
+        totals[i] = {minus_infinity(), 0.0f};
+      }
+      CUTE_NO_UNROLL
+      for (int part = 0; part < parts; part += kParts) {
+        float4 terms[kHeld][kParts];
+        float exponents[kHeld][kParts];
+        CUTE_UNROLL
+        for (int n = 0; n < kHeld * kParts; ++n) {
+          const int i = n % kHeld, p = n / kHeld, start = (piece.slot + ::min(part + p, parts - 1)) * partials.rows;
+          terms[i][p] = __ldcg(reinterpret_cast<const float4*>(partials.values) + start * kVectors + vectors[i]);
+          exponents[i][p] = __ldcg(partials.log2_sums + start + unsigned(vectors[i]) / kVectors);
+        }
+        CUTE_UNROLL
+        for (int n = 0; n < kHeld * kParts; ++n) {
+          const int i = n % kHeld, p = n / kHeld;
+          if (part + p < parts) add(totals[i], sums[i], exponents[i][p], terms[i][p]);
+        }
+      }
+      CUTE_UNROLL
+      for (int i = 0; i < kHeld; ++i) {
+        if (first + 32 * i + lane_index() < count) write_vector(piece, vectors[i], sums[i], totals[i]);
+      }
+    }
+  }
+
+  static __device__ void add(Total& total, float4& sum, float exponent, float4 term) {
+    const float peak = fmaxf(total.peak, exponent), offset = offset_for(peak);
+    const float kept = power2(total.peak - offset), weight = power2(exponent - offset);
+    total = {peak, kept * total.sum + weight};
+    sum = {kept * sum.x + weight * term.x, kept * sum.y + weight * term.y, kept * sum.z + weight * term.z,
+           kept * sum.w + weight * term.w};
+  }
+
+  __device__ void write_vector(const Piece& piece, unsigned vector, float4 sum, Total total) const {
+    const Row row = packing(vector / kVectors);
+    const int column = vector % kVectors * 4;
+    const float scale = total.normalizer();
+    *reinterpret_cast<uint2*>(values.at(piece, row) + column) = {narrow_pair<Element>(scale * sum.x, scale * sum.y),
+                                                                 narrow_pair<Element>(scale * sum.z, scale * sum.w)};
+    if (log_sums.data && column == 0) *log_sums.at(piece, row) = kLn2 * total.log2_sum();
+  }
+};
+
+}  // namespace codegen::attention

@@ -1,0 +1,80 @@
+// The online softmax, in base 2. The four lanes of a quad share each row.
+#pragma once
+
+#include <codegen/prelude.cuh>
+
+namespace codegen::attention {
+
+constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
+
+__device__ __forceinline__ float minus_infinity() { return __uint_as_float(0xFF800000); }
+
+__device__ __forceinline__ float power2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// What to subtract from a row's exponents. One that has seen no key has none but -inf, which must not meet itself.
+__device__ __forceinline__ float offset_for(float peak) { return peak == minus_infinity() ? 0.0f : peak; }
+
+// What a row of weights comes to.
+struct Total {
+  float peak, sum;  // the sum is of 2^(exponent - peak)
+
+  __device__ float normalizer() const { return sum == 0.0f ? 0.0f : __fdividef(1.0f, sum); }
+  __device__ float log2_sum() const { return peak + __log2f(sum); }
+};
+
+template <int Rows>
+class Softmax {
+ public:
+  __device__ Softmax() {
+    CUTE_UNROLL
+    for (Total& row : rows_) row = {minus_infinity(), 0.0f};
+  }
+
+  // Turns a block's scores into weights, 2^(scale * score - peak), and gives the factors that bring earlier sums to
+  // the new peak. The scale is positive.
+  template <class Scores>
+  __device__ void weigh(Scores& scores, float scale, float (&factors)[Rows]) {
+    float offsets[Rows];
+    CUTE_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const auto larger = [](float x, float y) { return fmaxf(x, y); };
+      const float peak = fmaxf(rows_[r].peak, scale * over_quad(over_thread(scores, r, larger), larger));
+      offsets[r] = offset_for(peak);
+      factors[r] = power2(rows_[r].peak - offsets[r]);
+      rows_[r].peak = peak;
+    }
+    CUTE_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      scores.change_row(r, [&](float score, int) { return power2(fmaf(score, scale, -offsets[r])); });
+      rows_[r].sum = fmaf(rows_[r].sum, factors[r], over_thread(scores, r, add));
+    }
+  }
+
+  // Each lane has summed only its own columns until now.
+  __device__ Total total(int r) const { return {rows_[r].peak, over_quad(rows_[r].sum, add)}; }
+
+ private:
+  static __device__ float add(float x, float y) { return x + y; }
+
+  // In two chains, so that an instruction does not wait for the one before.
+  template <class Scores, class Combine>
+  static __device__ float over_thread(Scores& scores, int r, Combine combine) {
+    float chains[2] = {scores(r, 0), scores(r, 1)};
+    CUTE_UNROLL
+    for (int c = 2; c < Scores::kPerRow; ++c) chains[c % 2] = combine(chains[c % 2], scores(r, c));
+    return combine(chains[0], chains[1]);
+  }
+
+  template <class Combine>
+  static __device__ float over_quad(float x, Combine combine) {
+    x = combine(x, __shfl_xor_sync(~0u, x, 1));
+    return combine(x, __shfl_xor_sync(~0u, x, 2));
+  }
+
+  Total rows_[Rows];
+};
+
+}  // namespace codegen::attention

@@ -1,0 +1,114 @@
+// TMA loads of Q, K and V. A whole warp makes each call.
+#pragma once
+
+#include <codegen/attention/scheduler.hpp>
+#include <codegen/sm90/ring.cuh>
+#include <codegen/sm90/swizzle.cuh>
+
+namespace codegen::sm90 {
+
+using attention::Piece;
+
+struct HeadMatrix {
+  const TensorMap *block, *run;  // boxes of a whole tile's rows, and of `Pages::run` rows
+  int by_batch, by_head;         // 0 where one matrix serves them all
+};
+
+struct Pages {
+  attention::Indices table;  // absent unless the cache is paged
+  int64_t batch_stride;
+  int size;
+  int run;  // keys that are always adjacent in memory: it divides both a page and a block
+};
+
+// A tile of Rows rows, each of Width contiguous elements, in slabs that are Inner wide.
+template <class Element_, int Rows, int Width, int Inner>
+struct Slabs {
+  using Element = Element_;
+  static constexpr int kRows = Rows, kWidth = Width, kInner = Inner, kElements = Rows * Width;
+  static constexpr int kRowBytes = Width * sizeof(Element), kSlabRowBytes = Inner * sizeof(Element);
+  static_assert(Width % Inner == 0);
+
+  // One box for each slab, to the rows from `row` on. Columns beyond the matrix become zeros.
+  static __device__ void copy(const TensorMap* map, Barrier& full, Element* tile, int row, int x, int y, int z, int w) {
+    CUTE_UNROLL
+    for (int column = 0; column < Width; column += Inner) {
+      cute::SM90_TMA_LOAD_4D::copy(map, reinterpret_cast<uint64_t*>(&full),
+                                   uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL), tile + column * Rows + row * Inner,
+                                   x + column, y, z, w);
+    }
+  }
+};
+
+// The map's axes are (column, head, query, batch), so one box interleaves the heads of a pack. It has `rows` rows.
+template <class Tile>
+__device__ void load_queries(const HeadMatrix& q, int rows, const Piece& piece, Barrier& full,
+                             typename Tile::Element* tile) {
+  if (!cute::elect_one_sync()) return;
+  full.arrive_and_expect_tx(rows * Tile::kRowBytes);
+  Tile::copy(q.block, full, tile, 0, 0, piece.head * q.by_head, piece.q.begin + piece.query, piece.batch * q.by_batch);
+}
+
+// A block of K, or of row-major V: a row for each key.
+template <class Element, int Keys, int Width, int Inner>
+struct RowPerKey : Slabs<Element, Keys, Width, Inner> {
+  using Tile = Slabs<Element, Keys, Width, Inner>;
+  static constexpr bool kRowPerKey = true;
+
+  // Runs beyond the sequence are left out: they may have no page, and TMA is slow to fill rows with zeros.
+  static __device__ void load(const HeadMatrix& x, const Pages& pages, const Piece& piece, int key, Barrier& full,
+                              Element* tile) {
+    if (!cute::elect_one_sync()) return;
+    const int keys = ::min(Keys, piece.k.length - key), head = piece.kv_head * x.by_head;
+    if (keys == Keys && !pages.table.data) {
+      full.arrive_and_expect_tx(Keys * Tile::kRowBytes);
+      return Tile::copy(x.block, full, tile, 0, 0, piece.k.begin + key, head, piece.batch * x.by_batch);
+    }
+    full.arrive_and_expect_tx(attention::count_of(keys, pages.run) * pages.run * Tile::kRowBytes);
+    int entry = unsigned(key) / pages.size, position = piece.k.begin + key - entry * pages.size;
+    const attention::Indices table{pages.table.data + piece.batch * pages.batch_stride, pages.table.stride};
+    CUTE_NO_UNROLL
+    for (int row = 0; row < keys; row += pages.run) {
+      const int matrix = pages.table.data ? table[entry] : piece.batch;
+      Tile::copy(x.run, full, tile, row, 0, position, head, matrix * x.by_batch);
+      position += pages.run;
+      if (position == pages.size) position = 0, ++entry;
+    }
+  }
+
+  static __device__ void clear_from(int key, Element* tile) {
+    constexpr int kRowVectors = Tile::kSlabRowBytes / 16;
+    CUTE_NO_UNROLL
+    for (int vector = key * kRowVectors + lane_index(); vector < Keys * kRowVectors; vector += 32) {
+      CUTE_UNROLL
+      for (int column = 0; column < Width; column += Inner) reinterpret_cast<uint4*>(tile + column * Keys)[vector] = {};
+    }
+  }
+};
+
+// A block of column-major V. It is never paged or packed, because a box must start on 16 bytes.
+template <class Element, int Keys, int Height, int Inner>
+struct ColumnPerKey : Slabs<Element, Height, Keys, Inner> {
+  using Tile = Slabs<Element, Height, Keys, Inner>;
+  static constexpr bool kRowPerKey = false;
+
+  static __device__ void load(const HeadMatrix& x, const Pages&, const Piece& piece, int key, Barrier& full,
+                              Element* tile) {
+    if (!cute::elect_one_sync()) return;
+    full.arrive_and_expect_tx(Height * Tile::kRowBytes);
+    Tile::copy(x.block, full, tile, 0, key, 0, piece.kv_head * x.by_head, piece.batch * x.by_batch);
+  }
+
+  static __device__ void clear_from(int key, Element* tile) {
+    CUTE_NO_UNROLL
+    for (unsigned column = key + lane_index(); column < Keys; column += 32) {
+      Element* slab = tile + column / Inner * Inner * Height;
+#pragma unroll 8
+      for (int row = 0; row < Height; ++row) {
+        swizzled<Element, Tile::kSlabRowBytes>(slab, row, column % Inner * sizeof(Element)) = Element{};
+      }
+    }
+  }
+};
+
+}  // namespace codegen::sm90

@@ -1,0 +1,131 @@
+// Attention's two products on wgmma: scores = Q K^T from shared memory, and sums += weights V with the weights in
+// registers. Each is started here, as one batch, and is still running on return.
+#pragma once
+
+#include <codegen/attention/rows.cuh>
+#include <codegen/sm90/swizzle.cuh>
+
+namespace codegen::sm90 {
+
+template <class Kernel>
+class AttentionProducts {
+  using Q = typename Kernel::Q;
+  using K = typename Kernel::K;
+  using V = typename Kernel::V;
+  using Element = typename Q::Element;
+
+ public:
+  static constexpr int kGroups = cute::size(typename Kernel::WarpLayout{}) / 4;
+  static constexpr int kBands = Q::kRows / (64 * kGroups), kKeys = K::kRows, kColumns = V::kElements / kKeys;
+  static_assert(Q::kRows % (64 * kGroups) == 0, "the warpgroups must divide the tile's rows");
+
+  using Scores = attention::Accumulators<kBands, kKeys>;
+  using Sums = attention::Accumulators<kBands, kColumns>;
+  // A wgmma's accumulators lie as its register operand does, so the weights are the scores, narrowed in place.
+  struct Weights {
+    uint32_t values[Scores::kCount / 2];
+  };
+
+  struct Storage {
+    alignas(1024) Element q[Kernel::kQueryStages][Q::kElements];
+    alignas(1024) Element k[Kernel::kStages][K::kElements];
+    alignas(1024) Element v[Kernel::kStages][V::kElements];
+  };
+
+  __device__ AttentionProducts(Storage& storage, int group) : storage_(storage), thread_(128 * group) {}
+
+  __device__ void start_scores(int q_stage, int k_stage, Scores& scores) const {
+    using namespace cute;
+    auto mma = tiled<typename Kernel::ScoreInstruction>();
+    const auto slice = mma.get_slice(thread_);
+    const Tensor q = slice.partition_fragment_A(stages<Q, Kernel::kQueryStages>(storage_.q[0]));
+    const Tensor k = slice.partition_fragment_B(stages<K, Kernel::kStages>(storage_.k[0]));
+    Tensor result = tensor(scores);
+    fence(scores);
+    warpgroup_arrive();
+    CUTE_UNROLL
+    for (int step = 0; step < ceil_div(Kernel::kHeadDim, 16); ++step) {
+      mma.accumulate_ = step ? GMMA::ScaleOut::One : GMMA::ScaleOut::Zero;
+      gemm(mma, q(_, _, step, q_stage), k(_, _, step, k_stage), result);
+    }
+    warpgroup_commit_batch();
+  }
+
+  __device__ void start_sums(Weights& weights, int v_stage, Sums& sums) const {
+    using namespace cute;
+    auto mma = tiled<typename Kernel::ValueInstruction>();
+    const Tensor v = mma.get_slice(thread_).partition_fragment_B(values());
+    const Tensor p = make_tensor(make_rmem_ptr(reinterpret_cast<Element*>(&weights)),
+                                 Layout<Shape<Shape<_2, _2, _2>, Int<kBands>, Int<kKeys / 16>>,
+                                        Stride<Stride<_1, _2, _4>, Int<kKeys / 2>, _8>>{});
+    Tensor result = tensor(sums);
+    fence(weights);
+    fence(sums);
+    warpgroup_arrive();
+    CUTE_UNROLL
+    for (int step = 0; step < kKeys / 16; ++step) gemm(mma, p(_, _, step), v(_, _, step, v_stage), result);
+    warpgroup_commit_batch();
+  }
+
+  // Waits until at most Later batches that were started after the one into `result` are still running.
+  template <int Later, class Result>
+  static __device__ void finish(Result& result) {
+    cute::warpgroup_wait<Later>();
+    fence(result);
+  }
+
+  // Keeps the compiler from moving work on these registers past the point of the call.
+  template <class Registers>
+  static __device__ void fence(Registers& registers) {
+    CUTE_UNROLL
+    for (int i = 0; i < int(sizeof(Registers)) / 4; ++i) cute::warpgroup_fence_operand(registers.values[i]);
+  }
+
+  static __device__ Weights narrow(const Scores& scores) {
+    Weights weights;
+    CUTE_UNROLL
+    for (int i = 0; i < Scores::kCount / 2; ++i) {
+      weights.values[i] = attention::narrow_pair<Element>(scores.values[2 * i], scores.values[2 * i + 1]);
+    }
+    return weights;
+  }
+
+ private:
+  template <class Instruction>
+  static __device__ auto tiled() {
+    using namespace cute;
+    return make_tiled_mma(Instruction{}, Layout<Shape<Int<kGroups>, _1, _1>>{});
+  }
+
+  template <int Columns>
+  static __device__ auto tensor(attention::Accumulators<kBands, Columns>& result) {
+    using namespace cute;
+    return make_tensor(make_rmem_ptr(&result.values[0]), Shape<Shape<_2, _2, Int<Columns / 8>>, Int<kBands>, _1>{});
+  }
+
+  // (row, column, stage), for a tile whose rows run along the product's inner axis.
+  template <class Slabs, int Stages>
+  static __device__ auto stages(Element* first) {
+    using namespace cute;
+    return make_tensor(make_smem_ptr(first),
+                       tile_to_shape(swizzle_atom<Element, Major::K, Slabs::kInner>(),
+                                     Shape<Int<Slabs::kRows>, Int<Slabs::kWidth>, Int<Stages>>{}));
+  }
+
+  // (column of the output, key, stage)
+  __device__ auto values() const {
+    using namespace cute;
+    if constexpr (V::kRowPerKey) {
+      return make_tensor(make_smem_ptr(storage_.v[0]),
+                         tile_to_shape(swizzle_atom<Element, Major::MN, V::kInner>(),
+                                       Shape<Int<kColumns>, Int<kKeys>, Int<Kernel::kStages>>{}, Step<_2, _1, _3>{}));
+    } else {
+      return stages<V, Kernel::kStages>(storage_.v[0]);
+    }
+  }
+
+  Storage& storage_;
+  int thread_;  // the warpgroup's first
+};
+
+}  // namespace codegen::sm90
