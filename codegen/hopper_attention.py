@@ -13,7 +13,7 @@ RUN = 16  # the keys of one load, in a sequence's last block
 _BARRIER_BYTES = 1024  # with the queue of pieces
 _WORKING_REGISTERS = 24
 _ROW_REGISTERS = 3  # a row's peak, sum and factor
-_SCORE_REGISTERS = 12  # more, for an expression
+_SCORE_REGISTERS = 16  # more, for an expression
 _OPERAND_REGISTERS = 4
 _ELEMENT_BYTES = 2
 
@@ -116,6 +116,7 @@ def _registers(geometry: Geometry, width_v: int) -> int:
     others = _WORKING_REGISTERS + 2 * bands * _ROW_REGISTERS
     if geometry.score_operands is not None:
         others += bands * (_SCORE_REGISTERS + _OPERAND_REGISTERS * geometry.score_operands)
+        others += -(-geometry.head_dim // 16)  # beside an expression, ptxas keeps Q's descriptors in registers too
     if accumulators + others > limit:
         raise RuleError(
             "tile",

@@ -232,6 +232,8 @@ def _signature(dtype: str, budget: Budget, score: Epilogue, operands: dict[str, 
         else:
             signature.pointer(f"x_{name}", f"const {CPP_TYPES[operands[name]]}")
         if kind not in ("scalar", "device_scalar"):
-            signature.scalars("int64", *(f"{axis}_stride_{name}" for axis in ("bhij" if "j" in kind else "bhi")))
+            signature.scalars("int64", *(f"{axis}_stride_{name}" for axis in "bhi"))
+        if "j" in kind:
+            signature.scalars("int32", f"j_bytes_{name}")
         signature.line()
     return signature

@@ -75,7 +75,7 @@ def operand_types(formula: Epilogue, dialect: Dialect, given: Mapping[str, str],
 
 def problems(entries: Sequence[Section]) -> list[dict[str, int]]:
     """Every combination of each entry's sizes."""
-    axes = [dict(entry) for entry in entries]
+    axes = [vars(entry) for entry in entries]
     if (total := sum(math.prod(map(len, sizes.values())) for sizes in axes)) > MAX_SHAPES:
         raise RuleError("shapes", f"these are {total:,} problems, and the limit is {MAX_SHAPES:,}.")
     return [dict(zip(sizes, values, strict=True)) for sizes in axes for values in itertools.product(*sizes.values())]

@@ -223,5 +223,8 @@ def _operand_values(arguments: Arguments, formula: Epilogue, operands: Operands)
         values[f"x_{name}"] = operand = operands[name]
         if isinstance(operand, View) and kind != "device_scalar":
             strides = arguments.operand_strides(formula, name, operand)
+            values[f"j_bytes_{name}"] = step = strides.pop("j") * operand.size
+            if abs(step) >= 2**31:
+                raise ArgumentError(f"{name} has a stride of {step:,} bytes along j, and the limit is 2^31.")
             values |= {f"{axis}_stride_{name}": stride for axis, stride in strides.items()}
     return values

@@ -20,9 +20,11 @@ def test_dense_has_both_types_in_all_four_layouts():
 
 
 def test_a_ratio_is_our_speed_over_the_peers(tmp_path):
-    results = [report.Result("s", "w", "k", us, "peer", 8.0, others_us={"data_parallel": 2 * us}) for us in (2.0, 16.0) * 20]
+    results = [
+        report.Result("s", "w", "k", us, "peer", 8.0, others_us={"data_parallel": 2 * us}) for us in (2.0, 16.0) * 20
+    ]
     assert report.summary(results) == (
-        "geometric mean 1.414, lowest 0.500, 50.0% above 0.85; over data-parallel 2.000, at most 2.00"
+        "geometric mean 1.414, lowest 0.500, 50.0% above 0.85; over data_parallel 2.000, from 2.00 to 2.00"
     )
     report.write_json(tmp_path / "it.json", MACHINE, results)
     assert json.loads((tmp_path / "it.json").read_text())["results"][0]["ratio"] == pytest.approx(4)

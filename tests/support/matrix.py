@@ -23,7 +23,18 @@ FACTORS = {
             {"epilogue": "alpha * acc + beta[()] * c[m, n]"},
             {"epilogue": "silu(gate + bg[n]) * (up + bu[n])"},
         ],
-    }
+    },
+    "attention": {
+        "dtype": [{"dtype": "bf16"}, {"dtype": "fp16"}],
+        "heads": [{"head_dim": 64}, {"head_dim": 128}, {"head_dim": 248, "head_dim_v": 88}],
+        "layout": [{"layout": {"v": "row"}}, {"layout": {"v": "col"}}],
+        "tile": [{"tile": "128x96", "warps": "8x1"}, {"tile": "192x64", "warps": "12x1"}, {"tile": "64x128"}],
+        "score": [
+            {},
+            {"score": "cap * tanh(s / cap) + slope[h] * (j - i)", "operands": {"slope": "fp32"}},
+            {"score": "where(keep[b, j], s + bias[h, i, j], -inf)", "operands": {"keep": "bool"}},
+        ],
+    },
 }
 
 # What no pair of those values reaches.
@@ -34,6 +45,9 @@ CORNERS = [
     {"tile": "128x96x64", "warps": "8x1", "pingpong": True, "epilogue": "gelu_tanh(acc + bias[n])"},
     {"tile": "128x192x64", "pingpong": True},
     {"tile": "64x24x128", "cluster": "3x2", "schedule": "split_k", "splits": 5},
+    {"op": "attention", "head_dim": 128},
+    {"op": "attention", "head_dim": 256, "causal": True},
+    {"op": "attention", "head_dim": 24, "tile": "256x48", "warps": "8x1", "stages": 5},
 ]
 
 
@@ -80,5 +94,5 @@ def designs():
 
 def describe(case):
     spec = case.kernel.spec
-    words = [case.kernel.name, spec["dtype"]["a"], spec["dtype"]["out"], "".join(spec["layout"].values())]
-    return "-".join(words + ["x".join(map(str, spec[key])) for key in ("tile", "warps", "cluster")])
+    shapes = ["x".join(map(str, spec[key])) for key in ("tile", "warps", "cluster") if key in spec]
+    return "-".join([case.kernel.name, case.kernel.op, "".join(spec["layout"].values()), *shapes])

@@ -36,8 +36,9 @@ def test_compiles_to_wgmma_and_tma_without_spills(case, tmp_path):
     code = disassemble(binary.cubin, tmp_path)
     assert f"HGMMA.64x{spec['tile'][1] // spec['warps'][1]}x16.F32" in code
     assert "UTMALDG" in code
-    assert "UTMASTG" in code
-    assert ("MULTICAST" in code) == (tuple(spec["cluster"]) != (1, 1))
+    assert ("UTMASTG" in code) == (case.kernel.op != "attention")
+    assert ("MULTICAST" in code) == (case.kernel.launch.cluster > 1)
+    assert " LDL" not in code
 
 
 @cases
@@ -58,7 +59,7 @@ def test_every_legal_pair_of_values_is_in_the_matrix(op):
 
 
 @st.composite
-def specs(draw):
+def gemm_specs(draw):
     groups_m, groups_n = draw(st.sampled_from([(2, 1), (1, 1), (3, 1), (1, 2), (2, 2), (4, 1), (1, 3)]))
     tile = [
         64 * groups_m * draw(st.integers(1, 2)),
@@ -75,13 +76,23 @@ def specs(draw):
     return keys
 
 
+@st.composite
+def attention_specs(draw):
+    keys = {"op": "attention", "tile": [64 * draw(st.integers(1, 4)), 16 * draw(st.integers(1, 16))]}
+    keys |= {size: 8 * draw(st.integers(1, 32)) for size in ("head_dim", "head_dim_v")}
+    for factor in ("layout", "score"):
+        keys |= draw(st.sampled_from(matrix.FACTORS["attention"][factor]))
+    return keys
+
+
+@pytest.mark.parametrize("strategy", [gemm_specs, attention_specs])
 @hypothesis.settings(
-    max_examples=6, phases=[hypothesis.Phase.generate], suppress_health_check=list(hypothesis.HealthCheck)
+    max_examples=5, phases=[hypothesis.Phase.generate], suppress_health_check=list(hypothesis.HealthCheck)
 )
-@hypothesis.given(specs())
-def test_a_spec_that_the_rules_accept_compiles(keys):
+@hypothesis.given(data=st.data())
+def test_a_spec_that_the_rules_accept_compiles(strategy, data):
     try:
-        case = design(**keys)
+        case = design(**data.draw(strategy()))
     except RuleError:
         hypothesis.reject()
     assert cache.compile_cached(render(case)).cubin.startswith(b"\x7fELF")

@@ -31,14 +31,18 @@ struct PerQuery {
 template <class Element>
 struct PerKey {
   PerQuery<Element> rows;
-  int64_t key_stride;
+  int key_bytes;  // the stride, which then takes one instruction to apply
 
   struct Reader {
-    const Element* data;
-    int64_t stride;
-    __device__ float operator()(int j) const { return float(data[j * stride]); }
+    const char* data;
+    int bytes;
+    __device__ float operator()(int j) const {
+      return float(*reinterpret_cast<const Element*>(data + int64_t(j) * bytes));
+    }
   };
-  __device__ Reader row(int b, int h, int i) const { return {rows.address(b, h, i), key_stride}; }
+  __device__ Reader row(int b, int h, int i) const {
+    return {reinterpret_cast<const char*>(rows.address(b, h, i)), key_bytes};
+  }
 };
 
 // Stands for an expression where the config has none.
@@ -48,6 +52,7 @@ struct PlainScore {};
 template <class Score, int BlockKeys, class Rows>
 class Scorer {
   static constexpr bool kPlain = cute::is_same_v<Score, PlainScore>;
+  static constexpr int kRun = 8;  // the scores of a row that a thread evaluates together
 
  public:
   __device__ Scorer(const Piece& piece, const Packing& packing, Rows rows, float scale)
@@ -61,9 +66,10 @@ class Scorer {
 
   template <class Scores, class... Operands>
   __device__ void apply(Scores& scores, int key, const Operands&... operands) const {
+    if (__builtin_expect(folds_scale() & (key >= first_clear_) & (key <= last_clear_), kPlain)) return;
     if (!folds_scale()) {
       CUTE_UNROLL
-      for (int r = 0; r < Scores::kRows; ++r) evaluate(scores, r, key + fragment_column(), operands...);
+      for (int r = 0; r < Scores::kRows; ++r) evaluate(scores, r, key, operands...);
     }
     if (key > last_clear_) hide<true>(scores, key + fragment_column());
     if (key < first_clear_) hide<false>(scores, key + fragment_column());
@@ -81,15 +87,24 @@ class Scorer {
     } else {
       const Row row = packing_(rows_.of_thread(r));
       const int b = piece_.batch, h = piece_.head + row.head, i = piece_.query + ::min(row.query, piece_.queries - 1);
-      const int q_len = piece_.q.length, kv_len = piece_.k.length;
-      [&](const auto&... readers) {
-        scores.change_row(r, [&](float score, int column) {
-          const int j = ::min(key + column, kv_len - 1);
-          // The product must be rounded here, as the peak is, and not fused into the subtraction of the peak.
-          return __fmul_rn(kLog2E,
-                           Score::apply(score * scale_, b, h, i, float(key) + column, q_len, kv_len, readers(j)...));
-        });
-      }(operands.row(b, h, i)...);
+      express(scores, r, b, h, i, key, operands.row(b, h, i)...);
+    }
+  }
+
+  template <class Scores, class... Readers>
+  __device__ void express(Scores& scores, int r, float b, float h, float i, int key, const Readers&... readers) const {
+    const int q_len = piece_.q.length, kv_len = uniform(piece_.k.length), first = key + fragment_column();
+    CUTE_UNROLL
+    for (int run = 0; run < Scores::kPerRow; run += kRun) {
+      // The mask hides these anyway. The branch also keeps ptxas from starting every run at once, and spilling.
+      if (key + Scores::column(run) >= kv_len) continue;
+      CUTE_UNROLL
+      for (int c = run; c < cute::min(run + kRun, Scores::kPerRow); ++c) {
+        const int j = ::min(first + Scores::column(c), kv_len - 1);
+        const float position = float(first) + Scores::column(c);
+        const float s = Score::apply(scores(r, c) * scale_, b, h, i, position, q_len, kv_len, readers(j)...);
+        scores(r, c) = __fmul_rn(kLog2E, s);  // rounded here, as the peak is, and not fused into its subtraction
+      }
     }
   }
 

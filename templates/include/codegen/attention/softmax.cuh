@@ -25,6 +25,13 @@ struct Total {
   __device__ float log2_sum() const { return peak + __log2f(sum); }
 };
 
+// What brings a warp's earlier sums to its rows' new peaks.
+template <int Rows>
+struct Rescaling {
+  bool needed;
+  float factors[Rows];
+};
+
 template <int Rows>
 class Softmax {
  public:
@@ -33,30 +40,47 @@ class Softmax {
     for (Total& row : rows_) row = {minus_infinity(), 0.0f};
   }
 
-  // Turns a block's scores into weights, 2^(scale * score - peak), and gives the factors that bring earlier sums to
-  // the new peak. The scale is positive.
+  // Turns a block's scores into weights, 2^(scale * score - peak). The scale is positive.
   template <class Scores>
-  __device__ void weigh(Scores& scores, float scale, float (&factors)[Rows]) {
-    float offsets[Rows];
+  __device__ Rescaling<Rows> weigh(Scores& scores, float scale) {
+    const auto larger = [](float x, float y) { return fmaxf(x, y); };
+    Rescaling<Rows> rescaling{};
+    float peaks[Rows];
     CUTE_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      const auto larger = [](float x, float y) { return fmaxf(x, y); };
-      const float peak = fmaxf(rows_[r].peak, scale * over_quad(over_thread(scores, r, larger), larger));
-      offsets[r] = offset_for(peak);
-      factors[r] = power2(rows_[r].peak - offsets[r]);
-      rows_[r].peak = peak;
+      rescaling.factors[r] = 1.0f;
+      peaks[r] = scale * over_thread(scores, r, larger);
+      rescaling.needed |= peaks[r] > rows_[r].peak + kHeadroom;
+    }
+    rescaling.needed = __any_sync(~0u, rescaling.needed);
+    if (__builtin_expect(rescaling.needed, false)) {
+      CUTE_UNROLL
+      for (int r = 0; r < Rows; ++r) rescaling.factors[r] = raise(rows_[r], over_quad(peaks[r], larger));
     }
     CUTE_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      scores.change_row(r, [&](float score, int) { return power2(fmaf(score, scale, -offsets[r])); });
-      rows_[r].sum = fmaf(rows_[r].sum, factors[r], over_thread(scores, r, add));
+      const float offset = offset_for(rows_[r].peak);
+      scores.change_row(r, [&](float score, int) { return power2(fmaf(score, scale, -offset)); });
+      rows_[r].sum = fmaf(rows_[r].sum, rescaling.factors[r], over_thread(scores, r, add));
     }
+    return rescaling;
   }
 
   // Each lane has summed only its own columns until now.
   __device__ Total total(int r) const { return {rows_[r].peak, over_quad(rows_[r].sum, add)}; }
 
  private:
+  // A peak is raised only when an exponent passes it by this much, so most blocks rescale nothing.
+  static constexpr float kHeadroom = 4.0f;
+
+  // Each row decides for itself, so its bits do not depend on its neighbours.
+  static __device__ float raise(Total& row, float peak) {
+    if (!(peak > row.peak + kHeadroom)) return 1.0f;
+    const float factor = power2(row.peak - peak);
+    row.peak = peak;
+    return factor;
+  }
+
   static __device__ float add(float x, float y) { return x + y; }
 
   // In two chains, so that an instruction does not wait for the one before.

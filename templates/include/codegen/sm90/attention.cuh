@@ -201,9 +201,9 @@ class Attention {
       Softmax softmax;
       if (const int blocks = uniform(piece.blocks)) {
         const Scorer scorer(piece, output.packing, rows_, scale);
-        multiply(uniform(piece.key), blocks, sums, [&](auto& scores, int key, auto& factors) {
+        multiply(uniform(piece.key), blocks, sums, [&](auto& scores, int key) {
           scorer.apply(scores, key, operands...);
-          softmax.weigh(scores, scorer.exponent_scale(), factors);
+          return softmax.weigh(scores, scorer.exponent_scale());
         });
       }
       output.write(piece, rows_, sums, softmax);
@@ -213,12 +213,11 @@ class Attention {
     template <class Weigh>
     __device__ void multiply(int key, int blocks, typename Products::Sums& sums, Weigh weigh) {
       typename Products::Scores scores;
-      float factors[Rows::kPerThread];
       const int last_key = key + (blocks - 1) * kKeys;
       const auto release_and_weigh = [&] {
         shared_.k.release(k_);
         if (key == last_key) shared_.q.release(q_);
-        weigh(scores, key, factors);
+        return weigh(scores, key);
       };
 
       shared_.q.wait(q_);
@@ -240,14 +239,14 @@ class Attention {
         products_.start_sums(weights, v.index(), sums);
         pass_turn();
         Products::template finish<1>(scores);
-        release_and_weigh();
+        const auto rescaling = release_and_weigh();
         // This wait is a branch. Without one here, ptxas waits for the sums first and the softmax overlaps nothing.
         Products::fence(scores);
         shared_.v.wait(k_);
         Products::template finish<0>(sums);
         shared_.v.release(v);
         weights = Products::narrow(scores);
-        sums.scale(factors);
+        if (__builtin_expect(rescaling.needed, false)) sums.scale(rescaling.factors);
       }
 
       products_.start_sums(weights, k_.index(), sums);

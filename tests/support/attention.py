@@ -1,0 +1,23 @@
+"""Random attention problems on the GPU, and the float64 comparison."""
+
+from codegen import reference
+from runtime import epilogue
+from runtime.dtypes import dtype_name
+from runtime.ops.attention_arguments import window_of
+
+from .gpu import randn
+
+
+def qkv(batch, heads, queries, keys, d=64, group=1, dtype="bf16"):
+    q = randn(batch, heads, queries, d, dtype=dtype)
+    return q, *(randn(batch, heads // group, keys, d, dtype=dtype) for _ in "kv")
+
+
+def assert_attends(out, q, k, v, lse=None, causal=False, window=None, scale=None, score=None, lengths=None, **operands):
+    """Everything is `[batch, head, position, column]`."""
+    formula, mask = epilogue.parse(score, epilogue.SCORE), window_of(causal, window)
+    assert out.shape == (*q.shape[:3], v.shape[3])
+    worst, name = reference.Attention(q, k, v, dtype_name(q.dtype), mask, scale, formula, operands, lengths).worst(
+        out, lse
+    )
+    assert worst.ratio <= 1, f"{name} of {list(q.shape)} against {list(k.shape)}: {worst}"

@@ -1,0 +1,259 @@
+"""Attention's options and edges, through the JIT."""
+
+import itertools
+import math
+import random
+
+import pytest
+
+import runtime
+
+from ..support.attention import assert_attends, qkv
+from ..support.gpu import GUARD, poisoned, randn
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def ints(torch):
+    return lambda values, dtype=torch.int32: torch.tensor(values, dtype=dtype, device="cuda")
+
+
+def check(jit, q, k, v, sms=None, **options):
+    out, buffer = poisoned(*q.shape[:3], v.shape[3])
+    _, lse = jit.attention(q, k, v, out=out, return_lse=True, sms=sms, **options)
+    assert_attends(out, q, k, v, lse, **options)
+    assert buffer[:GUARD].isnan().all()
+    assert buffer[-GUARD:].isnan().all()
+
+
+def starts_of(lengths):
+    return [0, *itertools.accumulate(lengths)]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_drawn_problems_match_float64(jit, torch, seed):
+    draw = random.Random(seed)
+    for _ in range(12):
+        group = draw.choice([1, 1, 2, 3, 8])
+        queries, keys = (draw.choice([1, 2, 63, 65, 128, 200, 700]) + draw.choice([0, 0, 1, 400]) for _ in "qk")
+        check(
+            jit,
+            *qkv(draw.randint(1, 3), group * draw.randint(1, 3), queries, keys, draw.choice([64, 128]), group),
+            sms=draw.choice([None, None, 1, 5]),
+            causal=draw.choice([False, True, "top_left"]),
+            window=draw.choice([None, None, 0, 100, (300, None), (-1, 7)]),
+        )
+
+
+@pytest.mark.parametrize(("d", "dv"), [(8, 8), (40, 40), (96, 200), (192, 128), (256, 256)])
+def test_any_head_size(jit, torch, d, dv):
+    q, k, _ = qkv(2, 3, 300, 333, d)
+    check(jit, q, k, randn(2, 3, 333, dv), causal=True)
+
+
+@pytest.mark.parametrize("scale", [1.0, 40.0, 0.0, -0.3])
+def test_any_scale(jit, torch, scale):
+    check(jit, *qkv(1, 2, 200, 300), scale=scale, causal=True)
+
+
+@pytest.mark.parametrize(("layout", "out_layout"), [*itertools.product(["bhsd", "bshd"], [None, "bhsd", "bshd"])])
+def test_input_and_output_layouts_are_separate(jit, torch, layout, out_layout):
+    arrays = qkv(2, 4, 70, 90, group=2)
+    given = [x.transpose(1, 2).contiguous() if layout == "bshd" else x for x in arrays]
+    out, lse = jit.attention(*given, layout=layout, out_layout=out_layout, return_lse=True)
+    assert out.is_contiguous()
+    assert_attends(out.transpose(1, 2) if (out_layout or layout) == "bshd" else out, *arrays, lse)
+
+
+def test_views_of_a_fused_qkv_and_a_column_major_v_are_not_copied(jit, torch):
+    q, k, v = randn(2, 200, 3, 4, 64).unbind(2)
+    by_columns = randn(2, 4, 64, 200).permute(0, 3, 1, 2)
+    for values in (v, by_columns):
+        assert jit.plan("attention", q, k, values, layout="bshd").repacks == ()
+        out = jit.attention(q, k, values, layout="bshd")
+        assert_attends(*(x.transpose(1, 2) for x in (out, q, k, values)))
+
+
+@pytest.mark.parametrize("which", range(4))
+@pytest.mark.parametrize("kind", ["beside NaN", "misaligned", "odd pitch", "every other column"])
+def test_awkward_views(jit, torch, which, kind):
+    arrays = [*qkv(2, 2, 70, 90), poisoned(2, 2, 70, 64)[0]]
+    buffer = poisoned(*arrays[which].shape[:3], 129 if kind == "odd pitch" else 128)[0]
+    view = {"misaligned": buffer[..., 1:65], "every other column": buffer[..., ::2]}.get(kind, buffer[..., :64])
+    arrays[which] = view.copy_(arrays[which])
+    jit.attention(*arrays[:3], out=arrays[3])
+    assert_attends(arrays[3], *arrays[:3])
+    assert (~buffer.isnan()).sum() == view.numel()
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_broadcast_inputs(jit, torch, axis):
+    q, k, v = (x.narrow(axis, 0, 1).expand(x.shape) for x in qkv(2, 4, 5, 150, group=2))
+    check(jit, q, k, v)
+
+
+def test_no_offset_is_32_bit(jit, torch):
+    memory = torch.empty(2**31 + 2**20, dtype=torch.bfloat16, device="cuda")
+    strides = [(0, 2**31, 64, 1), (0, 64, 2**27, 1)]
+    q, k, v, out = (memory.as_strided((1, 2, 17, 64), strides[i % 2], i * 2**14) for i in range(4))
+    for x in (q, k, v):
+        x.copy_(randn(*x.shape))
+    jit.attention(q, k, v, out=out)
+    assert_attends(out, q, k, v)
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"), [([1, 3], [0, 0, 1, 2]), ([1, 3, 5, 7], [3, 4]), ([5], [0] * 299 + [5])], ids=str
+)
+def test_causal_aligns_bottom_right_and_a_blind_row_is_zero(jit, torch, ints, rows, expected):
+    q, k, v = (x.zero_() for x in qkv(1, 1, len(expected), len(rows)))
+    out, lse = jit.attention(q, k, v + ints(rows)[:, None], causal=True, return_lse=True)
+    assert (out == ints(expected)[:, None]).all()
+    assert (lse.isneginf() == (ints(expected) == 0)).all()
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+@pytest.mark.parametrize("order", ["row", "col"])
+def test_what_lies_beyond_a_length_is_never_used(jit, torch, ints, poison, order):
+    lengths = [1, 37, 0, 128, 500, -3]
+    q, k, _ = qkv(6, 2, 3, 128)
+    v = randn(6, 2, 128, 64, order=order)
+    for batch, length in enumerate(lengths):
+        k[batch, :, max(length, 0) :] = v[batch, :, max(length, 0) :] = poison
+    out, lse = jit.attention(q, k, v, kv_lengths=ints(lengths, torch.int64), causal=True, return_lse=True)
+    assert_attends(out, q, k, v, lse, causal=True, lengths=[1, 37, 0, 128, 128, 0])
+
+
+def test_empty_problems(jit, torch):
+    out, lse = jit.attention(*qkv(2, 2, 5, 0), return_lse=True)
+    assert (out == 0).all()
+    assert lse.isneginf().all()
+    assert jit.attention(*qkv(2, 2, 0, 5)).shape == (2, 2, 0, 64)
+    assert jit.attention(*qkv(0, 2, 5, 5)).shape == (0, 2, 5, 64)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("aligned", [True, False])
+def test_packed_sequences_do_not_touch_each_other(jit, torch, ints, causal, aligned):
+    queries, keys = [0, 130, 9, 1, 260, 5, *[3] * 40], [4, 70, 33, 900, 260, 0, *[7] * 40]
+    (q,), (k,), (v,) = qkv(1, 4, sum(queries) + 6, sum(keys), group=2)
+    rows, columns = ([slice(*pair) for pair in itertools.pairwise(starts_of(x))] for x in (queries, keys))
+    q[:, rows[2]] = k[:, columns[2]] = v[:, columns[2]] = math.nan
+    out = randn(q.shape[1], 4, 64 if aligned else 65).fill_(7)[..., :64]
+    starts = {"cu_seqlens_q": ints(starts_of(queries)), "cu_seqlens_k": ints(starts_of(keys))}
+    _, lse = jit.attention(*(x.transpose(0, 1) for x in (q, k, v)), **starts, causal=causal, return_lse=True, out=out)
+    for index in {*range(len(queries))} - {0, 2}:
+        i, j = rows[index], columns[index]
+        got = out.transpose(0, 1)[None, :, i]
+        assert_attends(got, q[None, :, i], k[None, :, j], v[None, :, j], lse[None, :, i], causal)
+    assert (out[-6:] == 7).all()
+
+
+def test_starts_out_of_order_stay_in_bounds(jit, torch, ints):
+    q, k, v = (randn(100, 2, 64) for _ in "qkv")
+    out, buffer = poisoned(100, 2, 64)
+    jit.attention(q, k, v, cu_seqlens_q=ints([-5, 80, 30, 9999]), cu_seqlens_k=ints([50, 10, 2**31 - 1, -9]), out=out)
+    assert out.isfinite().all()
+    assert buffer.isnan().sum() == 2 * GUARD
+
+
+def paged(torch, k, v, page):
+    """Pools whose spare pages hold NaN, and the table."""
+    batch, heads, keys, d = k.shape
+    table = torch.randperm(2 * batch * keys // page, device="cuda")[::2].view(batch, -1)
+    pools = [poisoned(2 * table.numel(), heads, page, d)[0] for _ in "kv"]
+    for pool, x in zip(pools, (k, v), strict=True):
+        pool[table] = x.unflatten(2, (-1, page)).transpose(1, 2)
+    return *pools, table
+
+
+@pytest.mark.parametrize("page", [16, 17, 48, 256])
+@pytest.mark.parametrize(("queries", "layout"), [(1, "bhsd"), (150, "bshd")])
+def test_a_paged_cache(jit, torch, ints, page, queries, layout):
+    q, k, v = qkv(3, 8, queries, 1024 // page * page, 128, group=4)
+    lengths = [k.shape[2], 333, 1]
+    *pools, table = paged(torch, k, v, page)
+    table[2, 1:] = -1
+    given = [x.transpose(1, 2).contiguous() if layout == "bshd" else x for x in (q, *pools)]
+    options = {"layout": layout, "out_layout": "bhsd", "causal": True, "return_lse": True}
+    out, lse = jit.attention(*given, page_table=table, kv_lengths=ints(lengths), **options)
+    assert_attends(out, q, k, v, lse, causal=True, lengths=lengths)
+
+
+def test_packed_queries_against_a_paged_cache(jit, torch, ints):
+    q, k, v = qkv(2, 4, 140, 512, group=2)
+    *pools, table = paged(torch, k, v, 32)
+    packed = torch.cat([q[0], q[1, :, :1]], 1).transpose(0, 1)
+    sequences = {"page_table": table.int(), "kv_lengths": ints([300, 511]), "cu_seqlens_q": ints([0, 140, 141])}
+    out = jit.attention(packed, *pools, causal=True, **sequences).transpose(0, 1)[None]
+    assert_attends(out[:, :, :140], q[:1], k[:1], v[:1], causal=True, lengths=[300])
+    assert_attends(out[:, :, 140:], q[1:, :, :1], k[1:], v[1:], causal=True, lengths=[511])
+
+
+def test_one_graph_serves_a_growing_cache(jit, torch, ints):
+    q, k, v = qkv(2, 8, 1, 8192, 128, group=4)
+    *pools, table = paged(torch, k, v, 16)
+    lengths, graph = ints([1, 1]), torch.cuda.CUDAGraph()
+    jit.attention(q, *pools, page_table=table, kv_lengths=lengths)
+    with torch.cuda.graph(graph):
+        out = jit.attention(q, *pools, page_table=table, kv_lengths=lengths)
+    for now in ([1, 16], [129, 17], [8192, 3000], [2, 8191]):
+        lengths.copy_(ints(now))
+        graph.replay()
+        assert_attends(out, q, k, v, lengths=now)
+
+
+@pytest.mark.parametrize(
+    ("score", "shapes"),
+    [
+        ("cap * tanh(s / cap)", {"cap": None}),
+        ("s - slope[h] * abs(i + kv_len - q_len - j) + bias[b, h, i, j]", {"slope": (4,), "bias": (2, 1, 150, 200)}),
+        ("where(keep[b, j], s * t[()], -inf)", {"keep": (2, 200), "t": (1,)}),
+    ],
+    ids=["soft cap", "alibi and bias", "mask"],
+)
+def test_score_expressions(jit, torch, score, shapes):
+    operands = {name: randn(*shape, dtype="fp32") if shape else 1.5 for name, shape in shapes.items()}
+    if "keep" in operands:
+        operands["keep"] = operands["keep"] > 0
+        operands["keep"][0] = False
+    check(jit, *qkv(2, 4, 150, 200, group=2), score=score, causal=True, **operands)
+
+
+def test_parts_are_merged_to_the_same_bits_every_time(jit, torch):
+    q, k, v = qkv(1, 4, 1, 16384, 128, group=4)
+    assert jit.plan("attention", q, k, v).schedule == "split_keys"
+    first = jit.attention(q, k, v)
+    assert_attends(first, q, k, v)
+    assert all(torch.equal(jit.attention(q, k, v), first) for _ in range(100))
+
+
+def test_two_streams_share_nothing(jit, torch):
+    q, k, v = qkv(1, 140, 130, 1024)
+    streams = [torch.cuda.Stream(), torch.cuda.Stream()]
+    values = [v.fill_(1), v + 1]
+    torch.cuda.synchronize()
+    outs = [jit.attention(q, k, values[turn % 2], stream=streams[turn % 2]) for turn in range(100)]
+    torch.cuda.synchronize()
+    assert all((out == 1 + turn % 2).all() for turn, out in enumerate(outs))
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize(("d", "causal"), [(64, False), (128, True)])
+@pytest.mark.parametrize("scale", [None, 0.3, 1.0])
+def test_the_error_is_at_most_twice_torchs(jit, torch, dtype, d, causal, scale):
+    arrays, attend = qkv(2, 8, 1024, 1024, d, dtype=dtype), torch.nn.functional.scaled_dot_product_attention
+    exact = attend(*(x.double() for x in arrays), is_causal=causal, scale=scale)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+        theirs = (attend(*arrays, is_causal=causal, scale=scale) - exact).abs()
+    ours = (jit.attention(*arrays, causal=causal, scale=scale) - exact).abs()
+    assert ours.max() <= 2 * theirs.max()
+    assert ours.mean() <= 2 * theirs.mean()
+
+
+def test_a_valid_call_works_after_a_refusal(jit, torch):
+    q, k, v = qkv(1, 6, 9, 9, group=3)
+    with pytest.raises(runtime.ArgumentError, match="3 heads"):
+        jit.attention(q[:, :3], k, v)
+    check(jit, q, k, v)

@@ -1,0 +1,112 @@
+"""Attention's real C++ scheduler, fed by the real host code, on the CPU."""
+
+import collections
+import ctypes
+import itertools
+import random
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy
+import pytest
+
+from codegen.render import TEMPLATES
+from runtime.driver import Device
+from runtime.ops.attention_arguments import window_of
+from runtime.ops.attention_schedule import SLOTS_PER_WORKER, Problem, divide
+
+KEYS = 64
+ROOM = 50_000
+H100 = Device(0, "model", (9, 0), 132, 3.35e6)
+Piece = collections.namedtuple(
+    "Piece", "batch head kv_head q_begin q_length k_begin k_length query queries key blocks low high part parts slot"
+)
+
+pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+
+
+def build(folder, edit=("", "")):
+    shutil.copytree(TEMPLATES / "include/codegen", folder / "codegen")
+    header = folder / "codegen/attention/scheduler.hpp"
+    assert edit[0] in header.read_text()
+    header.write_text(header.read_text().replace(*edit, 1))
+    harness = Path(__file__).with_name("attention_pieces.cpp")
+    subprocess.run(["g++", "-O1", "-shared", "-fPIC", f"-I{folder}", harness, "-o", folder / "it.so"], check=True)
+    return ctypes.CDLL(str(folder / "it.so"))
+
+
+def drawn(seed):
+    """A problem, each sequence's queries and keys, the rows of a tile, and the SMs."""
+    draw = random.Random(seed)
+    batches, group, ragged = draw.choice([1, 2, 5, 40]), draw.choice([1, 1, 3, 8]), draw.random() < 0.4
+    longest = draw.choice([1, 100, 700, 5000 // batches]), draw.choice([1, 64, 1000, 20_000])
+    queries, keys = ([draw.randint(0, most) if ragged else most for _ in range(batches)] for most in longest)
+    window = window_of(draw.choice([False, True, "top_left"]), draw.choice([None, None, 0, 200, (None, 70)]))
+    mean = max(1, -(-sum(queries) // batches))
+    problem = Problem(batches, group * draw.randint(1, 4), group, mean, longest[1], 256, window, ragged, 0)
+    return problem, queries, keys, draw.choice([64, 128, 192]), draw.choice([1, 7, 114, 132])
+
+
+def faults(library, seed):
+    problem, queries, keys, rows, sms = drawn(seed)
+    _, work = divide(problem, (rows, KEYS), H100, sms)
+    sizes = [problem.batches, work.head_tiles, work.pack, problem.group, work.tile_queries]
+    sizes += [sum(queries) if problem.ragged else queries[0], problem.keys, *problem.window]
+    sizes += [work.section, work.whole_tiles, work.splits, work.chunk, work.workers]
+    arrays = [numpy.array(x, numpy.int32) for x in (sizes, [0, *itertools.accumulate(queries)], keys)]
+    table = numpy.empty((ROOM, len(Piece._fields)), numpy.int32)
+    on_device = [x.ctypes if problem.ragged else None for x in arrays[1:]]
+    tickets = library.list_pieces(arrays[0].ctypes, *on_device, table.ctypes, ROOM)
+    if work.slots > SLOTS_PER_WORKER * sms or (tickets > work.workers and not work.draws_tickets):
+        yield "scratch"
+
+    tiles, slots = collections.defaultdict(list), set()
+    for piece in map(Piece._make, table[:tickets].tolist()):
+        if piece.part < piece.parts:
+            tiles[piece.batch, piece.head, piece.query].append(piece)
+            if piece.parts > 1 and (piece.slot + piece.part in slots or piece.slot + piece.part >= work.slots):
+                yield "slot"
+            slots |= {piece.slot + piece.part} if piece.parts > 1 else set()
+    heads = range(0, problem.heads, work.pack)
+    if {*tiles} != {(b, h, i) for b, n in enumerate(queries) for h in heads for i in range(0, n, work.tile_queries)}:
+        yield "tiles"
+    for (batch, head, query), parts in tiles.items():
+        level = query + (0 if problem.window.top_left else keys[batch] - queries[batch])
+        last = level + min(work.tile_queries, queries[batch] - query) - 1
+        begin, end = max(level - problem.window.left, 0), min(last + problem.window.right + 1, keys[batch])
+        seen = [*range(begin // KEYS * KEYS, end, KEYS)] if begin < end else []
+        if [x.key + block * KEYS for x in parts for block in range(x.blocks)] != seen:
+            yield "keys"
+        if [(x.part, x.parts, x.kv_head) for x in parts] != [
+            (i, len(parts), head // problem.group) for i in range(len(parts))
+        ]:
+            yield "parts"
+
+
+def test_every_visible_block_is_done_once_and_no_hidden_one(tmp_path):
+    library = build(tmp_path)
+    assert [(seed, fault) for seed in range(600) for fault in faults(library, seed)] == []
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("piece.high + piece.queries - 1", "piece.high + piece.queries"),
+        ("slot = tile * division_.splits", "slot = tile * division_.splits - 1"),
+        ("slot_end - slots) + first", "slot_end - slots) + tile"),
+    ],
+)
+def test_an_off_by_one_is_caught(tmp_path, edit):
+    library = build(tmp_path, edit)
+    assert any(fault for seed in range(600) for fault in faults(library, seed))
+
+
+def test_the_last_wave_is_cut_and_whole_waves_are_not():
+    def division(heads, queries):
+        return divide(
+            Problem(2, heads, 1, queries, 4096, 256, window_of(False, None), False, 0), (128, 128), H100, 132
+        )[1]
+
+    assert (division(8, 3328).whole_tiles, division(8, 3328).splits > 2) == (3 * 132, True)
+    assert (division(33, 1024).kind, division(33, 1024).slots) == ("data_parallel", 0)
