@@ -41,3 +41,10 @@ kernels:
     causal: true
     sweep:
       tile: [[128, 128], [64, 128]]
+
+  # Serves any convolution. With `depthwise: true` it would be a direct kernel, for those alone.
+  - name: conv_relu
+    op: conv2d
+    dtype: fp16
+    tile: [128, 128, 64]
+    epilogue: relu(acc + bias[n])

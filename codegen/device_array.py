@@ -1,6 +1,6 @@
 """Just enough of a GPU array for `codegen verify`, which must work with no array library installed."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
@@ -9,6 +9,7 @@ from cuda.bindings import driver as cuda
 
 from runtime import driver, frameworks
 from runtime.dtypes import ALL_DTYPES
+from runtime.epilogue import Epilogue
 from runtime.frameworks import foreign
 from runtime.views import ALIGNMENT, Layout
 
@@ -43,6 +44,18 @@ class DeviceArray:
 
     def _turn(self, array: numpy.ndarray) -> numpy.ndarray:
         return array.swapaxes(-1, -2) if self._transposed else array
+
+
+def random_operands(
+    random: numpy.random.Generator, formula: Epilogue, dtypes: dict[str, str], shape_of: Callable[[str], Sequence[int]]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """An expression's operands for a call, and their values for the reference."""
+    operands: dict[str, Any] = {name: random.uniform(0.5, 2) for name, _ in formula.operands}
+    for name, kind in formula.operands:
+        if kind != "scalar":
+            drawn = random.standard_normal([1] if kind == "device_scalar" else shape_of(kind))
+            operands[name] = DeviceArray(drawn > -1 if dtypes[name] == "bool" else drawn, dtypes[name])
+    return operands, {name: x.values() if isinstance(x, DeviceArray) else x for name, x in operands.items()}
 
 
 class _Adapter(foreign.Adapter):

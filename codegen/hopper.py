@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from runtime.dtypes import DTYPES
 from runtime.epilogue import Epilogue
+from runtime.ops.conv2d import TILE_K
 
 from .errors import RuleError
 
@@ -19,6 +20,8 @@ STORE_ROWS = 16
 SCHEDULER_BYTES = 48
 # By the number of consumer warpgroups: the registers of a producer thread and of a consumer thread.
 REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
+GATHER_REGISTERS = {1: (255, 255), 2: (56, 224), 3: (56, 152), 4: (56, 104)}
+GATHER_ROW_BYTES = 16  # that note where a row's pixel is
 WORKING_REGISTERS = 40  # a consumer's addresses, pipeline state and epilogue temporaries
 REDUCTION_REGISTERS = 16  # more, if tiles may be shared along K
 # CuTe keeps the instructions of other widths in headers that are slow to parse.
@@ -52,6 +55,11 @@ class Geometry:
     epilogue: Epilogue
     operands: dict[str, str]
     shares_tiles: bool
+    gathers: bool  # the whole of the producer's warpgroup may copy A, as a convolution needs
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        return (GATHER_REGISTERS if self.gathers else REGISTERS)[self.consumer_groups]
 
     @property
     def consumer_groups(self) -> int:
@@ -105,7 +113,8 @@ def budget(geometry: Geometry) -> Budget:
 
     def shared_bytes(stages: int, buffers: int) -> int:
         # Each stage has two barriers and the teams have two more. With the scheduler, they are padded to 128 bytes.
-        return buffers * buffer_bytes + stages * stage_bytes + -(-(16 * (stages + 1) + SCHEDULER_BYTES) // 128) * 128
+        rest = -(-(16 * (stages + 1) + SCHEDULER_BYTES) // 128) * 128 + GATHER_ROW_BYTES * tile_m * geometry.gathers
+        return buffers * buffer_bytes + stages * stage_bytes + rest
 
     boxes = geometry.bands * geometry.strip_columns // store.inner
     stages = geometry.stages
@@ -129,7 +138,7 @@ def budget(geometry: Geometry) -> Budget:
         stage_bytes,
         shared_bytes(stages, buffers),
         128 * (1 + geometry.consumer_groups),
-        *REGISTERS[geometry.consumer_groups],
+        *geometry.registers,
         accumulators,
         lookahead,
         _load_box(geometry.a_k_major, tile_m, tile_m, tile_k, size, geometry.cluster[1]),
@@ -150,6 +159,9 @@ def _check_shape(geometry: Geometry) -> None:
         raise RuleError("tile", f"tile N is {tile_n}, and must be a multiple of 8.")
     if tile_k % 16 or tile_k > MAX_BOX:
         raise RuleError("tile", f"tile K is {tile_k}, and must be a multiple of 16, up to {MAX_BOX}.")
+    if geometry.gathers and (tile_m > MAX_BOX or tile_k != TILE_K):
+        reason = f"the tile is {times(geometry.tile)}; a convolution's M is at most {MAX_BOX}, and its K is {TILE_K}."
+        raise RuleError("tile", reason)
     if warps_m % 4:
         raise RuleError("warps", f"there are {warps_m} warps along M, and on sm_90a they come in warpgroups of 4.")
     if geometry.consumer_groups not in REGISTERS:
@@ -171,7 +183,7 @@ def _check_shape(geometry: Geometry) -> None:
 def _registers(geometry: Geometry) -> tuple[int, int]:
     """A consumer thread's accumulators, and how far ahead it can load [m, n] operands."""
     accumulators = geometry.bands * geometry.instruction_n // 2
-    limit = REGISTERS[geometry.consumer_groups][1]
+    limit = geometry.registers[1]
     costs = {
         "column": -(-geometry.strip_columns // 32) + 2,
         "row": 2 * geometry.bands,

@@ -16,6 +16,7 @@ from .errors import (
     ToolchainError,
 )
 from .library import Library, load
+from .ops.pack_filter import PackedFilter
 
 __all__ = [
     "ArgumentError",
@@ -26,6 +27,7 @@ __all__ = [
     "Error",
     "Library",
     "NoKernelError",
+    "PackedFilter",
     "RepackError",
     "RepackWarning",
     "ToolchainError",

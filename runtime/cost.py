@@ -39,6 +39,7 @@ class Rates(NamedTuple):
 
 
 RATES = Rates()
+GATHER_BYTES = 5.4e4  # that one SM's threads copy in a µs: a quarter of L1's rate. This one is not fitted.
 
 
 def likely_workers(sms: int, cluster: tuple[int, int]) -> int:
@@ -79,7 +80,8 @@ class Model:
         self._own_iteration = self._slowest(
             m * n * k / rates.multiplies + rates.iteration * (math.prod(tiling.warps) == 4),
             2 * k * shared / rates.shared_bytes,
-            2 * k * (fed_a / cluster_n + fed_b / cluster_m) / rates.feed_bytes,
+            2 * k * m * problem.gathered / GATHER_BYTES,
+            2 * k * (fed_a * (not problem.gathered) / cluster_n + fed_b / cluster_m) / rates.feed_bytes,
             rates.latency / (tiling.stages - 1),
         )
         self._iteration_bytes = 2 * k * (rows * a * cluster_m + columns * b * cluster_n)  # of one worker
@@ -107,10 +109,14 @@ class Model:
         waves, last = divmod(schedule.whole_tiles, workers)
         mainloop = schedule.k_tiles * (waves * self._iteration(workers) + bool(last) * self._iteration(last))
         stores = [(waves, self._epilogue(workers)), (bool(last), self._epilogue(last))]
-        m, n, k, batch, out_bytes, _ = self._problem
+        m, n, k, batch, out_bytes, _, a_share, _ = self._problem
         # The more clusters read a line, the likelier it is that they sit on both halves of L2.
         a, b = (1 + rates.both_halves * (1 - 2.0 ** (1 - readers)) for readers in (schedule.tiles_n, schedule.tiles_m))
-        memory = batch * (2 * k * (m * a + n * b * (1 + self._tiling.gated)) + out_bytes * m * n) / self._memory_bytes
+        memory = (
+            batch
+            * (2 * k * (m * a * a_share + n * b * (1 + self._tiling.gated)) + out_bytes * m * n)
+            / self._memory_bytes
+        )
 
         reduction = 0.0
         if shared := schedule.shared_tiles:

@@ -50,6 +50,7 @@ EPILOGUE = Dialect(
     (*_OPTIONS, "m", "n", "epilogue", "out_dtype", "precision", "schedule", "splits"),
     "{0}[n], {0}[m], {0}[m, n] or {0}[()]",
 )
+CONV = EPILOGUE._replace(reserved=(*EPILOGUE.reserved, "stride", "padding", "dilation", "groups", "layout"))
 SEQUENCE_ARRAYS = ("kv_lengths", "page_table", "cu_seqlens_q", "cu_seqlens_k")
 SCORE = Dialect(
     "score",
@@ -149,7 +150,7 @@ def parse(source: str | None, dialect: Dialect = EPILOGUE) -> Epilogue:
     terms = {node.text for node in nodes if node.op == "term"}
     if dialect is SCORE and "s" not in terms:
         raise ArgumentError(f"'{tree}' must use 's', the scaled score.")
-    if dialect is EPILOGUE and terms not in ({"acc"}, {"gate", "up"}):
+    if dialect is not SCORE and terms not in ({"acc"}, {"gate", "up"}):
         raise ArgumentError(f"'{tree}' must use either 'acc', the product, or both 'gate' and 'up', its two halves.")
     text = str(tree)
     if len(text) > MAX_LENGTH:  # the manifest holds this text, and it is parsed again from there

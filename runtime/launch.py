@@ -10,7 +10,7 @@ from cuda.bindings import driver as cuda
 from . import driver
 from .errors import BundleError
 from .manifest import Kernel, Parameter
-from .tensormap import TensorMap
+from .tensormap import Im2col, TensorMap
 from .views import View
 
 _CELLS: dict[str, Any] = {
@@ -34,6 +34,7 @@ class Launch(NamedTuple):
     blocks: int
     values: Mapping[str, Value]
     boxes: Mapping[str, tuple[int, ...]] = {}  # overrides the manifest's, for tensor maps at an edge
+    walks: Mapping[str, Im2col] = {}  # makes these tensor maps im2col
 
 
 class ArgumentBlock:
@@ -75,7 +76,9 @@ class ArgumentBlock:
             self._cells.append(tensor_map := TensorMap())
             if isinstance(value, View):
                 parameter = dataclasses.replace(parameter, box=launch.boxes.get(parameter.name, parameter.box))
-                cell = tensor_map.encode(parameter, value, slots[value.slot] + value.offset)
+                cell = tensor_map.encode(
+                    parameter, value, slots[value.slot] + value.offset, launch.walks.get(parameter.name)
+                )
                 self._patches.append((value.slot, value.offset, cell))
             return tensor_map.pointer
         self._cells.append(cell := _CELLS[parameter.type](value if isinstance(value, int | float) else 0))

@@ -10,7 +10,9 @@ from .bundle import Bundle
 from .dispatch import Dispatcher
 from .epilogue import SEQUENCE_ARRAYS
 from .errors import ArgumentError, NoKernelError, suggestion
-from .ops import OPERATIONS, attention, gemm
+from .frameworks import shape_of
+from .ops import OPERATIONS, attention, conv2d, gemm, pack_filter
+from .ops.pack_filter import PackedFilter, Packing
 from .plan import Report
 from .store import Catalog, KernelStore
 
@@ -50,6 +52,48 @@ class Library:
         options = (self._name, epilogue, out_dtype, schedule, splits)
         return self._call(gemm, options, (a, b), operands, named, out, stream, sms)
 
+    def conv2d(
+        self,
+        x: Any,
+        w: Any,
+        /,
+        *,
+        stride: int | Sequence[int] = 1,
+        padding: int | str | Sequence[int | Sequence[int]] = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        layout: str = "nhwc",
+        epilogue: str | None = None,
+        out_dtype: object = None,
+        schedule: str | None = None,
+        splits: int | None = None,
+        out: Any = None,
+        stream: object = None,
+        sms: int | None = None,
+        operands: Mapping[str, Any] | None = None,
+        **named: Any,
+    ) -> Any:
+        """The epilogue of `x [N, H, W, C]` convolved with `w [K, R, S, C / groups]`, or with a packed filter."""
+        w, packing = (w.data, w.shape) if isinstance(w, PackedFilter) else (w, None)
+        geometry = (_frozen(stride), _frozen(padding), _frozen(dilation), groups, layout, packing)
+        options = (self._name, epilogue, out_dtype, schedule, splits, *geometry)
+        return self._call(conv2d, options, (x, w), operands, named, out, stream, sms)
+
+    def pack_filter(
+        self,
+        w: Any,
+        /,
+        *,
+        layout: str = "oihw",
+        dtype: object = None,
+        out: Any = None,
+        stream: object = None,
+        sms: int | None = None,
+    ) -> PackedFilter:
+        """Converts and pads a filter once, for any number of calls of `conv2d`."""
+        data = self._dispatcher.call(pack_filter, (None, layout, dtype), (w,), None, {}, out, stream, sms)
+        return PackedFilter(data, Packing.of(shape_of(w), layout))
+
     def attention(
         self,
         q: Any,
@@ -78,8 +122,7 @@ class Library:
         for name, array in zip(SEQUENCE_ARRAYS, (kv_lengths, page_table, cu_seqlens_q, cu_seqlens_k), strict=True):
             if array is not None:
                 named[name] = array
-        window = tuple(window) if isinstance(window, list) else window
-        options = (self._name, layout, out_layout, causal, scale, window, score, return_lse)
+        options = (self._name, layout, out_layout, causal, scale, _frozen(window), score, return_lse)
         return self._call(attention, options, (q, k, v), operands, named, out, stream, sms)
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
@@ -115,6 +158,11 @@ class Library:
         variant = object.__new__(Library)
         variant.__dict__.update(vars(self), _name=name, _call=call)
         return variant
+
+
+def _frozen(option: object) -> object:
+    """Options are part of a plan's key, so lists become tuples."""
+    return tuple(map(_frozen, option)) if isinstance(option, list | tuple) else option
 
 
 def load(

@@ -89,6 +89,10 @@ def loads(data: bytes, where: str) -> Manifest:
     return manifest
 
 
+def damaged(kernel: Kernel) -> BundleError:
+    return BundleError(f"the manifest's kernel '{kernel.name}' is damaged. Run `codegen emit` again.")
+
+
 def decode(kind: type[T], value: object, where: str) -> T:
     """Builds a dataclass from JSON, checking every field against its annotation."""
     result: T = _decode(kind, value, where)

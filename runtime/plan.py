@@ -66,10 +66,13 @@ class Planner:
     def out(self) -> View | None:
         return self.outputs[0] if self.outputs else None
 
-    def output(self, shape: tuple[int, ...], dtype: str, index: int = 0) -> View:
-        """The caller's output, checked, or else a new dense array."""
+    def output(self, shape: tuple[int, ...], dtype: str, index: int = 0, order: Sequence[int] | None = None) -> View:
+        """The caller's output, checked, or else a new array, which is dense if its axes are taken in `order`."""
         if index == len(self.outputs):
-            self.outputs.append(View("out", len(self.inputs) + index, 0, shape, dense_strides(shape), dtype, 0))
+            order = order or range(len(shape))
+            dense = dense_strides([shape[axis] for axis in order])
+            strides = tuple(dense[order.index(axis)] for axis in range(len(shape)))
+            self.outputs.append(View("out", len(self.inputs) + index, 0, shape, strides, dtype, 0))
         out = self.outputs[index]
         if out.shape != shape:
             raise ArgumentError(f"{out.name} has shape {list(out.shape)}, and the result has {list(shape)}.")
@@ -83,6 +86,11 @@ class Planner:
         view = View(name, -1, self.scratch_bytes, shape, strides, dtype, 0)
         self.scratch_bytes += -(-view.span()[1] // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         return view
+
+    def report(self, kernel: Kernel, schedule: str, sms: int, time: float) -> Report:
+        return Report(
+            kernel.name, schedule, sms, self.scratch_bytes, tuple(dict.fromkeys(self.repacks)), round(time, 1)
+        )
 
 
 class Plan:

@@ -24,6 +24,8 @@ class Problem(NamedTuple):
     out_bytes: int  # of one element
     # The largest power of two, up to a 128-byte line, that the rows of A, B and the output start on.
     alignments: tuple[int, ...] = (_LINE,) * 3
+    a_share: float = 1.0  # of A's elements that are distinct in memory
+    gathered: bool = False  # threads copy A, and not TMA
 
     @staticmethod
     def of(m: int, n: int, k: int, batch: int, out_bytes: int, row_bytes: Sequence[int]) -> "Problem":

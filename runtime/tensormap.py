@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cuda
 
@@ -28,6 +28,18 @@ def addressable(view: View) -> bool:
     return view.aligned(ALIGNMENT) and not repeats_a_row and max(view.strides) * view.size < _MAX_STRIDE
 
 
+class Im2col(NamedTuple):
+    """The pixels that TMA walks. Each pair is along the width, and then along the height."""
+
+    lower: Sequence[int]  # from the image's first pixel to the walk's
+    upper: Sequence[int]  # and from its last to the furthest that the walk may reach
+    strides: Sequence[int]
+
+    def fits(self, span: int) -> bool:
+        """`span` is the filter's."""
+        return all(-128 <= x < 128 for x in (*self.lower, *self.upper)) and max(self.strides) <= 8 and span <= 256
+
+
 class TensorMap:
     """One thread's descriptor. Until it is encoded it is zero, and the kernel must not use it."""
 
@@ -38,7 +50,7 @@ class TensorMap:
         self._words = (ctypes.c_uint64 * (_BYTES // 8)).from_address(self.pointer)
         self._mask = _ALL_BITS
 
-    def encode(self, parameter: Parameter, view: View, address: int) -> Any:
+    def encode(self, parameter: Parameter, view: View, address: int, walk: Im2col | None = None) -> Any:
         """Returns a cell whose `value` is the descriptor's address, for later calls to set."""
         if not (parameter.box and parameter.dtype):
             raise BundleError(f"the manifest does not describe the tensor map '{parameter.name}'.")
@@ -46,14 +58,15 @@ class TensorMap:
         extents = [extent if stride else 1 for extent, stride in zip(view.shape, view.strides, strict=True)][::-1]
         strides = [stride * view.size or ALIGNMENT for stride in view.strides[-2::-1]]
         swizzle = f"{parameter.swizzle}B" if parameter.swizzle else "NONE"
-        encoded = cuda.cuTensorMapEncodeTiled(
+        box = (walk.lower, walk.upper, *parameter.box[:2]) if walk else ([*map(cuda.cuuint32_t, parameter.box)],)
+        encoded = (cuda.cuTensorMapEncodeIm2col if walk else cuda.cuTensorMapEncodeTiled)(
             getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{DTYPES[parameter.dtype].array_name.upper()}"),
             len(extents),
             address,
             [cuda.cuuint64_t(extent) for extent in extents],
             [cuda.cuuint64_t(stride) for stride in strides],
-            [cuda.cuuint32_t(extent) for extent in parameter.box],
-            [cuda.cuuint32_t(1)] * len(extents),
+            *box,
+            [cuda.cuuint32_t(step) for step in ((1, *walk.strides, 1) if walk else [1] * len(extents))],
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
             _promotion(strides[0]),

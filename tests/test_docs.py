@@ -53,3 +53,10 @@ def test_python_runs(source, tmp_path):
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.gpu
+def test_the_vision_example_runs():
+    pytest.importorskip("torchvision")
+    printed = subprocess.check_output([sys.executable, ROOT / "examples/vision.py"], text=True)
+    assert printed.count("times as fast") == 2

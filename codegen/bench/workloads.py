@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from ruamel.yaml import YAML
 
-from ..ops import attention_verify, gemm_verify
+from ..ops import check, gemm_verify
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class AttentionWorkload:
     @property
     def label(self) -> str:
         shape = {key: getattr(self, key) for key in ("batch", "heads", "group", "queries", "keys")}
-        return f"{attention_verify.shape_text(shape)} d{self.head_dim} {self.dtype}" + " causal" * self.causal
+        return f"{check.shape_text(shape)} d{self.head_dim} {self.dtype}" + " causal" * self.causal
 
     @property
     def flops(self) -> int:
@@ -70,7 +70,31 @@ class AttentionWorkload:
         return 4 * self.batch * self.heads * scores * self.head_dim
 
 
-Workload = GemmWorkload | AttentionWorkload
+@dataclass(frozen=True)
+class ConvWorkload:
+    """With a bias and a ReLU, and padded by half the filter."""
+
+    op: ClassVar = "conv2d"
+
+    suite: str
+    batch: int
+    height: int
+    width: int
+    channels: int
+    filters: int
+    size: int
+    stride: int
+    dtype: str = "fp16"
+    groups: int = 1
+
+    @property
+    def label(self) -> str:
+        image = f"{self.batch}x{self.height}x{self.width}x{self.channels}"
+        words = [image, f"to {self.filters}", f"{self.size}x{self.size}", f"stride {self.stride}" * (self.stride > 1)]
+        return " ".join(filter(None, [*words, f"{self.groups} groups" * (self.groups > 1), self.dtype]))
+
+
+Workload = GemmWorkload | AttentionWorkload | ConvWorkload
 
 
 def suites() -> dict[str, list[Workload]]:

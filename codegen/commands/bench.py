@@ -12,7 +12,7 @@ from runtime import driver, epilogue
 from runtime.bundle import Bundle
 
 from ..bench import report
-from ..bench.workloads import AttentionWorkload, GemmWorkload, Workload, suites
+from ..bench.workloads import AttentionWorkload, ConvWorkload, GemmWorkload, Workload, suites
 from ..config import fields
 from ..errors import UsageError
 from ..ops import ALIASES
@@ -20,7 +20,7 @@ from ..resolver import Resolver
 from .common import ShapesOption, check_image, check_output, compile_with_progress, parse_shape, print_table, require
 
 OVERHEAD = "overhead"
-DEFAULT_SUITES = {"gemm": "dense", "attention": "attention-reference"}
+DEFAULT_SUITES = {"gemm": "dense", "attention": "attention-reference", "conv2d": "conv"}
 
 
 def bench(
@@ -109,6 +109,7 @@ def _own_workloads(
     options: dict[str, tuple[Any, dict[str, Any]]] = {
         "gemm": (GemmWorkload, {"layout": tuple(orders), "epilogue": formula}),
         "attention": (AttentionWorkload, {"head_dim": head_dim, "causal": causal}),
+        "conv2d": (ConvWorkload, {}),
     }
     parsed = map(parse_shape, shapes)
     return [options[op][0](f"{op} shapes", dtype=dtype, **sizes, **options[op][1]) for op, sizes in parsed]

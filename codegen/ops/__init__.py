@@ -7,7 +7,7 @@ from runtime.driver import Device
 
 from ..config.fields import KernelConfig, Section
 from ..render import Design
-from . import attention, gemm
+from . import attention, conv2d, gemm
 
 
 class Operation(Protocol):
@@ -48,5 +48,5 @@ class Operation(Protocol):
         """The other kernels that it launches, for an architecture."""
 
 
-OPERATIONS: dict[str, Operation] = {"gemm": gemm, "attention": attention}
-ALIASES = {"fmha": "attention"}
+OPERATIONS: dict[str, Operation] = {"gemm": gemm, "attention": attention, "conv2d": conv2d}
+ALIASES = {"fmha": "attention", "conv": "conv2d"}

@@ -13,7 +13,7 @@ from ..errors import UsageError
 from ..hopper import SHARED_BYTES, times
 from ..hopper_attention import Budget
 from ..render import Design
-from .attention_verify import shape_text
+from .check import shape_text
 
 
 def explain(design: Design, shape: dict[str, int] | None, device: Device) -> dict[str, Any]:

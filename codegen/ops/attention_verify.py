@@ -11,11 +11,7 @@ from runtime.ops.attention import Spec, spec_of
 from runtime.ops.attention_arguments import window_of
 
 from ..errors import UsageError
-from .check import Check
-
-
-def shape_text(shape: dict[str, int]) -> str:
-    return ",".join(f"{key}={size}" for key, size in shape.items() if size > 1 or key not in ("batch", "group"))
+from .check import Check, shape_text
 
 
 def verify(library: Library, kernel: Kernel, shapes: Sequence[dict[str, int]], device: Device) -> Iterator[Check]:
@@ -45,7 +41,7 @@ def _check(library: Library, name: str, spec: Spec, shape: dict[str, int], **opt
     import numpy  # these are slow to import, and no other command needs them
 
     from .. import reference
-    from ..device_array import DeviceArray
+    from ..device_array import DeviceArray, random_operands
 
     formula, random = epilogue.parse(spec.score, epilogue.SCORE), numpy.random.default_rng(0)
     batch, heads, group, queries, keys = (shape[key] for key in ("batch", "heads", "group", "queries", "keys"))
@@ -56,18 +52,13 @@ def _check(library: Library, name: str, spec: Spec, shape: dict[str, int], **opt
     v = DeviceArray(
         random.standard_normal((batch, heads // group, keys, spec.head_dim_v)), spec.dtype, spec.layout["v"]
     )
-    operands: dict[str, Any] = {key: random.uniform(0.5, 2) for key, _ in formula.operands}
-    for key, kind in formula.operands:
-        if kind != "scalar":
-            extents = dict(zip("bhij", (batch, heads, queries, keys), strict=True))
-            drawn = random.standard_normal([1] if kind == "device_scalar" else [extents[axis] for axis in kind])
-            operands[key] = DeviceArray(drawn > -1 if spec.operands[key] == "bool" else drawn, spec.operands[key])
+    extents = dict(zip("bhij", (batch, heads, queries, keys), strict=True))
+    operands, values = random_operands(random, formula, spec.operands, lambda kind: [extents[axis] for axis in kind])
     out = DeviceArray(numpy.full((batch, heads, queries, spec.head_dim_v), math.nan), spec.dtype)
     lse = DeviceArray(numpy.full((batch, heads, queries), math.nan), "fp32")
     on_device = None if lengths is None else DeviceArray(numpy.array(lengths), "int32")
     library[name](q, k, v, out=(out, lse), return_lse=True, kv_lengths=on_device, operands=operands, **options)
 
-    values = {key: x.values() if isinstance(x, DeviceArray) else x for key, x in operands.items()}
     window = window_of(options.get("causal", spec.causal), options.get("window"))
     problem = reference.Attention(
         q.values(), k.values(), v.values(), spec.dtype, window, None, formula, values, lengths

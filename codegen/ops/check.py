@@ -12,3 +12,9 @@ class Check(NamedTuple):
     @property
     def passed(self) -> bool:
         return self.ratio <= 1
+
+
+def shape_text(shape: dict[str, int]) -> str:
+    """As `--shape` takes it, without the sizes that are 1 by default."""
+    optional = ("batch", "group", "groups", "stride")
+    return ",".join(f"{key}={size}" for key, size in shape.items() if size > 1 or key not in optional)

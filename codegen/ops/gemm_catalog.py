@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from runtime import cost
 from runtime.driver import Device
-from runtime.ops.gemm import GemmRequest, Spec
+from runtime.ops.gemm import GemmRequest
+from runtime.ops.gemm_spec import Spec
 from runtime.schedule import Choice, Problem, Tiling
 
 from ..hopper import times
@@ -46,7 +47,7 @@ def pool(request: GemmRequest) -> list[Choices]:
 
 def shortlist(request: GemmRequest, specs: Sequence[Spec]) -> tuple[int, ...]:
     """The indices of the kernels that together serve this layer best. M plays no part in the choice."""
-    _, n, k, batch, out_bytes, (_, b, _) = request.problem
+    _, n, k, batch, out_bytes, (_, b, _), *_ = request.problem
     k, batch = (1 << round(math.log2(max(size, 1))) for size in (k, batch))  # so that near layers share the work
     layer = Problem.of(0, n, k, batch, out_bytes, (b, b, n * out_bytes))
     return _shortlist(layer, request.device, request.sms, tuple((spec.tiling, spec.choice(None)) for spec in specs))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from runtime import cost
 from runtime.driver import Device
-from runtime.ops.gemm import spec_of
+from runtime.ops.gemm_spec import spec_of
 from runtime.schedule import Problem, Schedule
 
 from .. import hopper

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from runtime import Library, epilogue
 from runtime.driver import Device
 from runtime.manifest import Kernel
-from runtime.ops.gemm import Spec, spec_of
+from runtime.ops.gemm_spec import Spec, spec_of
 
 from .check import Check
 
@@ -38,7 +37,7 @@ def _check(library: Library, name: str, spec: Spec, shape: dict[str, int]) -> Ch
     import numpy  # these are slow to import, and no other command needs them
 
     from .. import reference
-    from ..device_array import DeviceArray
+    from ..device_array import DeviceArray, random_operands
 
     formula, random = epilogue.parse(spec.epilogue), numpy.random.default_rng(0)
     batch = (shape["batch"],) * (shape["batch"] > 1)
@@ -46,14 +45,10 @@ def _check(library: Library, name: str, spec: Spec, shape: dict[str, int]) -> Ch
     n, tile_n = (extent // (1 + formula.gated) for extent in (columns, spec.tile[1]))
     a = DeviceArray(random.standard_normal((*batch, m, k)), spec.dtype["a"], spec.layout["a"])
     b = DeviceArray(random.standard_normal((*batch, k, columns)) / math.sqrt(k), spec.dtype["b"], spec.layout["b"])
-    operands: dict[str, Any] = {key: random.uniform(0.5, 2) for key, _ in formula.operands}
-    for key, kind in formula.operands:
-        if kind != "scalar":
-            operands[key] = DeviceArray(random.standard_normal(operand_shape(kind, batch, m, n)), spec.operands[key])
+    operands, values = random_operands(random, formula, spec.operands, lambda kind: operand_shape(kind, batch, m, n))
     out = DeviceArray(numpy.full((*batch, m, n), math.nan), spec.dtype["out"])
     library[name](a, b, out=out, operands=operands)
 
-    values = {key: x.values() if isinstance(x, DeviceArray) else x for key, x in operands.items()}
     expected = reference.gemm(a.values(), b.values(), formula, values, spec.dtype["out"])
     worst = reference.worst(out.values(), expected, spec.dtype["out"])
     if not out.guards_intact():

@@ -4,7 +4,8 @@ The arrays may be NumPy's or torch's.
 """
 
 from .attention import Attention
+from .conv2d import conv2d
 from .estimate import Estimate, Mismatch, worst
 from .gemm import gemm
 
-__all__ = ["Attention", "Estimate", "Mismatch", "gemm", "worst"]
+__all__ = ["Attention", "Estimate", "Mismatch", "conv2d", "gemm", "worst"]

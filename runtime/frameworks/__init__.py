@@ -45,6 +45,12 @@ def layout_of(signature: Hashable, host: Framework) -> Layout | None:
     return signature.framework.layout(signature.signature) if isinstance(signature, Guest) else host.layout(signature)
 
 
+def shape_of(array: object) -> tuple[int, ...]:
+    framework = framework_of(array)
+    layout = framework.layout(framework.read(array, "the array", framework.current_stream(array))[1])
+    return layout.shape if layout else ()
+
+
 def _find(value: object) -> Framework:
     if isinstance(value, numbers.Real):
         return HostNumber()

@@ -31,7 +31,7 @@ class Framework(abc.ABC):
 
     @abc.abstractmethod
     def empty(self, like: Any, out: View, stream: int) -> tuple[Any, int]:
-        """A new dense array on the device of `like`, for use on `stream`, and its address."""
+        """A new array on the device of `like`, for use on `stream`, and its address. It is row-major if `like` is."""
 
     @abc.abstractmethod
     def scratch(self, device: int, size: int, stream: int) -> tuple[object, int]:

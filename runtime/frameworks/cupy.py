@@ -31,7 +31,10 @@ class Adapter(Framework):
         return int(cupy.cuda.get_current_stream(array.data.device_id).ptr)
 
     def empty(self, like: Any, out: View, stream: int) -> tuple[Any, int]:
-        return self._allocate(like.data.device_id, out.shape, DTYPES[out.dtype].array_name, stream)
+        array, address = self._allocate(like.data.device_id, out.shape, DTYPES[out.dtype].array_name, stream)
+        if (strides := tuple(stride * out.size for stride in out.strides)) != array.strides and array.size:
+            array = cupy.ndarray(out.shape, array.dtype, array.data, strides)
+        return array, address
 
     def scratch(self, device: int, size: int, stream: int) -> tuple[object, int]:
         return self._allocate(device, (size,), "uint8", stream)

@@ -63,16 +63,18 @@ class Adapter(Framework):
         return _current_stream(array.get_device()) if array.is_cuda else 0
 
     def empty(self, like: Any, out: View, stream: int) -> tuple[Any, int]:
-        return self._allocate(like.get_device(), out.shape, _DTYPES[out.dtype], stream)
+        return self._allocate(like.get_device(), out.shape, out.strides, _DTYPES[out.dtype], stream)
 
     def scratch(self, device: int, size: int, stream: int) -> tuple[object, int]:
-        return self._allocate(device, (size,), torch.uint8, stream)
+        return self._allocate(device, (size,), (1,), torch.uint8, stream)
 
-    def _allocate(self, device: int, shape: tuple[int, ...], dtype: Any, stream: int) -> tuple[Any, int]:
+    def _allocate(
+        self, device: int, shape: Sequence[int], strides: Sequence[int], dtype: Any, stream: int
+    ) -> tuple[Any, int]:
         if stream == _current_stream(device):
-            tensor = torch.empty(shape, dtype=dtype, device=device)
+            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
         else:  # the allocator reuses a block on the stream that it was taken for
             cuda: Any = torch.cuda
             with cuda.stream(cuda.ExternalStream(stream, device) if stream else cuda.default_stream(device)):
-                tensor = torch.empty(shape, dtype=dtype, device=device)
+                tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
         return tensor, tensor.data_ptr()

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from ..plan import Report
 from ..views import View
-from . import attention, gemm
+from . import attention, conv2d, gemm
 
 
 class Operation(Protocol):
@@ -26,4 +26,4 @@ class Operation(Protocol):
         """Takes a planner, the operands' names and the options. Also returns the inputs that `out` may be."""
 
 
-OPERATIONS: dict[str, Operation] = {"gemm": gemm, "attention": attention}
+OPERATIONS: dict[str, Operation] = {"gemm": gemm, "attention": attention, "conv2d": conv2d}

@@ -9,7 +9,7 @@ from typing import Literal
 from .. import cost, manifest, tensormap
 from ..dtypes import ALL_DTYPES
 from ..epilogue import SCORE, SEQUENCE_ARRAYS, Epilogue
-from ..errors import ArgumentError, ArgumentTypeError, BundleError, no_kernel
+from ..errors import ArgumentError, ArgumentTypeError, no_kernel
 from ..launch import Launch, Value
 from ..manifest import Kernel
 from ..plan import AnyKernel, Planner, Report
@@ -72,7 +72,7 @@ def spec_of(kernel: Kernel) -> Spec:
     spec = manifest.decode(Spec, kernel.spec, f"the manifest's kernel '{kernel.name}'")
     known = spec.layout.keys() == {"v"} and {spec.dtype, *spec.operands.values()} <= DTYPES.keys()
     if not known or min(*spec.tile, *spec.warps, spec.head_dim, spec.head_dim_v) < 1:
-        raise BundleError(f"the manifest's kernel '{kernel.name}' is damaged. Run `codegen emit` again.")
+        raise manifest.damaged(kernel)
     return spec
 
 
@@ -120,8 +120,7 @@ def plan(
 
     time, division, kernel = _choose(planner, arguments, problem, kernels, causal)
     _launch(planner, arguments, kernel, division, {**values, **problem.window._asdict(), "group": problem.group})
-    repacks = tuple(dict.fromkeys(planner.repacks))
-    return Report(kernel.name, division.kind, division.workers, planner.scratch_bytes, repacks, round(time, 1)), ()
+    return planner.report(kernel, division.kind, division.workers, time), ()
 
 
 def _usable(view: View) -> bool:

@@ -43,11 +43,14 @@ def copy(planner: Planner, source: View, target: View) -> None:
     values: dict[str, Value] = {"element_bytes": source.size, "source": source, "target": target}
     for name, (extent, read, write) in zip(("batch0", "batch1", "batch2", "row", "column"), axes, strict=True):
         values |= {f"{name}_extent": extent, f"source_{name}_stride": read, f"target_{name}_stride": write}
-    blocks = min(math.ceil(1.25 * source.elements / _BLOCK_ELEMENTS), _BLOCKS_PER_SM * planner.sms)
-    if planner.sms < planner.device.sms:
-        blocks = min(blocks, planner.sms)
+    blocks = blocks_for(planner, math.ceil(1.25 * source.elements / _BLOCK_ELEMENTS))
     kernel = planner.offer(AnyKernel("repack", planner.device.arch))[0]
     planner.launches.append(Launch(kernel, blocks, values))
+
+
+def blocks_for(planner: Planner, wanted: int) -> int:
+    """For a kernel whose blocks loop over its work. Under an SM limit, each SM gets one."""
+    return min(wanted, planner.sms * (_BLOCKS_PER_SM if planner.sms == planner.device.sms else 1))
 
 
 def _axes(source: View, target: View) -> list[tuple[int, int, int]]:

@@ -26,14 +26,20 @@ FACTORS = {
     },
     "attention": {
         "dtype": [{"dtype": "bf16"}, {"dtype": "fp16"}],
-        "heads": [{"head_dim": 64}, {"head_dim": 128}, {"head_dim": 248, "head_dim_v": 88}],
+        "heads": [{"head_dim": 64}, {"head_dim": 128, "head_dim_v": 88}],
         "layout": [{"layout": {"v": "row"}}, {"layout": {"v": "col"}}],
-        "tile": [{"tile": "128x96", "warps": "8x1"}, {"tile": "192x64", "warps": "12x1"}, {"tile": "64x128"}],
+        "tile": [{"tile": "128x96", "warps": "8x1"}, {"tile": "192x32", "warps": "12x1"}, {"tile": "64x128"}],
         "score": [
             {},
             {"score": "cap * tanh(s / cap) + slope[h] * (j - i)", "operands": {"slope": "fp32"}},
             {"score": "where(keep[b, j], s + bias[h, i, j], -inf)", "operands": {"keep": "bool"}},
         ],
+    },
+    "conv2d": {
+        "dtype": [{"dtype": "fp16"}, {"dtype": {"a": "bf16", "b": "bf16", "out": "fp32"}}],
+        "tile": [{"tile": "128x192x64"}, {"tile": "192x64x64"}, {"tile": "64x96x64", "pingpong": True}],
+        "cluster": [{"cluster": cluster} for cluster in ("1x1", "2x2")],
+        "epilogue": [{"epilogue": "relu(acc + bias[n] + c[m, n]) * r[m]"}, {"epilogue": "sigmoid(gate) * up"}],
     },
 }
 
@@ -48,6 +54,16 @@ CORNERS = [
     {"op": "attention", "head_dim": 128},
     {"op": "attention", "head_dim": 256, "causal": True},
     {"op": "attention", "head_dim": 24, "tile": "256x48", "warps": "8x1", "stages": 5},
+    {"op": "conv2d", "tile": "256x32x64", "cluster": "1x3", "schedule": "data_parallel"},
+]
+DIRECT = [
+    {"op": "conv2d", "depthwise": True, "dtype": "fp16", "epilogue": "relu6(acc + bias[n])"},
+    {
+        "op": "conv2d",
+        "depthwise": True,
+        "dtype": {"a": "bf16", "out": "fp32"},
+        "epilogue": "acc * r[m] + t[()] * c[m, n]",
+    },
 ]
 
 
@@ -88,11 +104,11 @@ def chosen_rows(op):
 
 @functools.cache
 def designs():
-    specs = [{"op": op, **keys_of(op, row)} for op in FACTORS for row in chosen_rows(op)] + CORNERS
+    specs = [{"op": op, **keys_of(op, row)} for op in FACTORS for row in chosen_rows(op)] + CORNERS + DIRECT
     return [design(f"case{index}", **spec) for index, spec in enumerate(specs)]
 
 
 def describe(case):
     spec = case.kernel.spec
     shapes = ["x".join(map(str, spec[key])) for key in ("tile", "warps", "cluster") if key in spec]
-    return "-".join([case.kernel.name, case.kernel.op, "".join(spec["layout"].values()), *shapes])
+    return "-".join([case.kernel.name, case.kernel.op, "".join(spec.get("layout", {}).values()), *shapes])

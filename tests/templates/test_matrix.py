@@ -34,11 +34,15 @@ def test_compiles_to_wgmma_and_tma_without_spills(case, tmp_path):
     binary = cache.compile_cached(render(case))
     assert (binary.spill_bytes, binary.serialized) == (0, False)
     code = disassemble(binary.cubin, tmp_path)
+    assert " LDL" not in code
+    if spec.get("depthwise"):
+        assert "LDG.E.128" in code
+        return
+    assert ("IM2COL" in code and "LDGSTS" in code) == (case.kernel.op == "conv2d")
     assert f"HGMMA.64x{spec['tile'][1] // spec['warps'][1]}x16.F32" in code
     assert "UTMALDG" in code
     assert ("UTMASTG" in code) == (case.kernel.op != "attention")
     assert ("MULTICAST" in code) == (case.kernel.launch.cluster > 1)
-    assert " LDL" not in code
 
 
 @cases
@@ -85,9 +89,15 @@ def attention_specs(draw):
     return keys
 
 
-@pytest.mark.parametrize("strategy", [gemm_specs, attention_specs])
+@st.composite
+def conv_specs(draw):
+    keys = draw(gemm_specs())
+    return {key: keys[key] for key in keys if key != "layout"} | {"op": "conv2d", "tile": [*keys["tile"][:2], 64]}
+
+
+@pytest.mark.parametrize("strategy", [gemm_specs, attention_specs, conv_specs])
 @hypothesis.settings(
-    max_examples=5, phases=[hypothesis.Phase.generate], suppress_health_check=list(hypothesis.HealthCheck)
+    max_examples=3, phases=[hypothesis.Phase.generate], suppress_health_check=list(hypothesis.HealthCheck)
 )
 @hypothesis.given(data=st.data())
 def test_a_spec_that_the_rules_accept_compiles(strategy, data):

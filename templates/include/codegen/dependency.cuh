@@ -9,4 +9,11 @@ __device__ __forceinline__ void wait_for_inputs() { asm volatile("griddepcontrol
 // Lets the next kernel take each SM as we leave it. That kernel still waits for all of our writes.
 __device__ __forceinline__ void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 
+// An operand written x[()].
+template <class Element>
+__device__ __forceinline__ float load_scalar(const Element* data) {
+  wait_for_inputs();
+  return float(*data);
+}
+
 }  // namespace codegen

@@ -21,12 +21,6 @@ struct Scalar {
   };
 };
 
-template <class Element>
-__device__ __forceinline__ float load_scalar(const Element* data) {
-  wait_for_inputs();
-  return float(*data);
-}
-
 // x[n]. A warp holds each value once, spread over its lanes, and hands them round by shuffles.
 template <class Element>
 struct PerColumn {

@@ -9,8 +9,8 @@
 #include <codegen/attention/output.cuh>
 #include <codegen/attention/scores.cuh>
 #include <codegen/attention/tickets.cuh>
+#include <codegen/dependency.cuh>
 #include <codegen/functions.cuh>
-#include <codegen/operands.cuh>
 #include <codegen/sm90/attention_loads.cuh>
 #include <codegen/sm90/attention_products.cuh>
 //

@@ -1,5 +1,5 @@
-// The Hopper kernel: persistent and warp-specialised. One thread of the first warpgroup feeds a pipeline of
-// shared-memory stages. The other warpgroups form one team that works on each tile together, or two teams
+// The Hopper kernel: persistent and warp-specialised. The first warpgroup feeds a pipeline of shared-memory stages,
+// with one thread unless it gathers. The other warpgroups form one team that works on each tile together, or two teams
 // that take turns, so that one multiplies while the other runs its epilogue.
 //
 // A Kernel names the parts: Mainloop, Scheduler, Epilogue, Store and kTeams.
@@ -75,7 +75,9 @@ class Skeleton {
       if (output.mapped) cute::prefetch_tma_descriptor(output.map);
     }
 
-    Pipeline::init_barriers(shared.barriers, pipeline_params(), ClusterShape{});
+    auto params = pipeline_params();
+    if constexpr (Mainloop::kMayGather) params.num_producers += inputs.gathers() ? 128 : 0;
+    Pipeline::init_barriers(shared.barriers, params, ClusterShape{});
     const int team = kTeams == 1 ? 0 : warp >= 4 + 4 * kTeamGroups;
     Turns turns(shared.turns, {uint32_t(team), kTeamThreads});
     if constexpr (kBlocks > 1) {
@@ -87,7 +89,10 @@ class Skeleton {
 
     if (warp < 4) {
       if constexpr (kConsumerGroups > 1) cutlass::arch::warpgroup_reg_dealloc<Kernel::kProducerRegisters>();
-      if (warp == 0 && cute::elect_one_sync()) produce(inputs, shared);
+      if constexpr (Mainloop::kMayGather) {
+        if (inputs.gathers()) return produce<true>(inputs, shared);
+      }
+      if (warp == 0 && cute::elect_one_sync()) produce<false>(inputs, shared);
     } else {
       if constexpr (kConsumerGroups > 1) cutlass::arch::warpgroup_reg_alloc<Kernel::kConsumerRegisters>();
       consume(output, scratch, turns, shared, warp - 4, team, operands...);
@@ -118,6 +123,7 @@ class Skeleton {
             int(tile.n * kClusterN + blockIdx.x / kClusterM % kClusterN) * kTileColumns, tile.batch};
   }
 
+  template <bool Gathers>
   static __device__ void produce(const typename Mainloop::Arguments& inputs, Shared& shared) {
     const Scheduler& scheduler = shared.scheduler;
     Pipeline pipeline(shared.barriers, pipeline_params(), ClusterShape{}, cute::false_type{}, cute::false_type{});
@@ -127,10 +133,15 @@ class Skeleton {
       if (work.k_count == 0) break;
       const TileCoord tile = origin(scheduler, work);
       if (step == 0) wait_for_inputs();
-      Mainloop::load(inputs, pipeline, state, shared.stages, tile.batch, tile.m, tile.n, work.k_begin, work.k_count);
+      const TileWork part{tile.batch, tile.m, tile.n, work.k_begin, work.k_count};
+      if constexpr (Gathers) {
+        Mainloop::gather(inputs, pipeline, state, shared.stages, part);
+      } else {
+        Mainloop::load(inputs, pipeline, state, shared.stages, part);
+      }
     }
-    // The other blocks of the cluster still signal our barriers.
-    if constexpr (kBlocks > 1) pipeline.producer_tail(state);
+    // The other blocks of the cluster still signal our barriers, and so do a gather's copies.
+    if constexpr (kBlocks > 1 || Gathers) pipeline.producer_tail(state);
   }
 
   template <class... Operands>

@@ -43,6 +43,11 @@ struct TiledMatrix {
   }
 };
 
+// Some iterations along K of the output tile that starts at this row and column.
+struct TileWork {
+  int batch, row, column, k_begin, k_count;
+};
+
 // Gated splits each warpgroup's columns of B in two: `gate` columns, then the matching `up` columns.
 template <class TileShape, class ClusterShape, class WarpLayout, class Instruction, class A, class B, int Stages,
           bool Gated = false>
@@ -52,6 +57,7 @@ struct TiledMainloop {
   static constexpr int kClusterM = cute::get<0>(ClusterShape{}), kClusterN = cute::get<1>(ClusterShape{});
   static constexpr int kGroupsM = cute::size<0>(WarpLayout{}) / 4, kGroupsN = cute::size<1>(WarpLayout{});
   static constexpr int kSums = Gated ? 2 : 1;  // for each element of the output
+  static constexpr bool kMayGather = false;    // with every thread of the producer's warpgroup
 
   using TiledMma = decltype(cute::make_tiled_mma(
       Instruction{}, cute::Layout<cute::Shape<cute::Int<kGroupsM>, cute::Int<kGroupsN>, cute::_1>>{}));
@@ -74,40 +80,25 @@ struct TiledMainloop {
 
     __device__ void prefetch() const {
       a.prefetch<A>(m);
+      prefetch_b();
+    }
+
+    __device__ void prefetch_b() const {
       b.prefetch<B>(n);
       if constexpr (Gated) b_up.prefetch<B>(n);
     }
   };
 
-  // Run by one thread. `row` and `column` are the output tile's first.
+  // Run by one thread.
   static __device__ void load(const Arguments& in, Pipeline& pipeline, PipelineState& state, Storage& storage,
-                              int batch, int row, int column, int k_begin, int k_count) {
-    constexpr int kRun = kTileN / kGroupsN / kSums;  // adjacent columns of the tile that are adjacent in B
-    const int block_m = blockIdx.x % kClusterM, block_n = blockIdx.x / kClusterM % kClusterN;
-    uint16_t same_row = 0;
-    CUTE_UNROLL
-    for (int n = 0; n < kClusterN; ++n) same_row |= 1 << (block_m + n * kClusterM);
-    const uint16_t same_column = ((1 << kClusterM) - 1) << (block_n * kClusterM);
-    const int rows = in.m - row, columns = in.n - column;  // that are in bounds
-    const int bytes = kTileK * (A::loaded_bytes(rows, kTileM) + kSums * B::loaded_bytes(columns, kTileN / kSums));
-
+                              TileWork work) {
     // The collective cannot take an empty K range, so K = 0 multiplies one tile of out-of-bounds zeros.
-    if (in.k == 0) k_begin = 1;
-
-    CUTE_NO_UNROLL
-    for (int k = k_begin; k < k_begin + k_count; ++k, ++state) {
-      pipeline.producer_acquire(state);
-      auto* full = pipeline.producer_get_barrier(state);
-      Pipeline::FullBarrier::arrive_and_expect_tx(full, bytes);
-      load_tile<A, kTileM, kClusterN>(storage.smem_A.data() + state.index() * kTileM * kTileK, full, block_n, same_row,
-                                      k, batch, in.m, [&](int offset) { return Source{in.a, row + offset}; });
-      load_tile<B, kTileN, kClusterM>(storage.smem_B.data() + state.index() * kTileN * kTileK, full, block_m,
-                                      same_column, k, batch, in.n, [&](int offset) {
-                                        const int run = offset / kRun;
-                                        return Source{run % kSums ? in.b_up : in.b,
-                                                      column + run / kSums * kRun + offset % kRun};
-                                      });
-    }
+    if (in.k == 0) work.k_begin = 1;
+    const int bytes = kTileK * A::loaded_bytes(in.m - work.row, kTileM);
+    fill_stages(in, pipeline, state, storage, work, bytes, true, [&](auto* stage, uint64_t* full, int k) {
+      load_tile<A, kTileM, kClusterN>(stage, full, block_n(), same_row(), k, work.batch, in.m,
+                                      [&](int offset) { return Source{in.a, work.row + offset}; });
+    });
   }
 
   static __device__ auto make_accumulators() {
@@ -128,6 +119,41 @@ struct TiledMainloop {
   static __device__ void drain(Pipeline& pipeline, PipelineState state, Accumulators& accumulators, int k_count) {
     Collective{}.mma_tail(pipeline, state, k_count);
     cute::warpgroup_fence_operand(accumulators);
+  }
+
+ protected:
+  static __device__ int block_m() { return blockIdx.x % kClusterM; }
+  static __device__ int block_n() { return blockIdx.x / kClusterM % kClusterN; }
+
+  // The blocks of the cluster that need the same A, and the same B.
+  static __device__ uint16_t same_row() {
+    uint16_t mask = 0;
+    CUTE_UNROLL
+    for (int n = 0; n < kClusterN; ++n) mask |= 1 << (block_m() + n * kClusterM);
+    return mask;
+  }
+  static __device__ uint16_t same_column() { return ((1 << kClusterM) - 1) << (block_n() * kClusterM); }
+
+  // Every caller runs `load_a` for each stage. The one that `leads` announces TMA's bytes, and loads B.
+  template <class LoadA>
+  static __device__ void fill_stages(const Arguments& in, Pipeline& pipeline, PipelineState& state, Storage& storage,
+                                     const TileWork& work, int a_bytes, bool leads, LoadA load_a) {
+    constexpr int kRun = kTileN / kGroupsN / kSums;  // adjacent columns of the tile that are adjacent in B
+    const int bytes = a_bytes + kTileK * kSums * B::loaded_bytes(in.n - work.column, kTileN / kSums);
+    CUTE_NO_UNROLL
+    for (int k = work.k_begin; k < work.k_begin + work.k_count; ++k, ++state) {
+      pipeline.producer_acquire(state);
+      auto* full = pipeline.producer_get_barrier(state);
+      if (leads) Pipeline::FullBarrier::arrive_and_expect_tx(full, bytes);
+      load_a(storage.smem_A.data() + state.index() * kTileM * kTileK, full, k);
+      if (!leads) continue;
+      load_tile<B, kTileN, kClusterM>(storage.smem_B.data() + state.index() * kTileN * kTileK, full, block_m(),
+                                      same_column(), k, work.batch, in.n, [&](int offset) {
+                                        const int run = offset / kRun;
+                                        return Source{run % kSums ? in.b_up : in.b,
+                                                      work.column + run / kSums * kRun + offset % kRun};
+                                      });
+    }
   }
 
  private:

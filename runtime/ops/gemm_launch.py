@@ -1,0 +1,97 @@
+"""Schedules a kernel on the GEMM skeleton, and names its arguments."""
+
+import math
+from collections.abc import Mapping
+
+from .. import cost, tensormap
+from ..launch import HostScalar, Launch, Value
+from ..manifest import Kernel
+from ..plan import Planner, Report
+from ..schedule import Choice, Problem
+from ..tensormap import Im2col
+from ..views import View
+from . import repack
+from .gemm_arguments import Arguments, batched, merges
+from .gemm_spec import Spec, spec_of
+
+
+def usable(view: View) -> bool:
+    return not view.elements or (merges(view) and tensormap.addressable(batched(view)))
+
+
+def oriented(arguments: Arguments, spec: Spec) -> list[View]:
+    """A and the parts of B, each with the axis that the kernel reads contiguously last."""
+    a = arguments.a if spec.layout["a"] == "row" else arguments.a.transposed()
+    return [a, *(part if spec.layout["b"] == "col" else part.transposed() for part in arguments.b)]
+
+
+def rank(planner: Planner, kernel: Kernel, problem: Problem, choice: Choice | None) -> tuple[int, float]:
+    """How far its cluster is over the SM limit, and then its time."""
+    spec = spec_of(kernel)
+    workers = cost.likely_workers(planner.sms, spec.cluster)
+    time, _ = cost.best_schedule(problem, spec.tiling, planner.device, workers, spec.choice(choice))
+    return max(0, math.prod(spec.cluster) - planner.sms), time
+
+
+def launch(
+    planner: Planner,
+    arguments: Arguments,
+    problem: Problem,
+    kernel: Kernel,
+    choice: Choice | None,
+    mainloop: Mapping[str, Value] | None = None,
+    walk: Im2col | None = None,
+) -> Report:
+    """`mainloop` has the values that only another mainloop takes. It may bring its own `a`, which TMA may `walk`."""
+    spec, blocks = spec_of(kernel), kernel.launch.cluster
+    resident = planner.max_clusters(kernel) or cost.likely_workers(planner.device.sms, spec.cluster)
+    workers = max(1, min(planner.sms // blocks, resident))
+    time, work = cost.best_schedule(problem, spec.tiling, planner.device, workers, spec.choice(choice))
+    values: dict[str, Value] = {"m": problem.m, "n": problem.n, "k": problem.k, **work._asdict(), **(mainloop or {})}
+    for key, size in spec.tiling.scratch_bytes(work).items():
+        values[key] = planner.scratch(key, (size // 4,), (1,), "fp32") if size else None
+
+    out = arguments.out
+    direct = merges(out) and (out.shape[-1] == 1 or out.strides[-1] == 1)
+    target = batched(out if direct else (staged := repack.packed_like(planner, out)))
+    # TMA clips a row's last store to whole 16-byte units.
+    mapped = tensormap.addressable(target) and problem.n * target.size % 16 == 0
+    values |= {"d": target if mapped else None, "d_mapped": int(mapped), "d_data": target}
+    values |= {"d_stride": target.strides[1], "d_batch_stride": target.strides[0]}
+
+    boxes = {parameter.name: parameter.box for parameter in kernel.launch.parameters if parameter.box}
+    for key, view in zip(("a", "b", "b_up"), oriented(arguments, spec), strict=False):
+        if key in values:
+            continue
+        if not problem.k:  # every load is out of bounds, so any aligned address will do
+            view = planner.scratch(key, (1, 1, 1), (0, 0, 0), view.dtype)
+        view = batched(view if usable(view) else repack.packed_copy(planner, view))
+        extent, k_major = (
+            (problem.m, spec.layout["a"] == "row") if key == "a" else (problem.n, spec.layout["b"] == "col")
+        )
+        inner, outer, _ = boxes[key]
+        boxes[f"{key}_edge"] = (inner, extent % outer, 1)
+        values[key] = view if extent >= outer or not k_major else None
+        values[f"{key}_edge"] = view if extent % outer and k_major else None
+        values[f"{key}_batched"] = int(view.strides[0] != 0)
+
+    for key, kind in arguments.formula.operands:
+        values |= _operand_values(planner, key, kind, arguments.operands[key])
+
+    planner.launches.append(Launch(kernel, work.workers * blocks, values, boxes, {"a": walk} if walk else {}))
+    if not direct:
+        repack.copy(planner, staged, out)
+    return planner.report(kernel, work.kind, work.workers * blocks, time)
+
+
+def _operand_values(planner: Planner, name: str, kind: str, operand: View | HostScalar) -> dict[str, Value]:
+    if isinstance(operand, HostScalar) or kind == "device_scalar":
+        return {f"x_{name}": operand}
+    if kind == "element":  # read in aligned pairs, none of which may run over the end of a row
+        usable = merges(operand) and operand.aligned(2 * operand.size) and operand.shape[-1] % 2 == 0
+    else:
+        operand = operand.narrowed(-2, 0, 1) if kind == "column" else operand.narrowed(-1, 0, 1).transposed()
+        usable = merges(operand)
+    view = batched(operand if usable else repack.packed_copy(planner, operand))
+    stride = view.strides[1 if kind == "element" else 2]
+    return {f"x_{name}": view, f"stride_{name}": stride, f"batch_stride_{name}": view.strides[0]}

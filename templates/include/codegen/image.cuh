@@ -1,0 +1,56 @@
+// A convolution's input and geometry: which element each output pixel multiplies by each element of a filter.
+#pragma once
+
+#include <codegen/prelude.cuh>
+
+namespace codegen {
+
+struct Axis {
+  int size, out;  // of the input and the output
+  int taps, stride, dilation, padding;
+  int64_t step;  // elements from one input pixel to the next
+};
+
+// Where an output pixel's first tap falls, which may be in the padding.
+struct Corner {
+  int image, y, x;
+};
+
+// A place along a filter, whose elements go channel by channel, then tap by tap, then row by row.
+struct Tap {
+  int row, column, channel;
+};
+
+template <class Element>
+struct Image {
+  const Element* data;
+  Axis height, width;
+  int channels;  // of one group
+  int64_t image_step, group_step;
+
+  __device__ Corner corner(unsigned pixel) const {
+    const unsigned line = pixel / width.out, image = line / height.out;
+    return {int(image), int(line - image * height.out) * height.stride - height.padding,
+            int(pixel - line * width.out) * width.stride - width.padding};
+  }
+
+  __device__ int64_t offset(const Corner& at) const {
+    return at.image * image_step + at.y * height.step + at.x * width.step;
+  }
+
+  __device__ bool holds(int y, int x) const { return unsigned(y) < height.size && unsigned(x) < width.size; }
+
+  __device__ Tap tap(unsigned element) const {
+    const unsigned index = element / channels, row = index / width.taps;
+    return {int(row), int(index - row * width.taps), int(element - index * channels)};
+  }
+
+  // Adds with carries, so that a mainloop need not divide.
+  __device__ void advance(Tap& tap, const Tap& by) const {
+    tap = {tap.row + by.row, tap.column + by.column, tap.channel + by.channel};
+    if (tap.channel >= channels) tap.channel -= channels, ++tap.column;
+    if (tap.column >= width.taps) tap.column -= width.taps, ++tap.row;
+  }
+};
+
+}  // namespace codegen

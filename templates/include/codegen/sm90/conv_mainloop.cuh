@@ -1,0 +1,135 @@
+// Convolution as a GEMM whose A is never stored: a row for each output pixel, and along K the filter's rows, taps and
+// channels. The filter is an ordinary B, and a group is a batch. The host chooses one of three ways to load A.
+#pragma once
+
+#include <codegen/image.cuh>
+#include <codegen/sm90/tiled_mainloop.cuh>
+//
+#include <cutlass/arch/memory_sm80.h>
+
+namespace codegen::sm90 {
+
+enum class Loader {
+  kTiled,   // a 1x1 filter on every pixel: the image is A
+  kIm2col,  // TMA walks the pixels; a stage is some channels of one tap
+  kGather,  // the producer's 128 threads copy 8 channels each, so a stage may hold several thin taps
+};
+
+template <class TileShape, class ClusterShape, class WarpLayout, class Instruction, class A, class B, int Stages,
+          bool Gated = false>
+struct ConvMainloop : TiledMainloop<TileShape, ClusterShape, WarpLayout, Instruction, A, B, Stages, Gated> {
+  using Tiled = TiledMainloop<TileShape, ClusterShape, WarpLayout, Instruction, A, B, Stages, Gated>;
+  using Element = typename A::Element;
+  using Pipeline = typename Tiled::Pipeline;
+  using PipelineState = typename Tiled::PipelineState;
+  static constexpr int kTileM = Tiled::kTileM, kTileK = Tiled::kTileK, kClusterN = Tiled::kClusterN;
+  static constexpr bool kMayGather = true;
+  static_assert(A::kKMajor && A::kInner == kTileK && kTileM <= A::kOuter * kClusterN,
+                "a block loads one box of A at most");
+
+  struct alignas(16) Pixel {
+    int64_t offset;
+    int y, x;
+  };
+
+  struct Storage : Tiled::Storage {
+    Pixel pixels[kTileM];
+  };
+
+  struct Arguments : Tiled::Arguments {
+    Loader loader;
+    Image<Element> image;
+    Tap stage;  // one stage's elements, as a distance along the filter
+
+    __device__ bool gathers() const { return loader == Loader::kGather; }
+
+    __device__ void prefetch() const {
+      if (loader == Loader::kTiled) this->a.template prefetch<A>(this->m);
+      if (loader == Loader::kIm2col) cute::prefetch_tma_descriptor(this->a.map);
+      this->prefetch_b();
+    }
+  };
+
+  // Run by one thread.
+  static __device__ void load(const Arguments& in, Pipeline& pipeline, PipelineState& state, Storage& storage,
+                              const TileWork& work) {
+    if (in.loader == Loader::kTiled) return Tiled::load(in, pipeline, state, storage, work);
+    const auto& image = in.image;
+    const int first = Tiled::block_n() * A::kOuter, rows = ::max(0, ::min(in.m - work.row, kTileM));
+    const Corner at = image.corner(work.row + first);
+    Tap tap = image.tap(work.k_begin * kTileK);
+    const int bytes = (rows + A::kOuter - 1) / A::kOuter * A::kOuter * kTileK * sizeof(Element);
+    Tiled::fill_stages(in, pipeline, state, storage, work, bytes, true, [&](Element* stage, uint64_t* full, int) {
+      const int channel = work.batch * image.channels + tap.channel;
+      const uint16_t across = tap.column * image.width.dilation, down = tap.row * image.height.dilation;
+      image.advance(tap, in.stage);
+      if (first >= rows) return;
+      if constexpr (kClusterN > 1) {
+        cute::SM90_TMA_LOAD_IM2COL_MULTICAST_4D::copy(in.a.map, full, Tiled::same_row(), stage + first * kTileK,
+                                                      channel, at.x, at.y, at.image, across, down);
+      } else {
+        cute::SM90_TMA_LOAD_IM2COL_4D::copy(in.a.map, full, stage, channel, at.x, at.y, at.image, across, down);
+      }
+    });
+  }
+
+  // Run by the whole warpgroup. Each warp copies a quarter of the rows, and first notes where their pixels are.
+  static __device__ void gather(const Arguments& in, Pipeline& pipeline, PipelineState& state, Storage& storage,
+                                const TileWork& work) {
+    __syncwarp();
+    CUTE_UNROLL
+    for (int step = 0; step < kWarpRows; step += 32) {
+      if (step + lane_index() >= kWarpRows) break;
+      const int row = first_row() + step + lane_index();
+      const Corner at = in.image.corner(work.row + row);
+      storage.pixels[row] = {in.image.offset(at), work.row + row < in.m ? at.y : kFarAway, at.x};
+    }
+    __syncwarp();
+    if (in.image.channels == 4) {
+      gather_by<4>(in, pipeline, state, storage, work);
+    } else {
+      gather_by<8>(in, pipeline, state, storage, work);
+    }
+  }
+
+ private:
+  static constexpr int kWarpRows = kTileM / 4;
+  static constexpr int kFarAway = -(1 << 30);  // outside any image, even if added to itself
+
+  static __device__ int first_row() { return threadIdx.x / 32 * kWarpRows; }
+
+  // Adjacent lanes take adjacent runs of Channels, which mostly are adjacent in the image too. The copies go through
+  // L1, where the other taps find them.
+  template <int Channels>
+  static __device__ void gather_by(const Arguments& in, Pipeline& pipeline, PipelineState& state, Storage& storage,
+                                   const TileWork& work) {
+    constexpr int kBytes = Channels * sizeof(Element), kAcross = kTileK / Channels, kDown = 32 / kAcross, kHeld = 4;
+    const auto& image = in.image;
+    const int run = lane_index() % kAcross, first = first_row() + lane_index() / kAcross;
+    Tap tap = image.tap(work.k_begin * kTileK + run * Channels);
+    const bool leads = threadIdx.x == 0;
+    Tiled::fill_stages(in, pipeline, state, storage, work, 0, leads, [&](Element* stage, uint64_t* full, int) {
+      const int down = tap.row < image.height.taps ? tap.row * image.height.dilation : kFarAway;
+      const int across = tap.column * image.width.dilation;
+      const Element* origin =
+          image.data + work.batch * image.group_step + image.offset({0, down, across}) + tap.channel;
+      CUTE_NO_UNROLL
+      for (int step = 0; step < kWarpRows; step += kHeld * kDown) {
+        Pixel pixels[kHeld];
+        CUTE_UNROLL
+        for (int i = 0; i < kHeld; ++i) pixels[i] = storage.pixels[first + step + i * kDown];
+        CUTE_UNROLL
+        for (int i = 0; i < kHeld; ++i) {
+          auto& target =
+              swizzled<Element, kTileK * sizeof(Element)>(stage + step * kTileK, first + i * kDown, run * kBytes);
+          cutlass::arch::cp_async_zfill<kBytes, cutlass::arch::CacheOperation::Always>(
+              &target, origin + pixels[i].offset, image.holds(pixels[i].y + down, pixels[i].x + across));
+        }
+      }
+      cutlass::arch::cpasync_barrier_arrive_noinc(full);
+      image.advance(tap, in.stage);
+    });
+  }
+};
+
+}  // namespace codegen::sm90
