@@ -12,14 +12,14 @@ SLOTS_PER_WORKER = 4  # of partial results; the device's own division of a ragge
 # These follow from the hardware's rates, and are not fitted to measurements.
 _CLOCKS_PER_US = 1700
 _PRODUCT_CLOCKS = 1 / 2048  # for one score and one column of Q or V
-_SOFTMAX_CLOCKS = 0.03  # for one score, the part that the products do not hide
+_SOFTMAX_CLOCKS = 0.07  # for one score; each further warpgroup hides more of it under its products
 _BLOCK_CLOCKS = 200
-_LONE_WARPGROUP = 1.3  # nobody else's products run under its softmax
 _COPY_US = 0.06  # to issue the loads of one run of keys
-_SM_BYTES_PER_US = 50e3  # between one SM and L2
+_SM_BYTES_PER_US = 40e3  # between one SM and L2
 _MEMORY_SHARE = 0.9  # of the peak
 _LAUNCH_US, _PIECE_US, _MERGE_US = 2.0, 1.2, 2.0
 _SECTION_BYTES = 20e6  # each half of L2 keeps its own copy of what both read
+_SHARPNESS = 5  # of the soft maximum of an SM's time and memory's
 _LEAST_CHUNK = 4
 _SAMPLES = 32
 
@@ -138,11 +138,12 @@ class _Timer:
     ) -> None:
         self._sms, self._mean, self._longest = sms, sum(blocks) / len(blocks), max(1, *blocks)
         self._evenness = min(blocks) / self._longest
-        clocks = math.prod(tile) * (problem.columns * _PRODUCT_CLOCKS + _SOFTMAX_CLOCKS) + _BLOCK_CLOCKS
+        softmax = _SOFTMAX_CLOCKS / min(tile[0] // 64, 3)
+        clocks = math.prod(tile) * (problem.columns * _PRODUCT_CLOCKS + softmax) + _BLOCK_CLOCKS
         block_bytes = 2 * tile[1] * problem.columns
         copies = tile[1] // math.gcd(problem.page, tile[1])
         self._block_us = max(
-            clocks * (_LONE_WARPGROUP if tile[0] == 64 else 1) / _CLOCKS_PER_US,
+            clocks / _CLOCKS_PER_US,
             block_bytes / _SM_BYTES_PER_US,
             copies * _COPY_US,
         )
@@ -158,7 +159,8 @@ class _Timer:
         length = tiles * self._mean / pieces
 
         def wave(busy: float, blocks: float) -> float:
-            return blocks * max(self._block_us, busy * self._memory_us) + _PIECE_US + extra_us
+            block = (self._block_us**_SHARPNESS + (busy * self._memory_us) ** _SHARPNESS) ** (1 / _SHARPNESS)
+            return blocks * float(block) + _PIECE_US + extra_us
 
         full, rest = divmod(pieces, self._sms)
         stepped = full * wave(self._sms, length) + (wave(rest, length) if rest else 0)

@@ -28,7 +28,7 @@ struct ConvMainloop : TiledMainloop<TileShape, ClusterShape, WarpLayout, Instruc
                 "a block loads one box of A at most");
 
   struct alignas(16) Pixel {
-    int64_t offset;
+    int64_t offset;  // in bytes
     int y, x;
   };
 
@@ -82,7 +82,7 @@ struct ConvMainloop : TiledMainloop<TileShape, ClusterShape, WarpLayout, Instruc
       if (step + lane_index() >= kWarpRows) break;
       const int row = first_row() + step + lane_index();
       const Corner at = in.image.corner(work.row + row);
-      storage.pixels[row] = {in.image.offset(at), work.row + row < in.m ? at.y : kFarAway, at.x};
+      storage.pixels[row] = {in.image.offset(at) * int(sizeof(Element)), work.row + row < in.m ? at.y : kFarAway, at.x};
     }
     __syncwarp();
     if (in.image.channels == 4) {
@@ -111,19 +111,22 @@ struct ConvMainloop : TiledMainloop<TileShape, ClusterShape, WarpLayout, Instruc
     Tiled::fill_stages(in, pipeline, state, storage, work, 0, leads, [&](Element* stage, uint64_t* full, int) {
       const int down = tap.row < image.height.taps ? tap.row * image.height.dilation : kFarAway;
       const int across = tap.column * image.width.dilation;
-      const Element* origin =
-          image.data + work.batch * image.group_step + image.offset({0, down, across}) + tap.channel;
+      const int64_t elements = work.batch * image.group_step + image.offset({0, down, across}) + tap.channel;
+      const char* origin = reinterpret_cast<const char*>(image.data + elements);
+      asm("" : "+l"(origin));  // or the compiler takes the sum apart, and repeats it for every pixel
       CUTE_NO_UNROLL
       for (int step = 0; step < kWarpRows; step += kHeld * kDown) {
-        Pixel pixels[kHeld];
+        uint4 words[kHeld];
         CUTE_UNROLL
-        for (int i = 0; i < kHeld; ++i) pixels[i] = storage.pixels[first + step + i * kDown];
+        for (int i = 0; i < kHeld; ++i)
+          words[i] = reinterpret_cast<const uint4&>(storage.pixels[first + step + i * kDown]);
         CUTE_UNROLL
         for (int i = 0; i < kHeld; ++i) {
+          const Pixel& pixel = reinterpret_cast<const Pixel&>(words[i]);
           auto& target =
               swizzled<Element, kTileK * sizeof(Element)>(stage + step * kTileK, first + i * kDown, run * kBytes);
           cutlass::arch::cp_async_zfill<kBytes, cutlass::arch::CacheOperation::Always>(
-              &target, origin + pixels[i].offset, image.holds(pixels[i].y + down, pixels[i].x + across));
+              &target, origin + pixel.offset, image.holds(pixel.y + down, pixel.x + across));
         }
       }
       cutlass::arch::cpasync_barrier_arrive_noinc(full);
