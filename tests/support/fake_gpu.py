@@ -37,7 +37,7 @@ class _Adapter(Framework):
         return 0
 
     def empty(self, like, out, stream):
-        array = Array(*out.shape, dtype=out.dtype)
+        array = Array(*out.shape, dtype=out.dtype, strides=out.strides)
         return array, array.address
 
     def scratch(self, device, size, stream):
@@ -92,5 +92,6 @@ class FakeGpu:
         monkeypatch.setattr(driver, "Function", Function)
         monkeypatch.setattr(cache, "compile_cached", compile_cached)
         monkeypatch.setattr(cuda, "cuTensorMapEncodeTiled", encode)
+        monkeypatch.setattr(cuda, "cuTensorMapEncodeIm2col", encode)
         monkeypatch.setattr(cuda, "cuTensorMapReplaceAddress", replace)
         monkeypatch.setattr(cuda, "cuLaunchKernelEx", launch)

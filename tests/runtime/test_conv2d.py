@@ -1,0 +1,114 @@
+"""What a convolution launches, and what it refuses, against a recording driver."""
+
+import re
+
+import pytest
+
+import codegen
+import runtime
+from codegen.config import loader
+from runtime.ops.conv2d import LOADERS
+
+from ..support.fake_gpu import Array
+from ..support.helpers import design, library_of
+
+
+@pytest.fixture
+def jit(fake_gpu):
+    return codegen.jit()
+
+
+def convolve(call, x=(2, 9, 9, 8), w=(4, 3, 3, 8), **options):
+    return call(*(Array(*y) if isinstance(y, tuple) else y for y in (x, w)), **options)
+
+
+IMAGE = Array(2, 9, 9, 8)
+
+
+@pytest.mark.parametrize(
+    ("changes", "kind", "text"),
+    [
+        ({"x": (9, 9, 8)}, ValueError, "must be [N, H, W, C]"),
+        ({"w": (4, 8, 3), "layout": "nchw"}, ValueError, "must be [K, C, R, S]"),
+        ({"w": (4, 8, 3, 3)}, ValueError, "x has 8 channels, and w has 3"),
+        ({"w": Array(4, 3, 3, 8, dtype="fp32")}, TypeError, "pack_filter converts"),
+        ({"w": (4, 10, 3, 8)}, ValueError, "the filter's height is 10"),
+        ({"w": (4, 3, 0, 8)}, ValueError, "have a tap"),
+        ({"dilation": (1, 5)}, ValueError, "the filter's width is 11"),
+        ({"stride": 0}, ValueError, "stride must be a whole number from 1"),
+        ({"stride": (1, 1, 1)}, ValueError, "stride must be"),
+        ({"padding": -1}, ValueError, "padding must be a whole number from 0"),
+        ({"padding": (1, 1, 1, 1)}, ValueError, "padding must be"),
+        ({"padding": "full"}, ValueError, "padding must be"),
+        ({"groups": 0}, ValueError, "groups must be"),
+        ({"groups": 2, "w": (5, 3, 3, 4)}, ValueError, "5 filters"),
+        ({"groups": 2, "w": (4, 3, 3, 4), "epilogue": "gate * up"}, ValueError, "in one group"),
+        ({"layout": "chwn"}, ValueError, "layout must be"),
+        ({"epilogue": "acc + bias[n]", "bias": Array(8)}, ValueError, "bias[n] needs [4]"),
+        ({"epilogue": "acc + c[m, n]", "c": Array(98, 4)}, ValueError, "needs [2, 7, 7, 4]"),
+        ({"epilogue": "acc * stride"}, ValueError, "'stride' is reserved"),
+        ({"bias": Array(4)}, TypeError, "unexpected argument 'bias'"),
+        ({"out": Array(2, 9, 9, 4)}, ValueError, "the result has [2, 7, 7, 4]"),
+        ({"x": IMAGE, "w": (8, 1, 1, 8), "out": IMAGE}, ValueError, "out overlaps x"),
+        (
+            {"x": IMAGE, "w": (8, 1, 1, 8), "out": IMAGE, "epilogue": "acc + x[m, n]", "operands": {"x": IMAGE}},
+            ValueError,
+            "out overlaps x",
+        ),
+    ],
+)
+def test_a_bad_call_is_refused_before_any_launch(jit, fake_gpu, changes, kind, text):
+    with pytest.raises(kind, match=re.escape(text)) as caught:
+        convolve(jit.conv2d, **changes)
+    assert isinstance(caught.value, runtime.Error)
+    assert fake_gpu.launches == []
+    assert convolve(jit.conv2d).shape == (2, 7, 7, 4)
+
+
+@pytest.mark.parametrize(
+    ("channels", "size", "options", "expected", "depth"),
+    [
+        (24, 1, {}, "tiled", 24),
+        (96, 1, {"stride": 2}, "im2col", 96),
+        (128, 3, {"padding": [1, 1]}, "im2col", 9 * 128),
+        (128, 3, {"stride": 9}, "gather", 9 * 128),
+        (128, 3, {"padding": 129}, "gather", 9 * 128),
+        (16, 3, {}, "gather", 9 * 16),
+        (3, 7, {}, "gather", 49 * 4),
+    ],
+)
+def test_the_loader_follows_the_geometry_and_taps_fold_into_k(jit, fake_gpu, channels, size, options, expected, depth):
+    packed = jit.pack_filter(Array(64, channels, size, size, dtype="fp32"), dtype="bf16")
+    fake_gpu.launches.clear()
+    convolve(jit.conv2d, (2, 20, 20, channels), packed, **options)
+    assert (LOADERS[fake_gpu.launches[-1]["loader"]], fake_gpu.launches[-1]["k"]) == (expected, depth)
+    assert len(fake_gpu.launches) == 1 + (channels == 3)
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [({}, "Pass one of them as dtype="), ({"dtype": "fp16", "layout": "nchw"}, "letters o, i, h and w")],
+)
+def test_pack_filter_refuses_what_it_cannot_read(jit, options, text):
+    with pytest.raises(runtime.Error, match=text):
+        jit.pack_filter(Array(4, 8, 3, 3, dtype="fp32"), **options)
+
+
+def test_depthwise_takes_the_direct_kernel_if_there_is_one(fake_gpu, tmp_path):
+    general, direct = design("general", "conv2d"), design("direct", "conv2d", depthwise=True)
+    both = library_of(tmp_path / "both", general, direct)
+    for kernels in (library_of(tmp_path / "one", general), both):
+        convolve(kernels.conv2d, w=(8, 3, 3, 1), groups=8)
+    assert [x["kernel"] for x in fake_gpu.launches if "sm_90a" not in x["kernel"]] == ["general", "direct"]
+    with pytest.raises(runtime.ArgumentError, match="'direct' is depthwise"):
+        convolve(both["direct"])
+
+
+@pytest.mark.parametrize("options", [{}, {"w": (8, 3, 3, 1), "groups": 8}])
+def test_the_yaml_of_a_missing_kernel_serves_the_call(fake_gpu, tmp_path, options):
+    options = {**options, "epilogue": "acc * r[m]", "r": Array(98, dtype="fp32"), "out_dtype": "fp32"}
+    with pytest.raises(runtime.NoKernelError) as caught:
+        convolve(library_of(tmp_path / "old", design()).conv2d, **options)
+    (tmp_path / "tiles.yaml").write_text("kernels:" + str(caught.value).split("config:")[1])
+    kernels = library_of(tmp_path / "new", *loader.load(tmp_path / "tiles.yaml").designs)
+    assert convolve(kernels.conv2d, **options).dtype == "fp32"
