@@ -15,20 +15,21 @@ from .render import Design, render
 class Resolver:
     def __init__(self) -> None:
         self._designs: dict[str, Design] = {}
-        self._archs: set[str] = set()
+        self._used: set[tuple[str, str]] = set()  # operations and architectures
 
     @property
     def kernels(self) -> Sequence[Kernel]:
-        """The helpers, which a saved bundle holds whether or not they have been used."""
-        designs = (design for arch in list(self._archs) for op in OPERATIONS.values() for design in op.helpers(arch))
-        return [self._keep(design) for design in designs]
+        """The helpers of the operations used so far. A saved bundle holds them all, in case it needs one later."""
+        designs = (design for op, arch in sorted(self._used) for design in OPERATIONS[op].helpers(arch))
+        return list(dict.fromkeys(map(self._keep, designs)))
 
     def offer(self, request: Request) -> Sequence[Kernel]:
         if request.arch not in ARCHS:
             raise DeviceError(f"this GPU is {request.arch}, and kernels can be generated for {', '.join(ARCHS)} only.")
-        self._archs.add(request.arch)
         if request.op not in OPERATIONS:
-            return [kernel for kernel in self.kernels if kernel.op == request.op]
+            helpers = (design for operation in OPERATIONS.values() for design in operation.helpers(request.arch))
+            return [self._keep(design) for design in helpers if design.kernel.op == request.op]
+        self._used.add((request.op, request.arch))
         kernels = [self._keep(design) for design in OPERATIONS[request.op].candidates(request)]
         if not kernels:
             raise NoKernelError("no tile has the registers for this expression. Use fewer array operands.")

@@ -13,6 +13,7 @@ from .frameworks import BY_TYPE, framework_of, layout_of, read
 from .frameworks.base import stream_handle
 from .launch import HostScalar
 from .ops import Operation
+from .options import is_whole
 from .plan import Plan, Planner, Report
 from .store import KernelStore
 from .views import Layout, View
@@ -49,9 +50,9 @@ class Dispatcher:
             values += tuple(named.values())
         inputs = len(names)
         if out is not None:
-            if type(out) is tuple and len(out) == len(op.OUTPUTS) > 1:
+            if type(out) in (tuple, list) and len(out) == len(op.OUTPUTS) > 1:
                 names += op.OUTPUTS
-                values += out
+                values += tuple(out)
             else:
                 names += ("out",)
                 values += (out,)
@@ -69,14 +70,15 @@ class Dispatcher:
         try:
             plan = self._plans.get(key)
         except TypeError:
-            raise ArgumentTypeError(f"options must be strings, numbers or dtypes: {[*options[1:], sms]}.") from None
+            odd = next((x for x in (*options, sms) if not isinstance(x, Hashable)), options[1:])
+            raise ArgumentTypeError(f"options must be strings, numbers, tuples or dtypes, not {odd!r}.") from None
         if plan is None or describe:
             layouts = [layout_of(signature, framework) for signature in signatures]
             planner = self._planner(op, names, layouts, inputs, sms, options[0], describe)
             report, in_place = op.plan(planner, names[len(op.ARRAYS) : inputs], *options)
             if describe:
                 return report
-            plan = self._remember(key, planner, len(names) - inputs, report, in_place)
+            plan = self._remember(op, key, planner, len(names) - inputs, report, in_place)
 
         on_device = driver.current_device() == plan.device  # before allocating, because it also notices a fork
         if out is not None:
@@ -119,12 +121,12 @@ class Dispatcher:
                 raise ArgumentTypeError(f"{output} must be an array, not a number.")
             if layout.readonly:
                 raise ArgumentError(f"{output} is read-only.")
-        if sms is not None and (type(sms) is not int or sms < 1):
+        if sms is not None and not is_whole(sms, 1):
             raise ArgumentError(f"sms must be a positive integer, not {sms!r}.")
         target = driver.device(first.device)
         return Planner(
             target,
-            min(sms or target.sms, target.sms),
+            min(int(sms or target.sms), target.sms),
             arguments[:inputs],
             [view for view in arguments[inputs:] if isinstance(view, View)],
             offer=lambda request: self._store.offer(request, target, name),
@@ -132,11 +134,13 @@ class Dispatcher:
             avoid_repacks=self._repack != "allow",
         )
 
-    def _remember(self, key: Hashable, planner: Planner, given: int, report: Report, in_place: Sequence[View]) -> Plan:
+    def _remember(
+        self, op: Operation, key: Hashable, planner: Planner, given: int, report: Report, in_place: Sequence[View]
+    ) -> Plan:
         if report.repacks:
             message = (
                 f"kernel '{report.kernel}' needs a copy of {' and '.join(report.repacks)}, whose layout or alignment it"
-                " cannot take. Give it rows that start on 16 bytes, or add a kernel for this layout."
+                f" cannot take. {op.REPACK_ADVICE}"
             )
             log.info("%s", message)
             if self._repack == "error":

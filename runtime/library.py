@@ -13,6 +13,7 @@ from .errors import ArgumentError, NoKernelError, suggestion
 from .frameworks import shape_of
 from .ops import OPERATIONS, attention, conv2d, gemm, pack_filter
 from .ops.pack_filter import PackedFilter, Packing
+from .options import frozen
 from .plan import Report
 from .store import Catalog, KernelStore
 
@@ -75,7 +76,7 @@ class Library:
     ) -> Any:
         """The epilogue of `x [N, H, W, C]` convolved with `w [K, R, S, C / groups]`, or with a packed filter."""
         w, packing = (w.data, w.shape) if isinstance(w, PackedFilter) else (w, None)
-        geometry = (_frozen(stride), _frozen(padding), _frozen(dilation), groups, layout, packing)
+        geometry = (frozen(stride), frozen(padding), frozen(dilation), groups, layout, packing)
         options = (self._name, epilogue, out_dtype, schedule, splits, *geometry)
         return self._call(conv2d, options, (x, w), operands, named, out, stream, sms)
 
@@ -122,7 +123,7 @@ class Library:
         for name, array in zip(SEQUENCE_ARRAYS, (kv_lengths, page_table, cu_seqlens_q, cu_seqlens_k), strict=True):
             if array is not None:
                 named[name] = array
-        options = (self._name, layout, out_layout, causal, scale, _frozen(window), score, return_lse)
+        options = (self._name, layout, out_layout, causal, scale, frozen(window), score, return_lse)
         return self._call(attention, options, (q, k, v), operands, named, out, stream, sms)
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
@@ -141,6 +142,8 @@ class Library:
 
     def plan(self, op: str, /, *arrays: Any, **options: Any) -> Report:
         """What `op`, an operation or the name of a kernel, would do with these arguments. Nothing is compiled."""
+        if op not in OPERATIONS and op not in self:
+            raise NoKernelError(f"no operation or kernel is named {op!r}. {suggestion(str(op), [*OPERATIONS, *self])}")
         describe = functools.partial(self._dispatcher.call, describe=True)
         planning = self._variant(None, describe)
         report: Report = (getattr(planning, op) if op in OPERATIONS else planning[op])(*arrays, **options)
@@ -158,11 +161,6 @@ class Library:
         variant = object.__new__(Library)
         variant.__dict__.update(vars(self), _name=name, _call=call)
         return variant
-
-
-def _frozen(option: object) -> object:
-    """Options are part of a plan's key, so lists become tuples."""
-    return tuple(map(_frozen, option)) if isinstance(option, list | tuple) else option
 
 
 def load(

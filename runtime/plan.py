@@ -120,8 +120,8 @@ class Plan:
             if low < distance < high and not (in_place and distance == 0):  # noqa: SIM102
                 if share_memory(view, slots[slot], out, slots[out_slot]):
                     raise ArgumentError(
-                        f"{out.name} overlaps {view.name}. Only an epilogue's [m, n] operand may share memory with"
-                        " out, and it must be the very same view."
+                        f"{out.name} overlaps {view.name}. An output must have its own memory, unless it is the very"
+                        " same view as an [m, n] operand."
                     )
 
     def run(self, slots: list[Any], stream: int) -> None:

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .errors import ArgumentError
+from .options import is_whole
 from .views import ALIGNMENT
 
 SCHEDULES = ("auto", "data_parallel", "split_k", "stream_k")
@@ -86,9 +87,9 @@ class Schedule(NamedTuple):
         return "stream_k" if self.whole_tiles or self.tail_workers else "split_k"
 
 
-def choice_of(schedule: object, splits: object) -> Choice:
+def choice_of(schedule: object, splits: Any) -> Choice:
     """Checks the two options. `splits` alone means split-K."""
-    if splits is not None and (type(splits) is not int or not 1 <= splits <= MAX_SPLITS):
+    if splits is not None and not is_whole(splits, 1, MAX_SPLITS):
         raise ArgumentError(f"splits is {splits!r}, and must be a whole number from 1 to {MAX_SPLITS}.")
     if schedule is None:
         schedule = "split_k"
@@ -96,7 +97,7 @@ def choice_of(schedule: object, splits: object) -> Choice:
         raise ArgumentError(f"schedule is {schedule!r}, and must be one of {', '.join(SCHEDULES)}.")
     if splits is not None and schedule != "split_k":
         raise ArgumentError(f"splits belongs to the schedule split_k, not to {schedule}.")
-    return str(schedule), splits
+    return str(schedule), splits and int(splits)
 
 
 def data_parallel(problem: Problem, tiling: Tiling, workers: int) -> Schedule:

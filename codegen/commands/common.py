@@ -1,6 +1,5 @@
 """Arguments and output that several commands share."""
 
-import contextlib
 import importlib.util
 import re
 from collections.abc import Iterator, Sequence
@@ -12,6 +11,8 @@ import rich.progress
 import rich.table
 import typer
 
+from runtime.errors import suggestion
+from runtime.manifest import Kernel
 from runtime.toolchain import Program
 
 from ..build import Outcome, compile_all
@@ -37,13 +38,25 @@ def parse_shape(text: str) -> tuple[str, dict[str, int]]:
         sizes = dict(re.findall(rf"(\w+)\s*={_SIZE}", text))
     else:
         raise UsageError(
-            f"--shape {text!r}: expected positive sizes, as in 4096x4096x1024 or heads=8,queries=1,keys=99."
+            f"--shape {text!r}: expected positive sizes below 10^9, as in 4096x4096x1024 or heads=8,queries=1,keys=99."
         )
-    for op, operation in OPERATIONS.items():
-        with contextlib.suppress(ValueError):
-            return op, problems([operation.Shapes.model_validate(sizes)])[0]
-    keys = (f"{op} has {', '.join(operation.Shapes.model_fields)}" for op, operation in OPERATIONS.items())
-    raise UsageError(f"--shape {text!r}: a size is missing or unknown; {'; '.join(keys)}.")
+    op = max(OPERATIONS, key=lambda op: len(sizes.keys() & OPERATIONS[op].Shapes.model_fields.keys()))
+    known = OPERATIONS[op].Shapes.model_fields
+    if unknown := [key for key in sizes if key not in known]:
+        raise UsageError(f"--shape {text!r}: {op} has no size '{unknown[0]}'. {suggestion(unknown[0], known)}")
+    if missing := [key for key, field in known.items() if field.is_required() and key not in sizes]:
+        raise UsageError(f"--shape {text!r}: {op} also needs {', '.join(missing)}.")
+    return op, problems([OPERATIONS[op].Shapes.model_validate(sizes)])[0]
+
+
+def serving(kernels: Sequence[Kernel], text: str) -> tuple[list[Kernel], dict[str, int]]:
+    """Those of the kernels that can run a `--shape`, and its sizes."""
+    op, sizes = parse_shape(text)
+    faults = {kernel: OPERATIONS[op].fault(kernel.spec, sizes) for kernel in kernels if kernel.op == op}
+    if all(faults.values()):
+        reason = next(iter(faults.values()), f"this is a problem for {op}, and no chosen kernel is one.")
+        raise UsageError(f"--shape {text!r}: {reason}")
+    return [kernel for kernel, fault in faults.items() if not fault], sizes
 
 
 def print_table(headers: Sequence[str], rows: Sequence[Sequence[Any]], title: str | None = None) -> None:

@@ -12,7 +12,7 @@ from runtime.errors import suggestion
 from ..config import loader
 from ..errors import UsageError
 from ..ops import OPERATIONS, gemm_drawing
-from .common import SHAPE_HELP, ConfigOption, check_image, parse_shape
+from .common import SHAPE_HELP, ConfigOption, check_image, serving
 
 VERSION = 1
 _H100_BYTES_PER_US = 3.35e6
@@ -32,13 +32,16 @@ def explain(
     if not chosen:
         names = dict.fromkeys(design.kernel.family for design in designs)
         raise UsageError(f"{config} has no kernel named {name!r}. {suggestion(str(name), names)}")
-    op, sizes = parse_shape(shape) if shape else (None, None)
-    if op and not (chosen := [design for design in chosen if design.kernel.op == op]):
-        raise UsageError(f"--shape {shape!r} is a problem for {op}, and no chosen kernel is one.")
+    sizes = None
+    if shape:
+        able, sizes = serving([design.kernel for design in chosen], shape)
+        chosen = [design for design in chosen if design.kernel in able]
     if image:
         check_image("--image", image)
-        if len(chosen) > 1 or op != "gemm":
-            raise UsageError(f"--image needs --shape and the name of one GEMM kernel, such as {chosen[0].kernel.name}.")
+        if chosen[0].kernel.op != "gemm":
+            raise UsageError("--image draws GEMM kernels only.")
+        if len(chosen) > 1 or not shape:
+            raise UsageError(f"--image needs --shape and the name of one kernel, such as {chosen[0].kernel.name}.")
     device = Device(0, "H100", (9, 0), sms, _H100_BYTES_PER_US)
     kernels: list[dict[str, Any]] = [
         {"name": x.kernel.name, "op": x.kernel.op, "spec": x.kernel.spec}

@@ -9,10 +9,11 @@ import runtime
 from runtime import driver
 from runtime.bundle import Bundle
 from runtime.errors import suggestion
+from runtime.manifest import Kernel
 
 from ..errors import CheckError, UsageError
 from ..ops import OPERATIONS
-from .common import BundleArgument, ShapesOption, compile_with_progress, parse_shape, print_table
+from .common import BundleArgument, ShapesOption, compile_with_progress, print_table, serving
 
 
 def verify(
@@ -22,23 +23,22 @@ def verify(
 ) -> None:
     """Run each kernel on the GPU against a float64 reference."""
     bundle, library = Bundle(path), runtime.load(path)
-    chosen: dict[str, list[dict[str, int]]] = {}
-    for op, sizes in map(parse_shape, shapes or ()):
-        chosen.setdefault(op, []).append(sizes)
     for name in names or ():
         if name not in library:
             raise UsageError(f"--kernel: {path} has no kernel named {name!r}. {suggestion(name, library)}")
     kernels = [x for x in bundle.kernels if x.op in OPERATIONS and (not names or {x.name, x.family} & set(names))]
-    if unused := chosen.keys() - {kernel.op for kernel in kernels}:
-        raise UsageError(f"--shape: this is a problem for {min(unused)}, and no chosen kernel is one.")
-    kernels = [kernel for kernel in kernels if not chosen or kernel.op in chosen]
+    chosen: dict[Kernel, list[dict[str, int]]] = {}
+    for able, sizes in (serving(kernels, shape) for shape in shapes or ()):
+        for kernel in able:
+            chosen.setdefault(kernel, []).append(sizes)
+    kernels = list(chosen or kernels)
     device = driver.device(0)
     for _ in compile_with_progress([bundle.program(x) for x in kernels if not bundle.built(x)]):
         pass  # into the cache, where the library finds them
 
     try:
         with driver.on_device(device.index):
-            checks = [y for x in kernels for y in OPERATIONS[x.op].verify(library, x, chosen.get(x.op, ()), device)]
+            checks = [y for x in kernels for y in OPERATIONS[x.op].verify(library, x, chosen.get(x, ()), device)]
     except MemoryError:
         raise UsageError("the float64 reference does not fit in memory. Use a smaller shape.") from None
     rows = [(x.kernel, x.shape, "ok" if x.passed else "FAILED", f"{x.ratio:.2f}", x.worst) for x in checks]

@@ -155,7 +155,11 @@ def _members(
         name = "_".join([base.name, *(_label(key, swept[key]) for key in base.SWEEPABLE if key in swept)])
         member = base.model_copy(update={**swept, "name": name, "arch": base.arch or arch})
         try:
-            yield operation.design(member, base.name)
+            design = operation.design(member, base.name)
+            for shape in design.kernel.spec["shapes"]:
+                if fault := operation.fault(design.kernel.spec, shape):
+                    raise RuleError("shapes", fault)
+            yield design
         except RuleError as error:
             failures.append((member, error))
             skipped.append(Place(place.path, place.item).describe(["sweep"], f"skipped '{name}': {error}"))

@@ -24,6 +24,10 @@ class Operation(Protocol):
         """Applies the rules to a Config in a named family, or raises RuleError."""
 
     @property
+    def fault(self) -> Callable[[dict[str, Any], dict[str, int]], str]:
+        """Why a kernel with this spec cannot run a problem of these sizes, or nothing."""
+
+    @property
     def advice(self) -> Callable[[Any, str], str]:
         """The nearest value of a key that makes a refused Config legal."""
 

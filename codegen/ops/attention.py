@@ -13,7 +13,7 @@ from runtime.dtypes import ALL_DTYPES, dtype_name
 from runtime.epilogue import SCORE, SEQUENCE_ARRAYS, Epilogue
 from runtime.manifest import Entry, Kernel, Parameter
 from runtime.ops.attention import AttentionRequest
-from runtime.ops.attention_arguments import MAX_HEAD_DIM
+from runtime.ops.attention_arguments import MAX_EXTENT, MAX_HEAD_DIM
 
 from .. import epilogue_cpp, hopper, hopper_attention
 from ..config import fields
@@ -115,9 +115,6 @@ def design(config: Config, family: str) -> Design:
     geometry, budget = _fit(config)
     score = epilogue.parse(config.score, SCORE)
     operands = common.operand_types(score, SCORE, config.operands, config.dtype)
-    shapes = common.problems(config.shapes)
-    if odd := next((shape for shape in shapes if shape["heads"] % shape["group"]), None):
-        raise RuleError("shapes", f"{odd['heads']} heads do not make groups of {odd['group']}.")
     spec = {
         "dtype": config.dtype,
         "head_dim": geometry.head_dim,
@@ -129,7 +126,7 @@ def design(config: Config, family: str) -> Design:
         "causal": config.causal,
         "score": score.text,
         "operands": operands,
-        "shapes": shapes,
+        "shapes": common.problems(config.shapes),
     }
     signature = _signature(config.dtype, budget, score, operands)
     entry = Entry(f"attention_{config.name}", budget.threads, 1, budget.shared_bytes, tuple(signature.parameters))
@@ -142,6 +139,14 @@ def design(config: Config, family: str) -> Design:
     }
     kernel = Kernel(config.name, family, "attention", config.arch or "sm_90a", spec, entry)
     return Design(kernel, "attention.cu.j2", signature.lines, context)
+
+
+def fault(spec: dict[str, Any], shape: dict[str, int]) -> str:
+    if shape["heads"] % shape["group"]:
+        return f"{shape['heads']} heads do not make groups of {shape['group']}."
+    if max(shape["batch"] * shape["heads"] * shape["queries"], shape["keys"]) > MAX_EXTENT:
+        return f"the rows of q, and the keys, must each number at most {MAX_EXTENT:,}."
+    return ""
 
 
 def advice(config: Config, key: str) -> str:

@@ -9,7 +9,6 @@ from runtime.ops.attention import spec_of
 from runtime.ops.attention_arguments import window_of
 from runtime.ops.attention_schedule import Problem, divide
 
-from ..errors import UsageError
 from ..hopper import SHARED_BYTES, times
 from ..hopper_attention import Budget
 from ..render import Design
@@ -20,8 +19,6 @@ def explain(design: Design, shape: dict[str, int] | None, device: Device) -> dic
     budget: Budget = design.context["budget"]
     spec, schedule = spec_of(design.kernel), None
     if shape:
-        if shape["heads"] % shape["group"]:
-            raise UsageError(f"--shape: {shape['heads']} heads do not make groups of {shape['group']}.")
         sizes = (shape[key] for key in ("batch", "heads", "group", "queries", "keys"))
         problem = Problem._make((*sizes, spec.head_dim + spec.head_dim_v, window_of(spec.causal, None), False, 0))
         time, division = divide(problem, spec.tile, device, device.sms)
@@ -50,6 +47,6 @@ def describe(kernel: dict[str, Any]) -> Iterator[str]:
     if schedule:
         cut = schedule["tiles"] - schedule["whole_tiles"]
         yield f"  {shape_text(schedule['shape'])} on {schedule['sms']} SMs: about {schedule['estimated_us']} µs"
-        yield f"  {schedule['tiles']} tiles of {schedule['tile_queries']} queries by {schedule['pack']} heads"
+        yield f"  tiles      {schedule['tiles']}, of queries by heads {schedule['tile_queries']}x{schedule['pack']}"
         if cut:
-            yield f"  the last {cut} are cut into {schedule['splits']} parts of up to {schedule['chunk']} key blocks"
+            yield f"  cut        the last {cut}, into {schedule['splits']} parts of up to {schedule['chunk']} blocks"

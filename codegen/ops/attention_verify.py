@@ -10,7 +10,6 @@ from runtime.manifest import Kernel
 from runtime.ops.attention import Spec, spec_of
 from runtime.ops.attention_arguments import window_of
 
-from ..errors import UsageError
 from .check import Check, shape_text
 
 
@@ -18,8 +17,6 @@ def verify(library: Library, kernel: Kernel, shapes: Sequence[dict[str, int]], d
     spec = spec_of(kernel)
     given: list[tuple[dict[str, int], dict[str, Any]]] = [(shape, {}) for shape in shapes or spec.shapes]
     for shape, options in given or _awkward_cases(spec, device.sms):
-        if shape["heads"] % shape["group"]:
-            raise UsageError(f"{shape['heads']} heads do not make groups of {shape['group']}.")
         yield _check(library, kernel.name, spec, shape, **options)
 
 

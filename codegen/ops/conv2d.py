@@ -71,10 +71,7 @@ class Config(SkeletonConfig):
 
 
 def design(config: Config, family: str) -> Design:
-    shapes = common.problems(config.shapes)
-    if odd := next((x for x in shapes if x["channels"] % x["groups"] or x["filters"] % x["groups"]), None):
-        raise RuleError("shapes", f"{odd['groups']} groups do not divide the channels and the filters.")
-    keys = {"depthwise": config.depthwise, "shapes": shapes}
+    keys = {"depthwise": config.depthwise, "shapes": common.problems(config.shapes)}
     if config.depthwise:
         return _depthwise(config, family, keys)
 
@@ -82,6 +79,17 @@ def design(config: Config, family: str) -> Design:
         _add_image(signature, config).scalars("int32", "loader", "stage_row", "stage_column", "stage_channel").line()
 
     return skeleton.design(config, family, "conv2d", keys, parameters)
+
+
+def fault(spec: dict[str, Any], shape: dict[str, int]) -> str:
+    channels, filters, groups = (shape[key] for key in ("channels", "filters", "groups"))
+    if channels % groups or filters % groups:
+        return f"{groups} groups do not divide the channels and the filters."
+    if spec["depthwise"] and not channels == filters == groups > 1:
+        return "a depthwise kernel needs as many groups as there are channels and filters, and at least 2."
+    if epilogue.parse(spec["epilogue"]).gated and (groups > 1 or filters % 2):
+        return "'gate' and 'up' need an even number of filters, in one group."
+    return ""
 
 
 def helpers(arch: str) -> list[Design]:
@@ -98,8 +106,8 @@ def explain(design: Design, shape: dict[str, int] | None, device: Device) -> dic
         return {"schedule": None}
     if shape:
         pixels = shape["batch"] * math.prod(axis.out for axis in axes_of(shape))
-        depth = shape["size"] ** 2 * padded(-(-shape["channels"] // shape["groups"]))
-        shape = {"m": pixels, "n": -(-shape["filters"] // shape["groups"]), "k": depth, "batch": shape["groups"]}
+        depth = shape["size"] ** 2 * padded(shape["channels"] // shape["groups"])
+        shape = {"m": pixels, "n": shape["filters"] // shape["groups"], "k": depth, "batch": shape["groups"]}
     return gemm_explain.explain(design, shape, device)
 
 

@@ -10,7 +10,6 @@ from runtime.ops import gemm_spec
 from runtime.ops.conv2d import Spec, spec_of
 from runtime.ops.conv2d_arguments import Axis
 
-from ..errors import UsageError
 from .check import Check, shape_text
 
 _KEYS = ("batch", "height", "width", "channels", "filters", "size", "stride", "groups")
@@ -26,8 +25,6 @@ def verify(library: Library, kernel: Kernel, shapes: Sequence[dict[str, int]], d
     for shape in (
         shapes or spec.shapes or (dict(zip(_KEYS, x, strict=True)) for x in _awkward_sizes(kernel, device.sms))
     ):
-        if shape["channels"] % shape["groups"] or shape["filters"] % shape["groups"]:
-            raise UsageError(f"{shape['groups']} groups do not divide the channels and the filters.")
         yield _check(library, kernel.name, spec, shape)
 
 

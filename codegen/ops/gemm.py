@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import PlainValidator, WithJsonSchema
 
+from runtime import epilogue
 from runtime.ops.gemm import GemmRequest
 from runtime.ops.gemm_spec import spec_of
 
@@ -52,6 +53,11 @@ class Config(SkeletonConfig):
 
 def design(config: Config, family: str) -> Design:
     return skeleton.design(config, family, "gemm", {"shapes": common.problems(config.shapes)}, lambda _: None)
+
+
+def fault(spec: dict[str, Any], shape: dict[str, int]) -> str:
+    odd = epilogue.parse(spec["epilogue"]).gated and shape["n"] % 2
+    return f"N is {shape['n']}, which 'gate' and 'up' cannot halve." if odd else ""
 
 
 def candidates(request: GemmRequest) -> list[Design]:

@@ -81,8 +81,6 @@ def explain(design: Design, shape: dict[str, int] | None, device: Device) -> dic
 
 def _schedule(design: Design, geometry: hopper.Geometry, shape: dict[str, int], device: Device) -> dict[str, Any]:
     spec, sums = spec_of(design.kernel), 1 + geometry.epilogue.gated
-    if shape["n"] % sums:
-        raise UsageError(f"--shape: N is {shape['n']}, which 'gate' and 'up' cannot halve.")
     out_bytes = 4 if geometry.out_dtype == "fp32" else 2
     m, n, k = shape["m"], shape["n"] // sums, shape["k"]
     rows = (2 * (k if geometry.a_k_major else m), 2 * (k if geometry.b_k_major else n * sums), out_bytes * n)

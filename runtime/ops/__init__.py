@@ -22,6 +22,10 @@ class Operation(Protocol):
         """Those that any of its arrays may have."""
 
     @property
+    def REPACK_ADVICE(self) -> str:  # noqa: N802
+        """How a caller avoids a hidden copy."""
+
+    @property
     def plan(self) -> Callable[..., tuple[Report, Sequence[View]]]:
         """Takes a planner, the operands' names and the options. Also returns the inputs that `out` may be."""
 

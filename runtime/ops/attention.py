@@ -21,6 +21,7 @@ from .operands import Operands, read_formula
 
 ARRAYS = ("q", "k", "v")
 OUTPUTS = ("out", "lse")
+REPACK_ADVICE = "Give it contiguous rows that start on 16 bytes."
 DTYPES = ALL_DTYPES
 
 _TMA_TARGET_ALIGNMENT = 128

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ..epilogue import INDICES, Epilogue
 from ..errors import ArgumentError, ArgumentTypeError
 from ..launch import HostScalar
+from ..options import is_whole
 from ..plan import Planner
 from ..views import View, broadcasts_to
 from .attention_schedule import UNBOUNDED, Problem, Window
@@ -105,7 +106,7 @@ def window_of(causal: object, window: object) -> Window:
     sides = window if isinstance(window, tuple) else (window, window)
     reach = []
     for side in sides:
-        if side is None or (isinstance(side, numbers.Integral) and not isinstance(side, bool) and int(side) >= -1):
+        if side is None or is_whole(side, -1):
             reach.append(UNBOUNDED if side is None or side == -1 else min(int(side), UNBOUNDED))
     if not len(sides) == len(reach) == 2:
         raise ArgumentError(
@@ -119,8 +120,8 @@ def scale_of(scale: object, head_dim: int) -> float:
         return 1 / math.sqrt(head_dim)
     if not isinstance(scale, numbers.Real):
         raise ArgumentTypeError(f"scale must be a Python number, not {type(scale).__name__}.")
-    if not -1e38 < scale < 1e38:  # type: ignore[operator]
-        raise ArgumentError(f"scale must be finite in fp32, and is {scale}.")
+    if not abs(int(scale) if isinstance(scale, numbers.Integral) else float(scale)) <= 1e38:
+        raise ArgumentError(f"scale must be finite and within 1e38, and is {scale}.")
     return float(scale)
 
 

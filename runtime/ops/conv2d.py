@@ -22,6 +22,7 @@ from .pack_filter import Packing, by_taps
 
 ARRAYS = ("x", "w")
 OUTPUTS = ("out",)
+REPACK_ADVICE = "Use pack_filter, and channels-last arrays whose channels are 4 or a multiple of 8."
 LOADERS = ("tiled", "im2col", "gather")
 TILE_K = 64
 
@@ -82,7 +83,7 @@ def plan(
     direct = [kernel for kernel in kernels if spec_of(kernel).depthwise and given.depthwise]
     implicit = [kernel for kernel in kernels if not spec_of(kernel).depthwise]
     if not direct and not implicit:
-        reason = f"kernel '{name}' is depthwise, and needs as many groups as there are channels and filters."
+        reason = f"kernel '{name}' is depthwise, and needs as many groups as there are channels and filters, 2 or more."
         raise ArgumentError(reason) if name else no_kernel(request.config())
     implicit, choice = gemm_spec.with_schedule(implicit, schedule, splits)
     if not given.out.elements:

@@ -1,13 +1,13 @@
 """A convolution's arguments: checks them, and gives every array the axes (image, row, column, channel)."""
 
 import math
-import numbers
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..epilogue import INDICES, Epilogue
 from ..errors import ArgumentError, ArgumentTypeError
 from ..launch import HostScalar
+from ..options import is_whole
 from ..plan import Planner
 from ..views import View, broadcasts_to
 from .gemm_arguments import MAX_EXTENT
@@ -72,7 +72,9 @@ class Arguments:
 
         shape = (x.shape[0], height.out, width.out, w.shape[0] // (1 + gated))
         if max(math.prod(shape[:3]), w.shape[0], x.shape[3], 8 * math.prod(w.shape[1:])) > MAX_EXTENT:
-            raise ArgumentError(f"the output's pixels, and the channels, must each number at most {MAX_EXTENT:,}.")
+            raise ArgumentError(
+                f"the pixels and channels may each number {MAX_EXTENT:,}, and a filter's elements an eighth of that."
+            )
         # As in torch, the result lies in memory as the input does.
         channels_last = x.strides[3] == 1 and height.size * width.size > 1
         given = tuple(shape[order.index(axis)] for axis in range(4))
@@ -111,19 +113,15 @@ def factors(planner: Planner) -> tuple[View, View]:
     return x, w
 
 
-def _whole(value: Any, least: int) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and least <= int(value) <= MAX_REACH
-
-
 def _pair(name: str, value: Any, least: int) -> tuple[int, int]:
     pair = value if isinstance(value, tuple) else (value, value)
-    if len(pair) != 2 or not all(_whole(item, least) for item in pair):
+    if len(pair) != 2 or not all(is_whole(item, least, MAX_REACH) for item in pair):
         raise ArgumentError(f"{name} must be a whole number from {least} to 2^28, or a pair of them, not {value!r}.")
     return int(pair[0]), int(pair[1])
 
 
 def _groups(groups: Any, x: View, w: View, gated: bool) -> int:
-    if not _whole(groups, 1):
+    if not is_whole(groups, 1):
         raise ArgumentError(f"groups must be a positive integer, not {groups!r}.")
     if x.shape[3] != groups * w.shape[3]:
         raise ArgumentError(
@@ -140,6 +138,8 @@ def _groups(groups: Any, x: View, w: View, gated: bool) -> int:
 def _axes(x: View, w: View, options: Options) -> list[Axis]:
     strides, dilations = _pair("stride", options.stride, 1), _pair("dilation", options.dilation, 1)
     padding: Any = 0 if options.padding == "valid" else options.padding
+    if isinstance(padding, str) and padding != "same":
+        raise ArgumentError(f"padding must be 'same', 'valid' or numbers of pixels, not {padding!r}.")
     sides = padding if isinstance(padding, tuple) and len(padding) == 2 else (padding, padding)
     axes = []
     for name, size, taps, stride, dilation, side in zip(

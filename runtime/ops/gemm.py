@@ -21,6 +21,7 @@ from .operands import read_formula
 
 ARRAYS = ("a", "b")
 OUTPUTS = ("out",)
+REPACK_ADVICE = "Give it rows that start on 16 bytes, or add a kernel for this layout."
 
 
 @dataclass(frozen=True)

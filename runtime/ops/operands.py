@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ..epilogue import INDICES, Dialect, Epilogue, parse
-from ..errors import ArgumentError, ArgumentTypeError
+from ..errors import ArgumentError, ArgumentTypeError, suggestion
 from ..launch import HostScalar
 from ..views import View
 
@@ -20,7 +20,10 @@ def read_formula(dialect: Dialect, source: object, given: Operands) -> Epilogue:
     kinds = dict(formula.operands)
     for name in given:
         if name not in kinds:
-            raise ArgumentTypeError(f"unexpected argument '{name}': no option or operand of '{formula.text}' has it.")
+            hint = suggestion(name, [*kinds, *(x for x in dialect.reserved if len(x) > 1 and x != "precision")])
+            raise ArgumentTypeError(
+                f"unexpected argument '{name}': it is no option, and no operand of '{formula.text}'. {hint}"
+            )
     for name, kind in kinds.items():
         if (operand := given.get(name)) is None:
             raise ArgumentTypeError(f"the {dialect.name} '{formula.text}' needs the operand '{name}'.")

@@ -14,6 +14,7 @@ from . import pad_channels
 
 ARRAYS = ("w",)
 OUTPUTS = ("out",)
+REPACK_ADVICE = ""  # it is the copy
 
 _LINE = 64  # elements
 

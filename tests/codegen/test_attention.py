@@ -56,7 +56,7 @@ def test_explain_shows_the_cut_of_the_last_wave(command, here):
     shape = "batch=2,heads=8,queries=3328,keys=4096"
     (found,) = json.loads(command("explain", "--shape", shape, "--json").out)["kernels"]
     assert (found["schedule"]["tiles"], found["schedule"]["whole_tiles"]) == (416, 396)
-    assert "the last 20 are cut" in command("explain", "--shape", shape).out
+    assert "the last 20, into" in command("explain", "--shape", shape).out
     assert [command("explain", "--shape", x).status for x in ("64x64x64", "heads=8,keys=1")] == [2, 2]
 
 

@@ -21,6 +21,7 @@ def conv(*lines):
     [
         (["tile: 128x128x32"], ["tile: ", "its K is 64", "[128, 128, 64]"]),
         (["tile: 384x64x64"], ["tile: ", "at most 256"]),
+        (["shapes: [{height: 1, width: 1, channels: 8, filters: 8, size: 1}]", "depthwise: true"], ["as many groups"]),
         (["layout: {b: row}"], ["layout: unknown key"]),
         (["depthwise: true", "tile: 128x128x64"], ["depthwise: ", "no tile"]),
         (["epilogue: gate * up", "depthwise: true"], ["epilogue: ", "no 'gate'"]),
@@ -37,8 +38,9 @@ def test_an_impossible_kernel_is_refused_with_its_place(refusal, lines, facts):
 def test_explain_shows_the_implied_product(command, here):
     (here / "tiles.yaml").write_text(conv("sweep: {depthwise: [false, true]}"))
     shape = "batch=2,height=9,width=9,channels=3,filters=64,size=7,stride=2"
-    general, direct = json.loads(command("explain", "--shape", shape, "--json").out)["kernels"]
-    assert (general["schedule"]["shape"], direct["schedule"]) == ({"m": 50, "n": 64, "k": 196, "batch": 1}, None)
+    (general,) = json.loads(command("explain", "--shape", shape, "--json").out)["kernels"]
+    assert general["schedule"]["shape"] == {"m": 50, "n": 64, "k": 196, "batch": 1}
+    assert "also needs size" in command("explain", "--shape", shape.replace("size=7,", "")).err
     assert "k_depthwise: bf16" in command("explain").out
 
 
