@@ -28,9 +28,9 @@ DEPTHWISE_THREADS = 128
 
 # A tile, a cluster and the stages. The narrow ones leave some of the SM's memory to L1, which a gather reads through.
 POOL: tuple[tuple[tuple[int, int, int], tuple[int, int], Any], ...] = (
-    *(((128, n, 64), (2, 1), "auto") for n in (256, 192, 160, 128, 96)),
+    *(((128, n, 64), (2, 1), "auto") for n in (256, 192, 160, 96)),
     *(((m, 128, 64), (2, 1), "auto") for m in (256, 192)),
-    *(((m, 128, 64), (1, 2), "auto") for m in (192, 128, 64)),
+    *(((m, 128, 64), (1, 2), "auto") for m in (192, 64)),
     ((256, 64, 64), (2, 1), 4),
     ((128, 64, 64), (2, 1), 6),
     ((256, 32, 64), (1, 1), 4),

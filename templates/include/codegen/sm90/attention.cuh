@@ -226,7 +226,6 @@ class Attention {
       Products::template finish<0>(scores);
       release_and_weigh();
       auto weights = Products::narrow(scores);
-      shared_.v.wait(k_);
 
       CUTE_NO_UNROLL
       while (key != last_key) {
@@ -236,19 +235,19 @@ class Attention {
         shared_.k.wait(k_);
         await_turn();
         products_.start_scores(q_.index(), k_.index(), scores);
+        shared_.v.wait(v);
         products_.start_sums(weights, v.index(), sums);
         pass_turn();
         Products::template finish<1>(scores);
         const auto rescaling = release_and_weigh();
-        // This wait is a branch. Without one here, ptxas waits for the sums first and the softmax overlaps nothing.
         Products::fence(scores);
-        shared_.v.wait(k_);
         Products::template finish<0>(sums);
         shared_.v.release(v);
         weights = Products::narrow(scores);
         if (__builtin_expect(rescaling.needed, false)) sums.scale(rescaling.factors);
       }
 
+      shared_.v.wait(k_);
       products_.start_sums(weights, k_.index(), sums);
       Products::template finish<0>(sums);
       shared_.v.release(k_);
