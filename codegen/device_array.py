@@ -1,6 +1,7 @@
 """Just enough of a GPU array for `codegen verify`, which must work with no array library installed."""
 
-from collections.abc import Callable, Hashable, Sequence
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
@@ -10,6 +11,7 @@ from cuda.bindings import driver as cuda
 from runtime import driver, frameworks
 from runtime.dtypes import ALL_DTYPES
 from runtime.epilogue import Epilogue
+from runtime.formats import Format
 from runtime.frameworks import foreign
 from runtime.views import ALIGNMENT, Layout
 
@@ -33,6 +35,11 @@ class DeviceArray:
         strides = tuple(stride // stored.itemsize for stride in self._turn(self._body).strides)
         self.layout = Layout(values.shape, strides, dtype, device, self.address % ALIGNMENT)
 
+    @staticmethod
+    def poisoned(shape: Sequence[int], dtype: str) -> "DeviceArray":
+        """NaN, or for integers a value that a result is unlikely to have."""
+        return DeviceArray(numpy.full(shape, -77 if dtype.startswith("int") else math.nan), dtype)
+
     def values(self) -> numpy.ndarray:
         """What the device holds now, in float64."""
         driver.check(cuda.cuMemcpyDtoH(self._image.ctypes.data, self._memory.address, self._image.nbytes), "running")
@@ -44,6 +51,17 @@ class DeviceArray:
 
     def _turn(self, array: numpy.ndarray) -> numpy.ndarray:
         return array.swapaxes(-1, -2) if self._transposed else array
+
+
+def random_factors(
+    random: numpy.random.Generator, a: Sequence[int], b: Sequence[int], form: Format, layout: Mapping[str, Any]
+) -> tuple[DeviceArray, DeviceArray]:
+    """Of these shapes. Their product is near 1, unless they are integers, which take their whole range."""
+    if form.integer:
+        first, second = (random.integers(-128, 128, shape).astype(float) for shape in (a, b))
+    else:
+        first, second = (random.standard_normal(shape) / max(a[-1], 1) ** 0.25 for shape in (a, b))
+    return DeviceArray(first, form.a, layout["a"]), DeviceArray(second, form.b, layout["b"])
 
 
 def random_operands(

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from runtime.dtypes import DTYPES
 from runtime.epilogue import Epilogue
-from runtime.ops.conv2d import TILE_K
+from runtime.formats import Format
 
 from .errors import RuleError
 
@@ -21,7 +21,8 @@ SCHEDULER_BYTES = 48
 # By the number of consumer warpgroups: the registers of a producer thread and of a consumer thread.
 REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
 GATHER_REGISTERS = {1: (255, 255), 2: (56, 224), 3: (56, 152), 4: (56, 104)}
-GATHER_ROW_BYTES = 16  # that note where a row's pixel is
+GATHERED_BYTES = 128  # of a row of A, in each stage
+REGISTER_TILE_K = 32
 WORKING_REGISTERS = 40  # a consumer's addresses, pipeline state and epilogue temporaries
 REDUCTION_REGISTERS = 16  # more, if tiles may be shared along K
 # CuTe keeps the instructions of other widths in headers that are slow to parse.
@@ -39,6 +40,18 @@ class Box(NamedTuple):
         return row if row > 16 else 0
 
 
+class Gather(NamedTuple):
+    row_bytes: int  # of shared memory, that note where a row of A is
+    rows: int  # that tile M is a multiple of
+
+
+def product_for(form: Format, b_k_major: bool) -> str:
+    """wgmma reads tf32 from shared memory only along K, and cannot split it there."""
+    if form.split or (form.size == 4 and not b_k_major):
+        return "register"
+    return "promoting" if form.promotes else "shared"
+
+
 @dataclass(frozen=True)
 class Geometry:
     """The choices."""
@@ -48,18 +61,27 @@ class Geometry:
     cluster: tuple[int, ...]
     stages: int | Literal["auto"]
     pingpong: bool
-    dtype: str
+    format: Format
     out_dtype: str
     a_k_major: bool
     b_k_major: bool
     epilogue: Epilogue
     operands: dict[str, str]
     shares_tiles: bool
-    gathers: bool  # the whole of the producer's warpgroup may copy A, as a convolution needs
+    gather: Gather | None  # if the whole of the producer's warpgroup may copy A
+
+    @property
+    def product(self) -> str:
+        return product_for(self.format, self.b_k_major)
+
+    @property
+    def turned(self) -> bool:
+        """Whether the instruction's rows are B's columns."""
+        return self.product == "register"
 
     @property
     def registers(self) -> tuple[int, int]:
-        return (GATHER_REGISTERS if self.gathers else REGISTERS)[self.consumer_groups]
+        return (GATHER_REGISTERS if self.gather else REGISTERS)[self.consumer_groups]
 
     @property
     def consumer_groups(self) -> int:
@@ -67,12 +89,12 @@ class Geometry:
 
     @property
     def instruction_n(self) -> int:
-        return self.tile[1] // self.warps[1]
+        return self.tile[0] if self.turned else self.tile[1] // self.warps[1]
 
     @property
     def strip_columns(self) -> int:
         """Of the output, for one warp."""
-        return self.instruction_n // (1 + self.epilogue.gated)
+        return self.tile[1] // self.warps[1] // (1 + self.epilogue.gated)
 
     @property
     def bands(self) -> int:
@@ -106,14 +128,16 @@ def budget(geometry: Geometry) -> Budget:
     _check_shape(geometry)
     accumulators, lookahead = _registers(geometry)
     tile_m, tile_n, tile_k = geometry.tile
-    size, out_size = DTYPES[geometry.dtype].size, DTYPES[geometry.out_dtype].size
+    size, out_size = geometry.format.size, DTYPES[geometry.out_dtype].size
     store = Box(widest(geometry.strip_columns, out_size), STORE_ROWS, out_size)
     stage_bytes = (tile_m + tile_n) * tile_k * size
     buffer_bytes = 4 * geometry.consumer_groups * store.inner * store.outer * out_size  # one for every warp
 
     def shared_bytes(stages: int, buffers: int) -> int:
         # Each stage has two barriers and the teams have two more. With the scheduler, they are padded to 128 bytes.
-        rest = -(-(16 * (stages + 1) + SCHEDULER_BYTES) // 128) * 128 + GATHER_ROW_BYTES * tile_m * geometry.gathers
+        rest = -(-(16 * (stages + 1) + SCHEDULER_BYTES) // 128) * 128
+        rest += tile_m * geometry.gather.row_bytes if geometry.gather else 0
+        rest += 2 * geometry.consumer_groups * tile_m * tile_k * size * geometry.format.split  # A's remainders
         return buffers * buffer_bytes + stages * stage_bytes + rest
 
     boxes = geometry.bands * geometry.strip_columns // store.inner
@@ -127,12 +151,13 @@ def budget(geometry: Geometry) -> Budget:
     if shared_bytes(stages, 1) > SHARED_BYTES:
         raise RuleError(
             "stages" if shared_bytes(2, 1) <= SHARED_BYTES else "tile",
-            f"{stages} stages of a {times(geometry.tile)} {geometry.dtype} tile need {stages * stage_bytes:,} bytes of"
-            f" shared memory and the epilogue {shared_bytes(stages, 1) - stages * stage_bytes:,} more, and sm_90a has"
-            f" {SHARED_BYTES:,}.",
+            f"{stages} stages of a {times(geometry.tile)} {geometry.format.name} tile need {stages * stage_bytes:,}"
+            f" bytes of shared memory and the epilogue {shared_bytes(stages, 1) - stages * stage_bytes:,} more, and"
+            f" sm_90a has {SHARED_BYTES:,}.",
         )
     buffers = max(n for n in range(1, min(boxes, 8) + 1) if shared_bytes(stages, n) <= SHARED_BYTES)
     b_run = geometry.strip_columns if geometry.epilogue.gated or not geometry.b_k_major else tile_n
+    b_run = tile_n // (1 + geometry.epilogue.gated) if geometry.turned else b_run
     return Budget(
         stages,
         stage_bytes,
@@ -149,19 +174,41 @@ def budget(geometry: Geometry) -> Budget:
 
 
 def _check_shape(geometry: Geometry) -> None:
-    (tile_m, tile_n, tile_k), (warps_m, warps_n) = geometry.tile, geometry.warps
+    (tile_m, tile_n, tile_k), size = geometry.tile, geometry.format.size
     if (blocks := math.prod(geometry.cluster)) > MAX_CLUSTER:
         reason = f"a {times(geometry.cluster)} cluster has {blocks} blocks, and sm_90a allows {MAX_CLUSTER}."
         raise RuleError("cluster", reason)
-    if tile_m % 64:
-        raise RuleError("tile", f"tile M is {tile_m}, and must be a multiple of 64, the rows of one wgmma.")
+    if size != 2 and not (geometry.a_k_major and (geometry.b_k_major or size == 4)):
+        needed = "a: row" + " and b: col" * (size == 1)
+        raise RuleError("layout", f"{geometry.format.name} needs {needed}. A call repacks other layouts.")
+    if tile_m % (16 if geometry.turned else 64):
+        why = "16" if geometry.turned else "64, the rows of one wgmma"
+        raise RuleError("tile", f"tile M is {tile_m}, and must be a multiple of {why}.")
     if tile_n % 8:
         raise RuleError("tile", f"tile N is {tile_n}, and must be a multiple of 8.")
-    if tile_k % 16 or tile_k > MAX_BOX:
-        raise RuleError("tile", f"tile K is {tile_k}, and must be a multiple of 16, up to {MAX_BOX}.")
-    if geometry.gathers and (tile_m > MAX_BOX or tile_k != TILE_K):
-        reason = f"the tile is {times(geometry.tile)}; a convolution's M is at most {MAX_BOX}, and its K is {TILE_K}."
+    if tile_k % (32 // size) or tile_k > MAX_BOX:
+        raise RuleError("tile", f"tile K is {tile_k}, and must be a multiple of {32 // size}, up to {MAX_BOX}.")
+    if (gather := geometry.gather) and (tile_m > MAX_BOX or tile_m % gather.rows or tile_k * size != GATHERED_BYTES):
+        raise RuleError(
+            "tile",
+            f"the tile is {times(geometry.tile)}. For this operation its M is a multiple of {gather.rows} and at most"
+            f" {MAX_BOX}, and its K is {GATHERED_BYTES // size}.",
+        )
+    (_check_turned_warps if geometry.turned else _check_warps)(geometry)
+    if geometry.instruction_n > MAX_INSTRUCTION_N:
+        reason = f"each warpgroup would take {geometry.instruction_n} columns, and a wgmma has {MAX_INSTRUCTION_N}."
         raise RuleError("tile", reason)
+    if (geometry.format.integer and geometry.instruction_n % 16) or geometry.strip_columns * DTYPES[
+        geometry.out_dtype
+    ].size % 16:
+        reason = (
+            f"a warp would have {geometry.strip_columns} columns, and 8-bit integers or outputs need a multiple of 16."
+        )
+        raise RuleError("tile", reason)
+
+
+def _check_warps(geometry: Geometry) -> None:
+    (tile_m, tile_n, _), (warps_m, warps_n) = geometry.tile, geometry.warps
     if warps_m % 4:
         raise RuleError("warps", f"there are {warps_m} warps along M, and on sm_90a they come in warpgroups of 4.")
     if geometry.consumer_groups not in REGISTERS:
@@ -175,17 +222,32 @@ def _check_shape(geometry: Geometry) -> None:
         halves = ", half for gate and half for up" * geometry.epilogue.gated
         reason = f"tile N is {tile_n}, and must be a multiple of {step} for {warps_n} warp(s) along N{halves}."
         raise RuleError("tile", reason)
-    if geometry.instruction_n > MAX_INSTRUCTION_N:
-        reason = f"each warpgroup would take {geometry.instruction_n} columns, and a wgmma has {MAX_INSTRUCTION_N}."
-        raise RuleError("tile", reason)
+
+
+def _check_turned_warps(geometry: Geometry) -> None:
+    (_, tile_n, tile_k), (warps_m, warps_n), name = geometry.tile, geometry.warps, geometry.format.name
+    if warps_m != 1 or warps_n not in (4, 8, 12):
+        reason = f"this {name} kernel feeds B through registers, so it has 1 warp along M and 4, 8 or 12 along N."
+        raise RuleError("warps", reason)
+    if geometry.pingpong:
+        raise RuleError("pingpong", f"this {name} kernel feeds B through registers, and has one team.")
+    if tile_n % (16 * warps_n):
+        raise RuleError("warps", f"{warps_n} warps cover {16 * warps_n} columns at a time, and tile N is {tile_n}.")
+    if tile_k != REGISTER_TILE_K:
+        raise RuleError("tile", f"tile K is {tile_k}, and must be {REGISTER_TILE_K} when B goes through registers.")
 
 
 def _registers(geometry: Geometry) -> tuple[int, int]:
     """A consumer thread's accumulators, and how far ahead it can load [m, n] operands."""
-    accumulators = geometry.bands * geometry.instruction_n // 2
+    accumulators = geometry.tile[0] * geometry.tile[1] // (32 * math.prod(geometry.warps))
+    accumulators *= 1 + geometry.format.promotes
+    if geometry.turned:  # a stage of B
+        accumulators += geometry.tile[1] // geometry.warps[1] * (1 + geometry.format.split)
     limit = geometry.registers[1]
     costs = {
         "column": -(-geometry.strip_columns // 32) + 2,
+        "group_column": -(-geometry.strip_columns // 32) + 2,
+        "group": 3,
         "row": 2 * geometry.bands,
         "element": 12 * geometry.bands,  # the addresses of its rows
         "device_scalar": 1,
@@ -193,7 +255,7 @@ def _registers(geometry: Geometry) -> tuple[int, int]:
     others = WORKING_REGISTERS + sum(costs.get(kind, 0) for _, kind in geometry.epilogue.operands)
     # A fragment of an operand takes as many registers as its element has bytes.
     fragment = sum(DTYPES[geometry.operands[x]].size for x, kind in geometry.epilogue.operands if kind == "element")
-    others += 2 * fragment + REDUCTION_REGISTERS * geometry.shares_tiles
+    others += 2 * fragment + REDUCTION_REGISTERS * (geometry.shares_tiles and not geometry.format.promotes)
     if accumulators + others > limit:
         teams = " in each of two teams" * geometry.pingpong
         raise RuleError(

@@ -4,8 +4,7 @@
 
 namespace codegen::pad_channels {
 
-// manifest.json launches this kernel with this size.
-static_assert(kThreads == 256);
+static_assert(kThreads == 256);  // as manifest.json launches it
 
 extern "C" __global__ void __launch_bounds__(kThreads) pad_channels_sm_90a(
     const void* source, int source_type, void* target, int target_type,
@@ -14,11 +13,9 @@ extern "C" __global__ void __launch_bounds__(kThreads) pad_channels_sm_90a(
     int extent1, int64_t source_stride1, int64_t target_stride1,
     int extent2, int64_t source_stride2, int64_t target_stride2,
     int extent3, int64_t source_stride3, int64_t target_stride3) {
-  run(source, Type(source_type), target, Type(target_type), {channels, padded, channel_stride},
-      {{extent0, source_stride0, target_stride0},
-       {extent1, source_stride1, target_stride1},
-       {extent2, source_stride2, target_stride2},
-       {extent3, source_stride3, target_stride3}});
+  run(source, {source_type}, target, {target_type}, {channels, padded, channel_stride},
+      {{extent0, source_stride0, target_stride0}, {extent1, source_stride1, target_stride1},
+       {extent2, source_stride2, target_stride2}, {extent3, source_stride3, target_stride3}});
 }
 
 }  // namespace codegen::pad_channels

@@ -64,12 +64,12 @@ class Model:
         self._problem, self._tiling, self._rates = problem, tiling, rates
         self._memory_bytes = rates.memory_share * device.bytes_per_us
         (m, n, k), (cluster_m, cluster_n), sums = tiling.tile, tiling.cluster, 1 + tiling.gated
-        self._blocks = cluster_m * cluster_n
+        self._blocks, size, products = cluster_m * cluster_n, tiling.format.size, 1 + 2 * tiling.format.split
 
         # The mean rows and columns of a block's tile that are in bounds.
         rows, columns = (
-            extent / (-(-extent // (size * blocks)) * blocks)
-            for extent, size, blocks in ((problem.m, m, cluster_m), (problem.n * sums, n, cluster_n))
+            extent / (-(-extent // (side * blocks)) * blocks)
+            for extent, side, blocks in ((problem.m, m, cluster_m), (problem.n * sums, n, cluster_n))
         )
         a, b = (1 + rates.split_line * (1 - x / 128) + rates.split_sector * (x < 32) for x in problem.alignments[:2])
         fed_a, fed_b = (  # the fullest block sets the pace
@@ -77,14 +77,16 @@ class Model:
             for extent, x in zip((min(m, problem.m), min(n, problem.n * sums)), problem.alignments, strict=False)
         )
         shared = m * (tiling.warps[1] + 1) + n * (m // 64 + 1)  # each wgmma reads 64 rows of A and all its columns of B
+        if tiling.warps[0] == 1:  # B goes through registers, and every wgmma reads all of A
+            shared = 2 * n + m * (1 + products * n // 64 + (products - 1) * tiling.warps[1] // 4)
         self._own_iteration = self._slowest(
-            m * n * k / rates.multiplies + rates.iteration * (math.prod(tiling.warps) == 4),
-            2 * k * shared / rates.shared_bytes,
-            2 * k * m * problem.gathered / GATHER_BYTES,
-            2 * k * (fed_a * (not problem.gathered) / cluster_n + fed_b / cluster_m) / rates.feed_bytes,
+            m * n * k * products * size / 2 / rates.multiplies + rates.iteration * (math.prod(tiling.warps) == 4),
+            size * k * shared / rates.shared_bytes,
+            size * k * m * problem.gathered / GATHER_BYTES,
+            size * k * (fed_a * (not problem.gathered) / cluster_n + fed_b / cluster_m) / rates.feed_bytes,
             rates.latency / (tiling.stages - 1),
         )
-        self._iteration_bytes = 2 * k * (rows * a * cluster_m + columns * b * cluster_n)  # of one worker
+        self._iteration_bytes = size * k * (rows * a * cluster_m + columns * b * cluster_n)  # of one worker
         self._store_bytes = rows * n / sums * problem.out_bytes * (1 + rates.split_store * (problem.alignments[2] < 32))
         self._partial_bytes = 4 * min(m, 16 * -(-problem.m // 16)) * n  # of one block
 
@@ -114,7 +116,7 @@ class Model:
         a, b = (1 + rates.both_halves * (1 - 2.0 ** (1 - readers)) for readers in (schedule.tiles_n, schedule.tiles_m))
         memory = (
             batch
-            * (2 * k * (m * a * a_share + n * b * (1 + self._tiling.gated)) + out_bytes * m * n)
+            * (self._tiling.format.size * k * (m * a * a_share + n * b * (1 + self._tiling.gated)) + out_bytes * m * n)
             / self._memory_bytes
         )
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 class DType(NamedTuple):
     name: str
     size: int
-    array_name: str  # in NumPy, torch, CuPy and JAX; also the driver's name for tensor maps, in lower case
+    array_name: str  # in NumPy, torch, CuPy and JAX
     aliases: tuple[str, ...]
 
 
@@ -16,11 +16,15 @@ DTYPES = {
         DType("fp16", 2, "float16", ("half", "f16")),
         DType("bf16", 2, "bfloat16", ("bfloat",)),
         DType("fp32", 4, "float32", ("float", "f32", "single")),
+        DType("e4m3", 1, "float8_e4m3fn", ("fp8", "fp8_e4m3", "float8_e4m3")),
+        DType("e5m2", 1, "float8_e5m2", ("fp8_e5m2",)),
+        DType("int8", 1, "int8", ("i8", "s8")),
+        DType("int32", 4, "int32", ("i32", "s32")),
     )
 }
-# Lengths, indices and masks, which no kernel multiplies.
-INTEGERS = {name: DType(name, size, name, ()) for name, size in (("int32", 4), ("int64", 8), ("bool", 1))}
-ALL_DTYPES = DTYPES | INTEGERS
+FLOATS = ("fp16", "bf16", "fp32")  # in the order of the helper kernels' codes
+# With those that only indices and masks have.
+ALL_DTYPES = DTYPES | {name: DType(name, size, name, ()) for name, size in (("int64", 8), ("bool", 1))}
 
 _SPELLINGS = {word: dtype.name for dtype in DTYPES.values() for word in (dtype.name, dtype.array_name, *dtype.aliases)}
 

@@ -30,8 +30,9 @@ FUNCTIONS = {
 # Each kind of operand, and what follows its name. A score's kinds are its axes, such as "h" or "bij".
 _SCALARS = {"scalar": "", "device_scalar": "[()]"}
 _MATRIX = {"column": "[n]", "row": "[m]", "element": "[m, n]"}
+_GROUPS = {"group": "[e]", "group_column": "[e, n]"}
 _SCORES = {"".join(x): f"[{', '.join(x)}]" for count in range(1, 5) for x in itertools.combinations("bhij", count)}
-INDICES = _SCALARS | _MATRIX | _SCORES
+INDICES = _SCALARS | _MATRIX | _GROUPS | _SCORES
 
 
 class Dialect(NamedTuple):
@@ -51,6 +52,12 @@ EPILOGUE = Dialect(
     "{0}[n], {0}[m], {0}[m, n] or {0}[()]",
 )
 CONV = EPILOGUE._replace(reserved=(*EPILOGUE.reserved, "stride", "padding", "dilation", "groups", "layout"))
+GROUPED = EPILOGUE._replace(
+    kinds=(*EPILOGUE.kinds, *_GROUPS),
+    reserved=(*EPILOGUE.reserved, "e", "activation"),
+    indices="{0}[n], {0}[m], {0}[m, n], {0}[e], {0}[e, n] or {0}[()]",
+)
+ANY = GROUPED._replace(reserved=())  # for reading back an epilogue that has been accepted
 SEQUENCE_ARRAYS = ("kv_lengths", "page_table", "cu_seqlens_q", "cu_seqlens_k")
 SCORE = Dialect(
     "score",
@@ -113,7 +120,7 @@ class Epilogue(NamedTuple):
         """(scale, x) if `node` is a scalar expression times `x[m, n]`, in either order."""
         if node.op == "*":
             for scale, x in (node.args, node.args[::-1]):
-                varies = any(leaf.op in ("term", "column", "row", "element") for leaf in scale.walk())
+                varies = any(leaf.op in ("term", *_MATRIX, *_GROUPS) for leaf in scale.walk())
                 if x.op == "element" and not varies:
                     return scale, x
         return None

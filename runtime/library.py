@@ -10,8 +10,8 @@ from .bundle import Bundle
 from .dispatch import Dispatcher
 from .epilogue import SEQUENCE_ARRAYS
 from .errors import ArgumentError, NoKernelError, suggestion
-from .frameworks import shape_of
-from .ops import OPERATIONS, attention, conv2d, gemm, pack_filter
+from .frameworks import describe
+from .ops import OPERATIONS, attention, conv2d, gemm, grouped_gemm, moe, moe_gemm, pack_filter
 from .ops.pack_filter import PackedFilter, Packing
 from .options import frozen
 from .plan import Report
@@ -41,6 +41,7 @@ class Library:
         *,
         epilogue: str | None = None,
         out_dtype: object = None,
+        precision: str | None = None,
         schedule: str | None = None,
         splits: int | None = None,
         out: Any = None,
@@ -50,8 +51,69 @@ class Library:
         **named: Any,
     ) -> Any:
         """`epilogue(a @ b)` for `[..., M, K]` by `[..., K, N]`. Batch axes broadcast, and any strides will do."""
-        options = (self._name, epilogue, out_dtype, schedule, splits)
+        options = (self._name, epilogue, out_dtype, precision, schedule, splits)
         return self._call(gemm, options, (a, b), operands, named, out, stream, sms)
+
+    def grouped_gemm(
+        self,
+        x: Any,
+        w: Any,
+        ends: Any,
+        /,
+        *,
+        epilogue: str | None = None,
+        out_dtype: object = None,
+        precision: str | None = None,
+        out: Any = None,
+        stream: object = None,
+        sms: int | None = None,
+        operands: Mapping[str, Any] | None = None,
+        **named: Any,
+    ) -> Any:
+        """Multiplies the rows of `x [T, K]` from `ends[e - 1]` to `ends[e]` by `w[e]`. Any later rows give zeros."""
+        options = (self._name, epilogue, out_dtype, precision)
+        return self._call(grouped_gemm, options, (x, w, ends), operands, named, out, stream, sms)
+
+    def moe_gemm(
+        self,
+        x: Any,
+        w: Any,
+        experts: Any,
+        /,
+        *,
+        epilogue: str | None = None,
+        out_dtype: object = None,
+        precision: str | None = None,
+        out: Any = None,
+        stream: object = None,
+        sms: int | None = None,
+        operands: Mapping[str, Any] | None = None,
+        **named: Any,
+    ) -> Any:
+        """Multiplies each token `x[t]` by `w[e]` for each `e` in `experts[t]`. An unknown expert gives zeros."""
+        options = (self._name, epilogue, out_dtype, precision)
+        return self._call(moe_gemm, options, (x, w, experts), operands, named, out, stream, sms)
+
+    def moe(
+        self,
+        x: Any,
+        w_in: Any,
+        w_out: Any,
+        experts: Any,
+        weights: Any,
+        /,
+        *,
+        activation: str = "silu(gate) * up",
+        precision: str | None = None,
+        out: Any = None,
+        stream: object = None,
+        sms: int | None = None,
+        operands: Mapping[str, Any] | None = None,
+        **named: Any,
+    ) -> Any:
+        """Each token's sum, over its experts `e`, of its weight times `activation(x @ w_in[e]) @ w_out[e]`."""
+        arrays = (x, w_in, w_out, experts, weights)
+        return self._call(moe, (None, activation, precision), arrays, operands, named, out, stream, sms)
 
     def conv2d(
         self,
@@ -66,6 +128,7 @@ class Library:
         layout: str = "nhwc",
         epilogue: str | None = None,
         out_dtype: object = None,
+        precision: str | None = None,
         schedule: str | None = None,
         splits: int | None = None,
         out: Any = None,
@@ -75,9 +138,9 @@ class Library:
         **named: Any,
     ) -> Any:
         """The epilogue of `x [N, H, W, C]` convolved with `w [K, R, S, C / groups]`, or with a packed filter."""
-        w, packing = (w.data, w.shape) if isinstance(w, PackedFilter) else (w, None)
+        w, packing = (w.data, w.packing) if isinstance(w, PackedFilter) else (w, None)
         geometry = (frozen(stride), frozen(padding), frozen(dilation), groups, layout, packing)
-        options = (self._name, epilogue, out_dtype, schedule, splits, *geometry)
+        options = (self._name, epilogue, out_dtype, precision, schedule, splits, *geometry)
         return self._call(conv2d, options, (x, w), operands, named, out, stream, sms)
 
     def pack_filter(
@@ -93,7 +156,7 @@ class Library:
     ) -> PackedFilter:
         """Converts and pads a filter once, for any number of calls of `conv2d`."""
         data = self._dispatcher.call(pack_filter, (None, layout, dtype), (w,), None, {}, out, stream, sms)
-        return PackedFilter(data, Packing.of(shape_of(w), layout))
+        return PackedFilter(data, Packing.of(describe(w).shape, layout, describe(data).dtype))
 
     def attention(
         self,
@@ -144,8 +207,8 @@ class Library:
         """What `op`, an operation or the name of a kernel, would do with these arguments. Nothing is compiled."""
         if op not in OPERATIONS and op not in self:
             raise NoKernelError(f"no operation or kernel is named {op!r}. {suggestion(str(op), [*OPERATIONS, *self])}")
-        describe = functools.partial(self._dispatcher.call, describe=True)
-        planning = self._variant(None, describe)
+        describing = functools.partial(self._dispatcher.call, describe=True)
+        planning = self._variant(None, describing)
         report: Report = (getattr(planning, op) if op in OPERATIONS else planning[op])(*arrays, **options)
         return report
 

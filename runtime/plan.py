@@ -84,7 +84,7 @@ class Planner:
 
     def scratch(self, name: str, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> View:
         view = View(name, -1, self.scratch_bytes, shape, strides, dtype, 0)
-        self.scratch_bytes += -(-view.span()[1] // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        self.scratch_bytes += -(-(view.span()[1] if view.elements else 1) // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         return view
 
     def report(self, kernel: Kernel, schedule: str, sms: int, time: float) -> Report:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .errors import ArgumentError
+from .formats import Format
 from .options import is_whole
 from .views import ALIGNMENT
 
@@ -43,6 +44,7 @@ class Tiling(NamedTuple):
     pingpong: bool
     gated: bool
     raster: str
+    format: Format = Format("bf16", "bf16")
 
     def scratch_bytes(self, schedule: "Schedule") -> dict[str, int]:
         """A counter for each warp of each shared tile, and a tile of fp32 for each slot."""

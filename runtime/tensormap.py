@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 from cuda.bindings import driver as cuda
 
 from . import driver
-from .dtypes import DTYPES
 from .errors import BundleError
 from .manifest import Parameter
 from .views import ALIGNMENT, View
 
+# TMA rounds what it loads as tf32, and only copies the rest.
+_TYPES = {"fp16": "FLOAT16", "bf16": "BFLOAT16", "fp32": "FLOAT32", "tf32": "TFLOAT32", "int32": "INT32"}
+_TYPES |= dict.fromkeys(("e4m3", "e5m2", "int8"), "UINT8")
 _BYTES = 128
 _MAX_STRIDE = 1 << 40
 _ALL_BITS = 2**64 - 1
@@ -52,7 +54,7 @@ class TensorMap:
 
     def encode(self, parameter: Parameter, view: View, address: int, walk: Im2col | None = None) -> Any:
         """Returns a cell whose `value` is the descriptor's address, for later calls to set."""
-        if not (parameter.box and parameter.dtype):
+        if not (parameter.box and parameter.dtype and parameter.dtype in _TYPES):
             raise BundleError(f"the manifest does not describe the tensor map '{parameter.name}'.")
         # An axis that repeats one element has extent 1; the kernel keeps its coordinate at 0.
         extents = [extent if stride else 1 for extent, stride in zip(view.shape, view.strides, strict=True)][::-1]
@@ -60,7 +62,7 @@ class TensorMap:
         swizzle = f"{parameter.swizzle}B" if parameter.swizzle else "NONE"
         box = (walk.lower, walk.upper, *parameter.box[:2]) if walk else ([*map(cuda.cuuint32_t, parameter.box)],)
         encoded = (cuda.cuTensorMapEncodeIm2col if walk else cuda.cuTensorMapEncodeTiled)(
-            getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{DTYPES[parameter.dtype].array_name.upper()}"),
+            getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_TYPES[parameter.dtype]}"),
             len(extents),
             address,
             [cuda.cuuint64_t(extent) for extent in extents],

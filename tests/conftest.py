@@ -43,5 +43,10 @@ def torch():
 
 
 @pytest.fixture
+def ints(torch):
+    return lambda values, dtype=torch.int32: torch.tensor(values, dtype=dtype, device="cuda")
+
+
+@pytest.fixture
 def fake_gpu(monkeypatch):
     return FakeGpu(monkeypatch)

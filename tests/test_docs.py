@@ -56,7 +56,7 @@ def test_links_lead_to_files(page):
 
 
 @pytest.mark.gpu
-def test_the_vision_example_runs():
-    pytest.importorskip("torchvision")
-    printed = subprocess.check_output([sys.executable, ROOT / "examples/vision.py"], text=True)
-    assert printed.count("times as fast") == 2
+@pytest.mark.parametrize(("name", "package", "lines"), [("vision", "torchvision", 4), ("experts", "transformers", 2)])
+def test_an_example_runs(name, package, lines):
+    pytest.importorskip(package)
+    assert len(subprocess.check_output([sys.executable, ROOT / f"examples/{name}.py"], text=True).splitlines()) == lines

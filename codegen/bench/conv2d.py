@@ -9,6 +9,7 @@ import torch
 
 from runtime import Library, epilogue
 from runtime.dtypes import DTYPES
+from runtime.formats import Format
 from runtime.ops.conv2d_arguments import Axis
 
 from .. import reference
@@ -55,7 +56,9 @@ class Inputs:
         step = max(1, (1 << 26) // (self.out[0, ..., 0].numel() * max(w.filters, w.channels * w.size**2)))
         for start in range(0, w.batch, step):
             x, got = (array[start : start + step].double() for array in (self.x, self.out))
-            expected = reference.conv2d(x, self.w.double(), self.axes, w.groups, formula, operands, w.dtype)
+            expected = reference.conv2d(
+                x, self.w.double(), self.axes, w.groups, formula, operands, w.dtype, Format(w.dtype, w.dtype)
+            )
             if (worst := reference.worst(got, expected, w.dtype)).ratio > 1:
                 where = [start + worst.at[0], *worst.at[1:]]
                 raise CheckError(f"{w.label}: {where} is {worst.got}, not {worst.expected}. It was not timed.")

@@ -1,5 +1,6 @@
 """One GEMM workload: its inputs, its peer, a check against float64, and then the timing."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 
 from runtime import Library, epilogue
 from runtime.dtypes import DTYPES
+from runtime.formats import Format
 from runtime.plan import Report
 
 from .. import reference
@@ -25,6 +27,15 @@ def _cublas(a: Any, b: Any, out: Any, **_: Any) -> Any:
     return product(a, b, out=out) if out.shape[-1] == b.shape[-1] else product(a, b)
 
 
+@functools.cache
+def _one() -> Any:
+    return torch.ones((), device="cuda")
+
+
+def _scaled_mm(a: Any, b: Any, out: Any, fast: bool = False) -> Any:
+    return torch._scaled_mm(a, b, _one(), _one(), out_dtype=out.dtype, use_fast_accum=fast, out=out)
+
+
 def _eager_swiglu(a: Any, b: Any, out: Any) -> Any:
     gate, up = torch.mm(a, b).chunk(2, dim=-1)
     return torch.mul(torch.nn.functional.silu(gate), up, out=out)
@@ -34,6 +45,8 @@ def _eager_swiglu(a: Any, b: Any, out: Any) -> Any:
 PEERS: dict[str, Callable[..., Any]] = {
     "cublas": _cublas,
     "cublaslt_gelu": lambda a, b, out, bias: torch._addmm_activation(bias, a, b, use_gelu=True, out=out),
+    "scaled_mm": _scaled_mm,
+    "int_mm": lambda a, b, out: torch._int_mm(a, b, out=out),
     "eager_swiglu": _eager_swiglu,
     "eager_residual": lambda a, b, out, bias, residual: torch.addmm(bias, a, b, out=out).add_(residual),
 }
@@ -44,16 +57,20 @@ class Inputs:
         self.workload = w = workload
         self.formula = epilogue.parse(w.epilogue)
         batch, n = (w.batch,) * (w.batch > 1), w.n // (1 + self.formula.gated)
-        dtype = getattr(torch, DTYPES[w.dtype].array_name)
+        self.format = form = Format.checked(w.dtype, w.dtype, w.precision)
+        dtype, out_dtype = (getattr(torch, DTYPES[name].array_name) for name in (w.dtype, form.default_out))
 
-        def random(shape: tuple[int, ...], order: str = "row") -> Any:
+        def random(shape: tuple[int, ...], order: str = "row", scale: float = 1.0) -> Any:
             if order == "col":
-                return random((*shape[:-2], shape[-1], shape[-2])).mT
-            return torch.randn(shape, dtype=dtype, device="cuda")
+                return random((*shape[:-2], shape[-1], shape[-2]), scale=scale).mT
+            if form.integer:
+                return torch.randint(-128, 128, shape, dtype=dtype, device="cuda")
+            return torch.randn(shape, device="cuda").mul_(scale).to(dtype)
 
         self.a = random((*batch, w.m, w.k), w.layout[0])
-        self.b = random((*batch, w.k, w.n), w.layout[1]).mul_(w.k**-0.5)
-        self.out = torch.full((*batch, w.m, n), math.nan, dtype=dtype, device="cuda")
+        self.b = random((*batch, w.k, w.n), w.layout[1], 1.0 if form.size == 1 else w.k**-0.5)
+        self.out = torch.empty((*batch, w.m, n), dtype=out_dtype, device="cuda")
+        self.options: dict[str, Any] = {"epilogue": w.epilogue, "precision": w.precision, "out": self.out}
         self.operands: dict[str, Any] = {
             name: 0.5 if kind == "scalar" else random(operand_shape(kind, batch, w.m, n))
             for name, kind in self.formula.operands
@@ -64,19 +81,24 @@ class Inputs:
         return sum(x.nbytes for x in (self.a, self.b, *self.operands.values()) if isinstance(x, torch.Tensor))
 
     def ours(self, library: Library, **options: Any) -> Any:
-        return library.gemm(self.a, self.b, epilogue=self.workload.epilogue, out=self.out, **self.operands, **options)
+        return library.gemm(self.a, self.b, **self.options, **self.operands, **options)
 
     def plan(self, library: Library, **options: Any) -> Report:
-        epilogue = self.workload.epilogue
-        return library.plan("gemm", self.a, self.b, epilogue=epilogue, out=self.out, **self.operands, **options)
+        return library.plan("gemm", self.a, self.b, **self.options, **self.operands, **options)
 
     def peer(self) -> Any:
-        return PEERS[self.workload.peer](self.a, self.b, self.out, **self.operands)
+        precision, before = self.workload.precision, torch.backends.cuda.matmul.allow_tf32
+        torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+        try:
+            fast = {"fast": True} if precision == "fast" else {}
+            return PEERS[self.workload.peer](self.a, self.b, self.out, **self.operands, **fast)
+        finally:
+            torch.backends.cuda.matmul.allow_tf32 = before
 
     def check(self, library: Library, **options: Any) -> None:
-        self.out.fill_(math.nan)
+        self.out.fill_(-77 if self.format.integer else math.nan)
         self.ours(library, **options)
-        w, b = self.workload, self.b.double()
+        w, b, dtype = self.workload, self.b.double(), self.format.default_out
         step = max(1, _CHECK_ELEMENTS // (w.n * w.batch))
         for start in range(0, w.m, step):
             rows = slice(start, start + step)
@@ -87,8 +109,8 @@ class Inputs:
                     operands[name] = (
                         x[rows] if kind == "row" else x[..., rows, :] if kind == "element" else x
                     ).double()
-            expected = reference.gemm(self.a[..., rows, :].double(), b, self.formula, operands, w.dtype)
-            worst = reference.worst(self.out[..., rows, :].double(), expected, w.dtype)
+            expected = reference.gemm(self.a[..., rows, :].double(), b, self.formula, operands, dtype, self.format)
+            worst = reference.worst(self.out[..., rows, :].double(), expected, dtype)
             if worst.ratio > 1:
                 where = f"row {start + worst.at[-2]}, column {worst.at[-1]}"
                 raise CheckError(f"{w.label}: {where} is {worst.got}, not {worst.expected}. It was not timed.")

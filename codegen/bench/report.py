@@ -23,6 +23,7 @@ class Result:
     tflops: float | None = None
     gbps: float | None = None
     others_us: dict[str, float] = field(default_factory=dict)  # of further peers, and of variants of our own call
+    max_us: float | None = None  # where `us` is the mean of several problems
     unit: str = "µs"  # in a table
 
     @property
@@ -37,6 +38,7 @@ class Result:
         return {
             "workload": self.workload,
             self.unit: time(self.us),
+            **({f"max {self.unit}": time(self.max_us)} if self.max_us else {}),
             **{name: f"{x:,.0f}" if x else "" for name, x in (("TFLOP/s", self.tflops), ("GB/s", self.gbps))},
             "peer": self.peer,
             f"peer {self.unit}": time(self.peer_us),

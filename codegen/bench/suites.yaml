@@ -66,3 +66,20 @@ conv-thin:
   - op: conv2d
     dtypes: [fp16]
     shapes: [[64, 224, 224, 3, 64, 7, 2], [16, 112, 112, 16, 32, 3, 1], [1, 224, 224, 32, 32, 5, 1]]
+
+dtypes:
+  - {dtypes: [e4m3], shapes: [[4096, 4096, 4096]], peer: scaled_mm}
+  - {dtypes: [e4m3], shapes: [[4096, 4096, 4096]], peer: scaled_mm, precision: fast}
+  - {dtypes: [int8], shapes: [[4096, 4096, 4096]], peer: int_mm}
+  - {dtypes: [fp32], shapes: [[4096, 4096, 4096]], precision: tf32}
+  - {dtypes: [fp32], shapes: [[4096, 4096, 4096]]}
+
+# A grouped shape is [tokens, experts, K, N]. With `sorts`, each token names its expert, and the weights are [E, K, N].
+grouped:
+  - &grouped {op: grouped, shapes: [[4096, 128, 1024, 4096], [8192, 8, 4096, 14336], [32768, 128, 2048, 1536]]}
+  - {<<: *grouped, skewed: true}
+moe-fp32:
+  - {op: grouped, dtypes: [fp32], sorts: true, shapes: [[4096, 128, 1024, 4096]]}
+# A layer is [tokens, experts, top k, d, I].
+moe:
+  - {op: moe, shapes: [[64, 128, 8, 2048, 768], [8192, 128, 8, 2048, 768]]}

@@ -27,6 +27,7 @@ class GemmWorkload:
     epilogue: str | None = None
     peer: str = "cublas"
     against_data_parallel: bool = False
+    precision: str | None = None
 
     @property
     def label(self) -> str:
@@ -35,7 +36,7 @@ class GemmWorkload:
             self.dtype,
             "/".join(self.layout) * (self.layout != ("row", "col")),
         ]
-        return " ".join(filter(None, [*words, self.epilogue]))
+        return " ".join(filter(None, [*words, self.precision, self.epilogue]))
 
     @property
     def flops(self) -> int:
@@ -94,7 +95,43 @@ class ConvWorkload:
         return " ".join(filter(None, [*words, f"{self.groups} groups" * (self.groups > 1), self.dtype]))
 
 
-Workload = GemmWorkload | AttentionWorkload | ConvWorkload
+@dataclass(frozen=True)
+class GroupedWorkload:
+    op: ClassVar = "grouped"
+
+    suite: str
+    tokens: int
+    experts: int
+    k: int
+    n: int
+    dtype: str = "bf16"
+    skewed: bool = False
+    sorts: bool = False  # the tokens come in any order
+
+    @property
+    def label(self) -> str:
+        words = f"{self.tokens} tokens, {self.experts} experts, {self.k} to {self.n} {self.dtype}"
+        return words + " skewed" * self.skewed + " unsorted" * self.sorts
+
+
+@dataclass(frozen=True)
+class MoeWorkload:
+    op: ClassVar = "moe"
+
+    suite: str
+    tokens: int
+    experts: int
+    top_k: int
+    width: int
+    hidden: int
+    dtype: str = "bf16"
+
+    @property
+    def label(self) -> str:
+        return f"{self.tokens} tokens, top {self.top_k} of {self.experts}, {self.width} to {self.hidden} {self.dtype}"
+
+
+Workload = GemmWorkload | AttentionWorkload | ConvWorkload | GroupedWorkload | MoeWorkload
 
 
 def suites() -> dict[str, list[Workload]]:

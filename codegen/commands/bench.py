@@ -10,9 +10,10 @@ import typer
 import runtime
 from runtime import driver, epilogue
 from runtime.bundle import Bundle
+from runtime.dtypes import FLOATS
 
 from ..bench import report
-from ..bench.workloads import AttentionWorkload, ConvWorkload, GemmWorkload, Workload, suites
+from ..bench.workloads import AttentionWorkload, ConvWorkload, GemmWorkload, GroupedWorkload, Workload, suites
 from ..config import fields
 from ..errors import UsageError
 from ..ops import ALIASES
@@ -20,7 +21,13 @@ from ..resolver import Resolver
 from .common import ShapesOption, check_image, check_output, compile_with_progress, parse_shape, print_table, require
 
 OVERHEAD = "overhead"
-DEFAULT_SUITES = {"gemm": "dense", "attention": "attention-reference", "conv2d": "conv"}
+DEFAULT_SUITES = {
+    "gemm": "dense",
+    "attention": "attention-reference",
+    "conv2d": "conv",
+    "grouped_gemm": "grouped",
+    "moe_gemm": "moe-fp32",
+}
 
 
 def bench(
@@ -101,7 +108,7 @@ def _measure(workloads: Sequence[Workload], with_overhead: bool, bundle: Path | 
 def _own_workloads(
     shapes: Sequence[str], dtype: str, layout: str, formula: str | None, head_dim: int, causal: bool
 ) -> list[Workload]:
-    dtype = _option("--dtype", fields.choice(("bf16", "fp16")), _option("--dtype", fields.dtype, dtype))
+    dtype = _option("--dtype", fields.choice(FLOATS), _option("--dtype", fields.dtype, dtype))
     orders = [_option("--layout", fields.order, word) for word in layout.split(",")]
     if len(orders) != 2:
         raise UsageError(f"--layout {layout!r}: expected the layouts of A and B, as in row,col.")
@@ -110,6 +117,7 @@ def _own_workloads(
         "gemm": (GemmWorkload, {"layout": tuple(orders), "epilogue": formula}),
         "attention": (AttentionWorkload, {"head_dim": head_dim, "causal": causal}),
         "conv2d": (ConvWorkload, {}),
+        "grouped_gemm": (GroupedWorkload, {}),
     }
     parsed = map(parse_shape, shapes)
     return [options[op][0](f"{op} shapes", dtype=dtype, **sizes, **options[op][1]) for op, sizes in parsed]

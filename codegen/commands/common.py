@@ -52,7 +52,11 @@ def parse_shape(text: str) -> tuple[str, dict[str, int]]:
 def serving(kernels: Sequence[Kernel], text: str) -> tuple[list[Kernel], dict[str, int]]:
     """Those of the kernels that can run a `--shape`, and its sizes."""
     op, sizes = parse_shape(text)
-    faults = {kernel: OPERATIONS[op].fault(kernel.spec, sizes) for kernel in kernels if kernel.op == op}
+    faults = {
+        kernel: OPERATIONS[op].fault(kernel.spec, sizes)
+        for kernel in kernels
+        if kernel.op in OPERATIONS and OPERATIONS[kernel.op].Shapes is OPERATIONS[op].Shapes
+    }
     if all(faults.values()):
         reason = next(iter(faults.values()), f"this is a problem for {op}, and no chosen kernel is one.")
         raise UsageError(f"--shape {text!r}: {reason}")

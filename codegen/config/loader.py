@@ -198,7 +198,7 @@ def _label(key: str, value: object) -> str:
         same = len(value) == 2 and len(set(value.values())) == 1 and key == "dtype" and "out" not in value
         return str(value["a"]) if same else "_".join(f"{part}{item}" for part, item in sorted(value.items()))
     text = "x".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
-    return text if key in ("tile", "schedule", "dtype", "causal") else key + text
+    return text if key in ("tile", "schedule", "dtype", "causal", "precision") else key + text
 
 
 def schema() -> dict[str, Any]:

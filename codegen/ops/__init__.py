@@ -7,7 +7,7 @@ from runtime.driver import Device
 
 from ..config.fields import KernelConfig, Section
 from ..render import Design
-from . import attention, conv2d, gemm
+from . import attention, conv2d, gemm, grouped_gemm, moe_gemm
 
 
 class Operation(Protocol):
@@ -52,5 +52,11 @@ class Operation(Protocol):
         """The other kernels that it launches, for an architecture."""
 
 
-OPERATIONS: dict[str, Operation] = {"gemm": gemm, "attention": attention, "conv2d": conv2d}
+OPERATIONS: dict[str, Operation] = {
+    "gemm": gemm,
+    "attention": attention,
+    "conv2d": conv2d,
+    "grouped_gemm": grouped_gemm,
+    "moe_gemm": moe_gemm,
+}
 ALIASES = {"fmha": "attention", "conv": "conv2d"}

@@ -51,8 +51,8 @@ def _check(library: Library, name: str, spec: Spec, shape: dict[str, int], **opt
     )
     extents = dict(zip("bhij", (batch, heads, queries, keys), strict=True))
     operands, values = random_operands(random, formula, spec.operands, lambda kind: [extents[axis] for axis in kind])
-    out = DeviceArray(numpy.full((batch, heads, queries, spec.head_dim_v), math.nan), spec.dtype)
-    lse = DeviceArray(numpy.full((batch, heads, queries), math.nan), "fp32")
+    out = DeviceArray.poisoned((batch, heads, queries, spec.head_dim_v), spec.dtype)
+    lse = DeviceArray.poisoned((batch, heads, queries), "fp32")
     on_device = None if lengths is None else DeviceArray(numpy.array(lengths), "int32")
     library[name](q, k, v, out=(out, lse), return_lse=True, kv_lengths=on_device, operands=operands, **options)
 

@@ -13,7 +13,7 @@ from runtime.manifest import sha256
 from ..config.fields import KernelConfig, Section, show
 from ..errors import RuleError
 from ..render import Design
-from . import repack
+from . import helper_kernels
 
 MAX_SHAPES = 1000
 
@@ -22,7 +22,7 @@ Budget = TypeVar("Budget")
 
 
 def helpers(arch: str) -> list[Design]:
-    return [repack.design(arch)]
+    return [helper_kernels.repack(arch)]
 
 
 def first_legal(

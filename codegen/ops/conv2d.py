@@ -1,7 +1,5 @@
 """Convolution: its own config keys, its two kinds of kernel, and the JIT's candidates."""
 
-import contextlib
-import functools
 import math
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar
@@ -10,32 +8,34 @@ from pydantic import AfterValidator, StrictStr
 
 from runtime import epilogue
 from runtime.driver import Device
+from runtime.dtypes import FLOATS
 from runtime.manifest import Entry, Kernel
 from runtime.ops.conv2d import ConvRequest
 from runtime.ops.pad_channels import padded
 
 from ..config.fields import Counts, Flag, Section
 from ..errors import RuleError
-from ..hopper import times
+from ..hopper import Gather
 from ..render import CPP_TYPES, Design, Signature
-from . import common, gemm_drawing, gemm_explain, pad_channels, skeleton
+from . import common, gemm_catalog, gemm_drawing, gemm_explain, helper_kernels, skeleton
 from .conv2d_verify import axes_of
 from .conv2d_verify import verify as verify
+from .gemm_catalog import Choices
 from .skeleton import SkeletonConfig
 from .skeleton import advice as advice
 
 DEPTHWISE_THREADS = 128
 
-# A tile, a cluster and the stages. The narrow ones leave some of the SM's memory to L1, which a gather reads through.
-POOL: tuple[tuple[tuple[int, int, int], tuple[int, int], Any], ...] = (
-    *(((128, n, 64), (2, 1), "auto") for n in (256, 192, 160, 96)),
-    *(((m, 128, 64), (2, 1), "auto") for m in (256, 192)),
-    *(((m, 128, 64), (1, 2), "auto") for m in (192, 64)),
-    ((256, 64, 64), (2, 1), 4),
-    ((128, 64, 64), (2, 1), 6),
-    ((256, 32, 64), (1, 1), 4),
-    ((128, 32, 64), (1, 1), 6),
-    ((128, 128, 64), (1, 1), "auto"),
+# The narrow tiles leave some of the SM's memory to L1, which a gather reads through.
+POOL = (
+    *(Choices((128, n, 64), (2, 1)) for n in (256, 192, 160, 96)),
+    *(Choices((m, 128, 64), (2, 1)) for m in (256, 192)),
+    *(Choices((m, 128, 64), (1, 2)) for m in (192, 64)),
+    Choices((256, 64, 64), (2, 1), stages=4),
+    Choices((128, 64, 64), (2, 1), stages=6),
+    Choices((256, 32, 64), (1, 1), stages=4),
+    Choices((128, 32, 64), (1, 1), stages=6),
+    Choices((128, 128, 64), (1, 1)),
 )
 
 
@@ -59,8 +59,9 @@ Shapes = ConvShapes
 class Config(SkeletonConfig):
     """A convolution with a fused epilogue. The tile's M counts pixels, and its N filters."""
 
-    SWEEPABLE: ClassVar = ("dtype", *SkeletonConfig.TILING, "depthwise")
-    GATHERS: ClassVar = True
+    SWEEPABLE: ClassVar = ("dtype", "precision", *SkeletonConfig.TILING, "depthwise")
+    TEMPLATE: ClassVar = "conv2d.cu.j2"
+    GATHER: ClassVar = Gather(row_bytes=16, rows=64)
 
     depthwise: Flag = False
     """A direct kernel, for convolutions with one filter for each channel. It has no tile."""
@@ -71,6 +72,8 @@ class Config(SkeletonConfig):
 
 
 def design(config: Config, family: str) -> Design:
+    if odd := {*config.dtype.values(), *config.operands.values()} - {*FLOATS}:
+        raise RuleError("dtype", f"a convolution takes fp16, bf16 and fp32, not {min(odd)}.")
     keys = {"depthwise": config.depthwise, "shapes": common.problems(config.shapes)}
     if config.depthwise:
         return _depthwise(config, family, keys)
@@ -93,12 +96,16 @@ def fault(spec: dict[str, Any], shape: dict[str, int]) -> str:
 
 
 def helpers(arch: str) -> list[Design]:
-    return [*common.helpers(arch), pad_channels.design(arch)]
+    return [*common.helpers(arch), helper_kernels.pad_channels(arch)]
 
 
 def candidates(request: ConvRequest) -> list[Design]:
-    wanted = (tuple(request.dtype.items()), request.epilogue, tuple(sorted(request.operands.items())))
-    return [x for x in _candidates(request.depthwise, *wanted) if x.kernel.launch.cluster <= request.sms]
+    if request.depthwise:
+        name = gemm_catalog.kernel_name({"op": "conv2d", **request.fields()}, "depthwise")
+        return [design(Config.model_construct(name=name, op="conv2d", depthwise=True, **request.fields()), name)]
+    return gemm_catalog.legal(
+        Config, design, request, {}, gemm_catalog.pool(request.format, "col", False, request.sms, POOL)
+    )
 
 
 def explain(design: Design, shape: dict[str, int] | None, device: Device) -> dict[str, Any]:
@@ -106,7 +113,9 @@ def explain(design: Design, shape: dict[str, int] | None, device: Device) -> dic
         return {"schedule": None}
     if shape:
         pixels = shape["batch"] * math.prod(axis.out for axis in axes_of(shape))
-        depth = shape["size"] ** 2 * padded(shape["channels"] // shape["groups"])
+        depth = shape["size"] ** 2 * padded(
+            shape["channels"] // shape["groups"], design.context["geometry"].format.size
+        )
         shape = {"m": pixels, "n": shape["filters"] // shape["groups"], "k": depth, "batch": shape["groups"]}
     return gemm_explain.explain(design, shape, device)
 
@@ -119,28 +128,9 @@ def describe(kernel: dict[str, Any]) -> Iterator[str]:
         yield from gemm_drawing.describe(kernel)
 
 
-@functools.lru_cache(maxsize=1024)
-def _candidates(
-    depthwise: bool, types: tuple[tuple[str, str], ...], formula: str, arrays: tuple[tuple[str, str], ...]
-) -> tuple[Design, ...]:
-    dtype, operands = dict(types), dict(arrays)
-    tags = [f"to_{dtype['out']}"] * (dtype["out"] != dtype["a"])
-    tags += [common.formula_tag(formula, operands)] * (formula != "acc")
-    tiled = {f"{times(x)}_c{times(y)}": {"tile": x, "cluster": y, "stages": z} for x, y, z in POOL}
-    choices: dict[str, Any] = {"depthwise": {"depthwise": True}} if depthwise else tiled
-    found = []
-    for word, keys in choices.items():
-        name = "_".join([dtype["a"], word, *tags])
-        config = Config.model_construct(
-            name=name, op="conv2d", dtype=dtype, epilogue=formula, operands=operands, **keys
-        )
-        with contextlib.suppress(RuleError):
-            found.append(design(config, name))
-    return tuple(found)
-
-
 def _depthwise(config: Config, family: str, keys: dict[str, Any]) -> Design:
-    dtype, out_dtype, formula, operands = skeleton.types_of(config)
+    form, out_dtype, formula, operands = skeleton.types_of(config)
+    dtype = form.a
     if formula.gated:
         raise RuleError("epilogue", "a depthwise kernel has one sum for each channel, so it has no 'gate' and 'up'.")
     if extra := [key for key in config.TILING if getattr(config, key) != Config.model_fields[key].default]:
@@ -150,15 +140,24 @@ def _depthwise(config: Config, family: str, keys: dict[str, Any]) -> Design:
     signature.pointer("d_data", CPP_TYPES[out_dtype]).scalars("int64", "d_stride")
     signature.scalars("int32", "lines", "n", "d_aligned").line()
     skeleton.add_operands(signature, formula, operands, "stride")
-    spec = {"dtype": {"a": dtype, "b": dtype, "out": out_dtype}, "epilogue": formula.text, "operands": operands, **keys}
+    spec = {
+        "dtype": {"a": dtype, "b": dtype, "out": out_dtype},
+        "precision": config.precision,
+        "epilogue": formula.text,
+        "operands": operands,
+        **keys,
+    }
     entry = Entry(f"conv2d_{config.name}", DEPTHWISE_THREADS, 1, 0, tuple(signature.parameters))
-    context = {"struct": common.struct_name(family, "Epilogue"), **skeleton.epilogue_context(formula, out_dtype)}
+    context = {"struct": common.struct_name(family, "Epilogue"), **skeleton.epilogue_context(formula, form, out_dtype)}
     kernel = Kernel(config.name, family, "conv2d", config.arch or "sm_90a", spec, entry)
     return Design(kernel, "depthwise.cu.j2", signature.lines, context)
 
 
 def _add_image(signature: Signature, config: Config) -> Signature:
-    signature.pointer("image", f"const {CPP_TYPES[skeleton.types_of(config)[0]]}").scalars("int32", "channels")
+    form = skeleton.types_of(config)[0]
+    signature.pointer("image", f"const {CPP_TYPES[form.a if config.depthwise else form.stored[0]]}").scalars(
+        "int32", "channels"
+    )
     signature.scalars("int64", "image_step", "group_step").line()
     for axis in ("height", "width"):
         signature.scalars("int32", axis, *(f"{axis}_{x}" for x in ("out", "taps", "stride", "dilation", "padding")))

@@ -65,10 +65,10 @@ def _check(library: Library, name: str, spec: Spec, shape: dict[str, int]) -> Ch
     w = DeviceArray(random.standard_normal((filters, *each)) / math.sqrt(math.prod(each)), spec.dtype["b"])
     extents = {"column": result[3:], "row": result[:3], "element": result}
     operands, values = random_operands(random, formula, spec.operands, extents.__getitem__)
-    out = DeviceArray(numpy.full(result, math.nan), spec.dtype["out"])
+    out = DeviceArray.poisoned(result, spec.dtype["out"])
     library[name](x, w, stride=stride, padding=size // 2, groups=groups, out=out, operands=operands)
 
-    expected = reference.conv2d(x.values(), w.values(), axes, groups, formula, values, spec.dtype["out"])
+    expected = reference.conv2d(x.values(), w.values(), axes, groups, formula, values, spec.dtype["out"], spec.format)
     worst = reference.worst(out.values(), expected, spec.dtype["out"])
     if not out.guards_intact():
         return Check(name, shape_text(shape), math.inf, "memory outside the output was written")

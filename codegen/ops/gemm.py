@@ -1,6 +1,5 @@
 """GEMM: its own config keys, and the JIT's candidates."""
 
-import functools
 from typing import Annotated, Any, ClassVar
 
 from pydantic import PlainValidator, WithJsonSchema
@@ -11,7 +10,6 @@ from runtime.ops.gemm_spec import spec_of
 
 from ..config import fields
 from ..config.fields import Counts, Section
-from ..errors import RuleError
 from ..render import Design
 from . import common, gemm_catalog, skeleton
 from .common import helpers as helpers
@@ -36,7 +34,7 @@ class Shapes(Section):
 class Config(SkeletonConfig):
     """A matrix product with a fused epilogue."""
 
-    SWEEPABLE: ClassVar = ("dtype", "layout", *SkeletonConfig.TILING)
+    SWEEPABLE: ClassVar = ("dtype", "precision", "layout", *SkeletonConfig.TILING)
 
     layout: Annotated[
         dict[str, str],
@@ -56,23 +54,12 @@ def design(config: Config, family: str) -> Design:
 
 
 def fault(spec: dict[str, Any], shape: dict[str, int]) -> str:
-    odd = epilogue.parse(spec["epilogue"]).gated and shape["n"] % 2
+    odd = epilogue.parse(spec["epilogue"], epilogue.ANY).gated and shape["n"] % 2
     return f"N is {shape['n']}, which 'gate' and 'up' cannot halve." if odd else ""
 
 
 def candidates(request: GemmRequest) -> list[Design]:
-    wanted = (tuple(request.dtype.items()), tuple(request.layout.items()), tuple(sorted(request.operands.items())))
-    legal = [x for choices in gemm_catalog.pool(request) if (x := _candidate(choices, request.epilogue, *wanted))]
+    choices = gemm_catalog.pool(request.format, request.layout["b"], request.gated, request.sms)
+    legal = gemm_catalog.legal(Config, design, request, request.layout, choices)
     specs = [spec_of(found.kernel) for found in legal]
     return [legal[index] for index in gemm_catalog.shortlist(request, specs)] if legal else []
-
-
-@functools.lru_cache(maxsize=4096)
-def _candidate(choices: gemm_catalog.Choices, formula: str, *wanted: tuple[tuple[str, str], ...]) -> Design | None:
-    dtype, layout, operands = map(dict, wanted)
-    name = gemm_catalog.name(choices, dtype, layout, formula, operands)
-    keys: dict[str, Any] = {"dtype": dtype, "layout": layout, "epilogue": formula, "operands": operands}
-    try:
-        return design(Config.model_construct(name=name, op="gemm", **keys, **choices._asdict()), name)
-    except RuleError:
-        return None

@@ -1,17 +1,22 @@
 """The GEMM kernels that the JIT chooses among. Each costs a compile, so one layer is offered only a few."""
 
 import functools
+import json
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from runtime import cost
 from runtime.driver import Device
+from runtime.formats import Format
 from runtime.ops.gemm import GemmRequest
 from runtime.ops.gemm_spec import Spec
 from runtime.schedule import Choice, Problem, Tiling
 
-from ..hopper import times
+from ..config.fields import KernelConfig
+from ..errors import RuleError
+from ..hopper import product_for, times
+from ..render import Design
 from .common import formula_tag
 
 PER_LAYER = 8
@@ -23,6 +28,7 @@ class Choices(NamedTuple):
     tile: tuple[int, int, int]
     cluster: tuple[int, int]
     pingpong: bool = False
+    stages: int | str = "auto"
 
 
 _PAIRED = ((128, 256, 64), (128, 192, 64), (128, 160, 64), (128, 128, 64), (128, 96, 64), (128, 64, 64))
@@ -39,10 +45,45 @@ POOL = (
 )
 
 
-def pool(request: GemmRequest) -> list[Choices]:
+# Where B goes through registers.
+TURNED_POOL = (
+    *(Choices((m, 128, 32), cluster) for m in (128, 64) for cluster in ((2, 1), (1, 2))),
+    *(Choices(tile, (1, 1)) for tile in ((64, 256, 32), (48, 256, 32), (32, 256, 32), (32, 128, 32), (16, 64, 32))),
+)
+
+
+def pool(form: Format, b_layout: str, gated: bool, sms: int, among: Sequence[Choices] = POOL) -> list[Choices]:
     """Without those over the SM limit, and those that would load a row-major B in narrow boxes."""
-    width = (64 if request.layout["b"] == "row" else 16) * (1 + request.gated)
-    return [x for x in POOL if math.prod(x.cluster) <= request.sms and x.tile[1] % width == 0]
+    if product_for(form, b_layout == "col") == "register":
+        return [x for x in TURNED_POOL if math.prod(x.cluster) <= sms]
+    width = (64 if b_layout == "row" else 16) * (1 + gated)
+    scaled = (x._replace(tile=(*x.tile[:2], 2 * x.tile[2] // form.size)) for x in among)
+    return [x for x in scaled if math.prod(x.cluster) <= sms and x.tile[1] % width == 0]
+
+
+def legal(
+    model: type[KernelConfig],
+    design: Callable[[Any, str], Design],
+    request: Any,
+    layout: dict[str, str],
+    choices: Sequence[Choices],
+) -> list[Design]:
+    """The kernels, with these choices, that serve a request and pass the rules."""
+    keys = json.dumps({"op": request.op, **request.fields(), "layout": layout}, sort_keys=True)
+    return [found for x in choices if (found := _design(model, design, keys, x))]
+
+
+@functools.lru_cache(maxsize=4096)
+def _design(
+    model: type[KernelConfig], design: Callable[[Any, str], Design], wanted: str, choices: Choices
+) -> Design | None:
+    keys = json.loads(wanted)
+    words = ["".join(keys["layout"].values()), times(choices.tile), "c" + times(choices.cluster)]
+    name = kernel_name(keys, *words, *["pingpong"] * choices.pingpong)
+    try:
+        return design(model.model_construct(name=name, **keys, **choices._asdict()), name)
+    except RuleError:
+        return None
 
 
 def shortlist(request: GemmRequest, specs: Sequence[Spec]) -> tuple[int, ...]:
@@ -70,12 +111,10 @@ def _shortlist(layer: Problem, device: Device, sms: int, kernels: tuple[tuple[Ti
     return tuple(chosen)
 
 
-def name(
-    choices: Choices, dtype: dict[str, str], layout: dict[str, str], formula: str, operands: dict[str, str]
-) -> str:
+def kernel_name(keys: Mapping[str, Any], *choices: str) -> str:
     """Reads well in a profiler. The epilogue, which could be long, appears as a hash."""
-    words = [dtype["a"], layout["a"] + layout["b"], times(choices.tile)]
-    words += ["c" + times(choices.cluster)] + ["pingpong"] * choices.pingpong
-    words += [f"to_{dtype['out']}"] * (dtype["out"] != dtype["a"])
-    words += [formula_tag(formula, operands)] * (formula != "acc")
-    return "_".join(words)
+    form, out = Format(keys["dtype"]["a"], keys["dtype"]["b"], keys["precision"]), keys["dtype"]["out"]
+    words = [{"grouped_gemm": "g", "moe_gemm": "m"}.get(keys["op"], ""), form.name, *choices]
+    words += [f"to_{out}"] * (out != form.default_out)
+    words += [formula_tag(keys["epilogue"], keys["operands"])] * (keys["epilogue"] != "acc")
+    return "_".join(filter(None, words))

@@ -70,9 +70,14 @@ def explain(design: Design, shape: dict[str, int] | None, device: Device) -> dic
         for n in range(groups_n)
         for m in range(groups_m)
     ]
+    if geometry.turned:
+        width = geometry.tile[1] // (groups_n // 4)
+        warpgroups = [
+            {"rows": [[0, geometry.tile[0]]], "columns": [n, n + width]} for n in range(0, geometry.tile[1], width)
+        ]
     boxes = {name: getattr(budget, name)._asdict() for name in ("a", "b", "store")}
     return {
-        "instruction": [64, geometry.instruction_n, 16],
+        "instruction": [64, geometry.instruction_n, 32 // geometry.format.size],
         "warpgroups": warpgroups,
         "budget": dataclasses.asdict(budget) | boxes | {"shared_limit": hopper.SHARED_BYTES},
         "schedule": _schedule(design, geometry, shape, device) if shape else None,
@@ -81,9 +86,10 @@ def explain(design: Design, shape: dict[str, int] | None, device: Device) -> dic
 
 def _schedule(design: Design, geometry: hopper.Geometry, shape: dict[str, int], device: Device) -> dict[str, Any]:
     spec, sums = spec_of(design.kernel), 1 + geometry.epilogue.gated
-    out_bytes = 4 if geometry.out_dtype == "fp32" else 2
+    out_bytes = spec.out_bytes
     m, n, k = shape["m"], shape["n"] // sums, shape["k"]
-    rows = (2 * (k if geometry.a_k_major else m), 2 * (k if geometry.b_k_major else n * sums), out_bytes * n)
+    size = geometry.format.size
+    rows = (size * (k if geometry.a_k_major else m), size * (k if geometry.b_k_major else n * sums), out_bytes * n)
     problem = Problem.of(m, n, k, shape["batch"], out_bytes, rows)
     workers = cost.likely_workers(device.sms, spec.cluster)
     time, schedule = cost.best_schedule(problem, spec.tiling, device, workers, spec.choice(None))

@@ -37,19 +37,18 @@ def _check(library: Library, name: str, spec: Spec, shape: dict[str, int]) -> Ch
     import numpy  # these are slow to import, and no other command needs them
 
     from .. import reference
-    from ..device_array import DeviceArray, random_operands
+    from ..device_array import DeviceArray, random_factors, random_operands
 
     formula, random = epilogue.parse(spec.epilogue), numpy.random.default_rng(0)
     batch = (shape["batch"],) * (shape["batch"] > 1)
     m, columns, k = shape["m"], shape["n"], shape["k"]
     n, tile_n = (extent // (1 + formula.gated) for extent in (columns, spec.tile[1]))
-    a = DeviceArray(random.standard_normal((*batch, m, k)), spec.dtype["a"], spec.layout["a"])
-    b = DeviceArray(random.standard_normal((*batch, k, columns)) / math.sqrt(k), spec.dtype["b"], spec.layout["b"])
+    a, b = random_factors(random, (*batch, m, k), (*batch, k, columns), spec.format, spec.layout)
     operands, values = random_operands(random, formula, spec.operands, lambda kind: operand_shape(kind, batch, m, n))
-    out = DeviceArray(numpy.full((*batch, m, n), math.nan), spec.dtype["out"])
+    out = DeviceArray.poisoned((*batch, m, n), spec.dtype["out"])
     library[name](a, b, out=out, operands=operands)
 
-    expected = reference.gemm(a.values(), b.values(), formula, values, spec.dtype["out"])
+    expected = reference.gemm(a.values(), b.values(), formula, values, spec.dtype["out"], spec.format)
     worst = reference.worst(out.values(), expected, spec.dtype["out"])
     if not out.guards_intact():
         return Check(name, shape_text(shape), math.inf, "memory outside the output was written")

@@ -9,8 +9,10 @@ from typing import Annotated, Any, ClassVar
 from pydantic import PlainValidator, WithJsonSchema
 
 from runtime import epilogue
+from runtime.dtypes import DTYPES
 from runtime.epilogue import Epilogue
-from runtime.errors import ArgumentError
+from runtime.errors import ArgumentError, ArgumentTypeError
+from runtime.formats import PRECISIONS, Format
 from runtime.manifest import Entry, Kernel, Parameter
 from runtime.schedule import RASTERS, SCHEDULES, choice_of
 
@@ -18,11 +20,11 @@ from .. import epilogue_cpp, hopper
 from ..config import fields
 from ..config.fields import Count, Expression, Flag, KernelConfig, OperandTypes, Stages
 from ..errors import RuleError
-from ..hopper import Budget, Geometry
+from ..hopper import Budget, Gather, Geometry
 from ..render import CPP_TYPES, Design, Signature
 from . import common
 
-# Tried in order where the config is silent.
+# Tried in order where the config is silent. K is for 16-bit elements, and is scaled for others.
 DEFAULT_TILES = (
     (128, 256, 64),
     (128, 128, 64),
@@ -34,12 +36,29 @@ DEFAULT_TILES = (
 )
 DEFAULT_WARPS = ((8, 1), (12, 1), (4, 1), (4, 2), (8, 2), (16, 1), (4, 3), (4, 4))
 
+# Where B goes through registers.
+TURNED_TILES = ((128, 128, 32), (64, 128, 32), (32, 128, 32), (64, 64, 32), (16, 128, 32))
+TURNED_WARPS = ((1, 8), (1, 4), (1, 12))
+
+_PTX_TYPES = {"fp16": "F16", "int8": "S8"}
 _DTYPE_KEYS = ("a", "b", "out")
 
 
 class SkeletonConfig(KernelConfig):
-    TILING: ClassVar = ("tile", "warps", "cluster", "stages", "pingpong", "schedule", "splits", "raster")
-    GATHERS: ClassVar = False
+    TILING: ClassVar[tuple[str, ...]] = (
+        "tile",
+        "warps",
+        "cluster",
+        "stages",
+        "pingpong",
+        "schedule",
+        "splits",
+        "raster",
+    )
+    TEMPLATE: ClassVar = "gemm.cu.j2"
+    GATHER: ClassVar[Gather | None] = None
+    DIALECT: ClassVar = epilogue.EPILOGUE
+    SCHEDULE_PARAMETERS: ClassVar[tuple[str, ...]] = ("tiles_m", "tiles_n", "batches", "band", "along_n", "k_tiles")
 
     dtype: Annotated[
         dict[str, str],
@@ -47,6 +66,10 @@ class SkeletonConfig(KernelConfig):
         WithJsonSchema({"anyOf": [fields.DTYPE_SCHEMA, fields.by_key_schema(_DTYPE_KEYS, fields.DTYPE_SCHEMA)]}),
     ]
     """One type, or those of a, b and out."""
+    precision: Annotated[str, PlainValidator(fields.choice(PRECISIONS)), WithJsonSchema({"enum": list(PRECISIONS)})] = (
+        "full"
+    )
+    """tf32 multiplies fp32 as tf32, and fast lets tensor cores keep the whole of an fp8 sum."""
     tile: Annotated[tuple[int, ...], PlainValidator(fields.extents((128, 256, 64))), fields.extents_schema(3)] = ()
     """M, N and K of one block's tile."""
     warps: Annotated[tuple[int, ...], PlainValidator(fields.extents((8, 1))), fields.extents_schema(2)] = ()
@@ -83,7 +106,8 @@ def design(
     formula = geometry.epilogue
     schedule = _schedule(config) if geometry.shares_tiles else "data_parallel"
     spec = {
-        "dtype": {"a": geometry.dtype, "b": geometry.dtype, "out": geometry.out_dtype},
+        "dtype": {"a": geometry.format.a, "b": geometry.format.b, "out": geometry.out_dtype},
+        "precision": config.precision,
         "layout": config.orders(),
         "tile": geometry.tile,
         "warps": geometry.warps,
@@ -97,24 +121,28 @@ def design(
         "operands": geometry.operands,
         **keys,
     }
-    signature = _signature(geometry, budget, mainloop)
+    signature = _signature(config, geometry, budget, mainloop)
     cluster = math.prod(config.cluster)
     entry = Entry(f"{op}_{config.name}", budget.threads, cluster, budget.shared_bytes, tuple(signature.parameters))
     context = {
-        "struct": common.struct_name(family, op.capitalize()),
+        "struct": common.struct_name(family, common.struct_name(op, "")),
         "geometry": geometry,
         "budget": budget,
         "extended": geometry.instruction_n not in hopper.COMMON_INSTRUCTION_N,
-        **epilogue_context(formula, geometry.out_dtype),
+        "instruction": _instruction(geometry),
+        "stored_type": _stored_type(geometry.out_dtype),
+        **epilogue_context(formula, geometry.format, geometry.out_dtype),
     }
     kernel = Kernel(config.name, family, op, config.arch or "sm_90a", spec, entry)
-    return Design(kernel, f"{op}.cu.j2", signature.lines, context)
+    return Design(kernel, config.TEMPLATE, signature.lines, context)
 
 
 def advice(config: SkeletonConfig, key: str) -> str:
     options: dict[str, Sequence[tuple[int, ...]]] = {
-        "tile": list(itertools.product(range(64, 513, 64), range(8, 513, 8), (16, 32, 64, 128, 256))),
-        "warps": DEFAULT_WARPS,
+        "tile": list(
+            itertools.product((16, 32, 48, 96, *range(64, 513, 64)), range(8, 513, 8), (16, 32, 64, 128, 256))
+        ),
+        "warps": (*DEFAULT_WARPS, *TURNED_WARPS),
         "cluster": list(itertools.product((1, 2, 4), repeat=2)),
     }
     return common.advice(config, key, _fit, options, hopper.MAX_STAGES)
@@ -122,16 +150,19 @@ def advice(config: SkeletonConfig, key: str) -> str:
 
 def _fit(config: SkeletonConfig) -> tuple[Geometry, Budget]:
     """Fills in the tile and warps that the config leaves out, with the first that pass the rules."""
-    dtype, out_dtype, formula, operands = types_of(config)
+    form, out_dtype, formula, operands = types_of(config)
     k_major = config.orders()["a"] == "row", config.orders()["b"] == "col"
     default_warps = ((4, 1), (8, 1), (4, 2)) if config.pingpong else DEFAULT_WARPS
+    default_tiles = tuple((m, n, 2 * k // form.size) for m, n, k in DEFAULT_TILES)
+    if hopper.product_for(form, k_major[1]) == "register":
+        default_tiles, default_warps = TURNED_TILES, TURNED_WARPS
     # With auto, a tile that leaves no registers for the reduction is data-parallel.
     sharing = {"auto": (True, False), "data_parallel": (False,)}.get(_schedule(config), (True,))
     choices = itertools.product(
-        [config.tile] if config.tile else DEFAULT_TILES, [config.warps] if config.warps else default_warps, sharing
+        [config.tile] if config.tile else default_tiles, [config.warps] if config.warps else default_warps, sharing
     )
-    fixed = (config.cluster, config.stages, config.pingpong, dtype, out_dtype, *k_major, formula, operands)
-    geometries = (Geometry(tile, warps, *fixed, shares_tiles, config.GATHERS) for tile, warps, shares_tiles in choices)
+    fixed = (config.cluster, config.stages, config.pingpong, form, out_dtype, *k_major, formula, operands)
+    geometries = (Geometry(tile, warps, *fixed, shares_tiles, config.GATHER) for tile, warps, shares_tiles in choices)
     return common.first_legal(geometries, hopper.budget, chose_warps=bool(config.warps))
 
 
@@ -142,25 +173,47 @@ def _schedule(config: SkeletonConfig) -> str:
         raise RuleError("splits", str(error)) from None
 
 
-def types_of(config: SkeletonConfig) -> tuple[str, str, Epilogue, dict[str, str]]:
+def types_of(config: SkeletonConfig) -> tuple[Format, str, Epilogue, dict[str, str]]:
     """Those of the inputs and the output, the epilogue, and those of its operands."""
-    given, formula = config.dtype, epilogue.parse(config.epilogue)
-    inputs = {given[key] for key in ("a", "b") if key in given}
-    if len(inputs) != 1 or not inputs <= {"fp16", "bf16"}:
-        got = " and ".join(sorted(inputs)) or "not given"
-        raise RuleError("dtype", f"a and b must both be fp16 or both be bf16, and are {got}. Only out may be fp32.")
-    (dtype,) = inputs
-    out_dtype = given.get("out", dtype)
-    return dtype, out_dtype, formula, common.operand_types(formula, epilogue.EPILOGUE, config.operands, out_dtype)
+    given, formula = config.dtype, epilogue.parse(config.epilogue, config.DIALECT)
+    if not (a := given.get("a", given.get("b"))):
+        raise RuleError("dtype", "the type of a and b is not given.")
+    try:
+        form = Format.checked(a, given.get("b", a), config.precision)
+    except (ArgumentError, ArgumentTypeError) as error:
+        raise RuleError("precision" if isinstance(error, ArgumentError) else "dtype", str(error)) from None
+    out_dtype = given.get("out", form.default_out)
+    default = "fp32" if DTYPES[out_dtype].size == 1 else out_dtype
+    return form, out_dtype, formula, common.operand_types(formula, config.DIALECT, config.operands, default)
 
 
-def epilogue_context(formula: Epilogue, out_dtype: str) -> dict[str, Any]:
-    """What a template needs to write the epilogue."""
-    expression = epilogue_cpp.expression(formula, out_dtype != "fp32")
-    return {"formula": formula, "expression": expression, "needed": functools.partial(epilogue_cpp.needed, formula)}
+def epilogue_context(formula: Epilogue, form: Format, out_dtype: str) -> dict[str, Any]:
+    """What a template needs to write the epilogue. An int32 result travels as its bits, and a bare sum is `exact`."""
+    expression = epilogue_cpp.expression(formula, DTYPES[out_dtype].size < 4)
+    exact = form.integer and (out_dtype, formula.text) == ("int32", "acc")
+    if out_dtype == "int32" and not exact:
+        expression = f"__int_as_float(__float2int_rn({expression}))"
+    needed = functools.partial(epilogue_cpp.needed, formula)
+    return {"formula": formula, "expression": expression, "exact": exact, "needed": needed}
 
 
-def _signature(geometry: Geometry, budget: Budget, mainloop: Callable[[Signature], object]) -> Signature:
+def _stored_type(out_dtype: str) -> str:
+    return CPP_TYPES["fp32" if out_dtype == "int32" else out_dtype]
+
+
+def _instruction(geometry: Geometry) -> str:
+    form = geometry.format
+    types = "".join(_PTX_TYPES.get(name, name.upper()) for name in form.stored)
+    start = f"MMA_64x{geometry.instruction_n}x{32 // form.size}_{'S32' if form.integer else 'F32'}{types}"
+    if form.size == 2:
+        a, b = ("Major::K" if x else "Major::MN" for x in (geometry.a_k_major, geometry.b_k_major))
+        return f"{start}_SS<{a}, {b}>"
+    return f"{start}_{'RS' if geometry.turned else 'SS'}_TN" + "<>" * (not form.integer)
+
+
+def _signature(
+    config: SkeletonConfig, geometry: Geometry, budget: Budget, mainloop: Callable[[Signature], object]
+) -> Signature:
     signature = Signature()
 
     def tensor_map(name: str, dtype: str, box: hopper.Box) -> Signature:
@@ -168,13 +221,14 @@ def _signature(geometry: Geometry, budget: Budget, mainloop: Callable[[Signature
 
     for name in ("a", "b", "b_up")[: 2 + geometry.epilogue.gated]:
         box = budget.a if name == "a" else budget.b
-        tensor_map(name, geometry.dtype, box)
-        tensor_map(f"{name}_edge", geometry.dtype, box).scalars("int32", f"{name}_batched").line()
+        dtype = "fp32" if geometry.format.split else geometry.format.stored[name != "a"]
+        tensor_map(name, dtype, box)
+        tensor_map(f"{name}_edge", dtype, box).scalars("int32", f"{name}_batched").line()
     mainloop(signature)
     tensor_map("d", geometry.out_dtype, budget.store).scalars("int32", "d_mapped").line()
-    signature.pointer("d_data", CPP_TYPES[geometry.out_dtype]).scalars("int64", "d_stride", "d_batch_stride").line()
+    signature.pointer("d_data", _stored_type(geometry.out_dtype)).scalars("int64", "d_stride", "d_batch_stride").line()
     signature.scalars("int32", "m", "n", "k").line()
-    signature.scalars("int32", "tiles_m", "tiles_n", "batches", "band", "along_n", "k_tiles").line()
+    signature.scalars("int32", *config.SCHEDULE_PARAMETERS).line()
     if geometry.shares_tiles:
         signature.scalars("int32", "whole_tiles", "splits", "head", "tail_workers").line()
         signature.pointer("counters", "uint64_t").pointer("partials", "float").scalars("int32", "finishers").line()

@@ -7,5 +7,6 @@ from .attention import Attention
 from .conv2d import conv2d
 from .estimate import Estimate, Mismatch, worst
 from .gemm import gemm
+from .grouped import grouped
 
-__all__ = ["Attention", "Estimate", "Mismatch", "conv2d", "gemm", "worst"]
+__all__ = ["Attention", "Estimate", "Mismatch", "conv2d", "gemm", "grouped", "worst"]

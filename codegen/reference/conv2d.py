@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from runtime.epilogue import Epilogue
+from runtime.formats import Format
 from runtime.ops.conv2d_arguments import Axis
 
 from .estimate import Array, Estimate, namespace
@@ -10,7 +11,14 @@ from .gemm import gemm
 
 
 def conv2d(
-    x: Array, w: Array, axes: Sequence[Axis], groups: int, epilogue: Epilogue, operands: Mapping[str, Array], dtype: str
+    x: Array,
+    w: Array,
+    axes: Sequence[Axis],
+    groups: int,
+    epilogue: Epilogue,
+    operands: Mapping[str, Array],
+    dtype: str,
+    form: Format | None = None,
 ) -> Estimate:
     """`x [N, H, W, C]` by `w [K, R, S, C / groups]`, in float64. The operands have the axes of the output."""
     xp, (height, width), (batch, _, _, channels) = namespace(x), axes, x.shape
@@ -36,4 +44,4 @@ def conv2d(
             spread[name] = xp.broadcast_to(operands[name], pixels).reshape(count)
         elif kind == "element":
             spread[name] = by_groups(xp.broadcast_to(operands[name], (*pixels, filters)))
-    return Estimate(*(y.swapaxes(0, 1).reshape(*pixels, filters) for y in gemm(a, b, epilogue, spread, dtype)))
+    return Estimate(*(y.swapaxes(0, 1).reshape(*pixels, filters) for y in gemm(a, b, epilogue, spread, dtype, form)))

@@ -4,15 +4,21 @@ from collections.abc import Mapping
 
 import numpy
 
+from runtime.dtypes import DTYPES
 from runtime.epilogue import Epilogue
+from runtime.formats import Format
 
 from .estimate import Array, Estimate, product, rounded
 from .expression import Evaluator, constant
 
 
-def gemm(a: Array, b: Array, epilogue: Epilogue, operands: Mapping[str, Array], out_dtype: str) -> Estimate:
+def gemm(
+    a: Array, b: Array, epilogue: Epilogue, operands: Mapping[str, Array], out_dtype: str, form: Format | None = None
+) -> Estimate:
     """All arrays are float64. The error is what rounding can explain, element by element."""
-    leaves = {"acc": product(a, b)}
+    leaves = {"acc": product(a, b, form)}
+    if form and form.integer and (out_dtype, epilogue.text) != ("int32", "acc"):  # the sum becomes fp32
+        leaves["acc"] = rounded(leaves["acc"], "fp32")
     if epilogue.gated:
         halves = {"gate": slice(b.shape[-1] // 2), "up": slice(b.shape[-1] // 2, None)}
         leaves = {name: Estimate(*(x[..., half] for x in leaves["acc"])) for name, half in halves.items()}
@@ -20,4 +26,4 @@ def gemm(a: Array, b: Array, epilogue: Epilogue, operands: Mapping[str, Array], 
         x = constant(a, operands[name]) if kind in ("scalar", "device_scalar") else operands[name]
         leaves[name] = Estimate(x[..., None, :] if kind == "column" else x[..., None] if kind == "row" else x, None)
     with numpy.errstate(all="ignore"):
-        return rounded(Evaluator(a, epilogue, leaves, out_dtype != "fp32").evaluate(epilogue.tree), out_dtype)
+        return rounded(Evaluator(a, epilogue, leaves, DTYPES[out_dtype].size < 4).evaluate(epilogue.tree), out_dtype)

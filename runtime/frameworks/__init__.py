@@ -45,10 +45,11 @@ def layout_of(signature: Hashable, host: Framework) -> Layout | None:
     return signature.framework.layout(signature.signature) if isinstance(signature, Guest) else host.layout(signature)
 
 
-def shape_of(array: object) -> tuple[int, ...]:
+def describe(array: object) -> Layout:
     framework = framework_of(array)
     layout = framework.layout(framework.read(array, "the array", framework.current_stream(array))[1])
-    return layout.shape if layout else ()
+    assert layout is not None
+    return layout
 
 
 def _find(value: object) -> Framework:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from ..plan import Report
 from ..views import View
-from . import attention, conv2d, gemm
+from . import attention, conv2d, gemm, grouped_gemm, moe, moe_gemm
 
 
 class Operation(Protocol):
@@ -30,4 +30,11 @@ class Operation(Protocol):
         """Takes a planner, the operands' names and the options. Also returns the inputs that `out` may be."""
 
 
-OPERATIONS: dict[str, Operation] = {"gemm": gemm, "attention": attention, "conv2d": conv2d}
+OPERATIONS: dict[str, Operation] = {
+    "gemm": gemm,
+    "attention": attention,
+    "conv2d": conv2d,
+    "grouped_gemm": grouped_gemm,
+    "moe_gemm": moe_gemm,
+    "moe": moe,
+}

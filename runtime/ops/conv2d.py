@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import cost, epilogue, manifest, tensormap
-from ..dtypes import DTYPES as DTYPES
-from ..errors import ArgumentError, no_kernel
+from ..dtypes import FLOATS
+from ..errors import ArgumentError, ArgumentTypeError, no_kernel
 from ..launch import HostScalar, Launch, Value
 from ..manifest import Kernel
 from ..plan import AnyKernel, Planner, Report
@@ -24,7 +24,8 @@ ARRAYS = ("x", "w")
 OUTPUTS = ("out",)
 REPACK_ADVICE = "Use pack_filter, and channels-last arrays whose channels are 4 or a multiple of 8."
 LOADERS = ("tiled", "im2col", "gather")
-TILE_K = 64
+DTYPES = FLOATS
+STAGE_BYTES = 128  # of one pixel
 
 _WIDE = 32  # channels, from which the transposing copy is the quicker one
 _DEPTHWISE_PIXELS, _DEPTHWISE_CHANNELS = 4, 8  # of one thread
@@ -61,6 +62,7 @@ def plan(
     name: str | None,
     source: object,
     out_dtype: object,
+    precision: object,
     schedule: object,
     splits: object,
     *geometry: Any,
@@ -69,14 +71,14 @@ def plan(
     named = [spec_of(kernel) for kernel in planner.offer(AnyKernel("conv2d", planner.device.arch))] if name else []
     operands = dict(zip(operand_names, planner.inputs[2:], strict=True))
     formula = read_formula(epilogue.CONV, named[0].epilogue if named and source is None else source, operands)
-    types = gemm_spec.Types.of(planner, x.dtype, out_dtype, formula, operands, named)
+    types = gemm_spec.Types.of(planner, (x, w), precision, out_dtype, formula, operands, named)
+    if types.dtype["out"] not in FLOATS:
+        raise ArgumentTypeError(f"out_dtype is {out_dtype}, and must be fp16, bf16 or fp32.")
     given = Arguments.of(planner, x, w, options, formula.gated, types.dtype["out"])
     kinds = {key: kind for key, kind in formula.operands if not kind.endswith("scalar")}
     spread = {key: given.spread(formula, key, x) for key, x in operands.items() if key in kinds and isinstance(x, View)}
 
-    request = ConvRequest(
-        types.dtype, types.epilogue, types.operands, planner.device.arch, planner.sms, given.depthwise
-    )
+    request = ConvRequest(**types.fields(), arch=planner.device.arch, sms=planner.sms, depthwise=given.depthwise)
     kernels = [kernel for kernel in planner.offer(request) if types.served_by(spec_of(kernel))]
     if not kernels:
         raise types.refusal(name, named) if name else no_kernel(request.config())
@@ -90,20 +92,21 @@ def plan(
         return Report(None, None, 0, 0, (), 0.0), ()
 
     # From here on the pixels are one axis, and each group is a batch.
-    staged = given.out if _rows_merge(given.out, contiguous=True) else repack.packed_like(planner, given.out)
+    staged = given.out if repack.is_rows(given.out, contiguous=True) else repack.packed_like(planner, given.out)
     groups = 1 if direct else given.groups
+    out = _by_groups(repack.as_rows(planner, staged), groups)
     for key, view in spread.items():
-        operands[key] = _by_groups(_operand(planner, view, kinds[key]), groups)
+        operands[key] = _by_groups(repack.as_rows(planner, view, contiguous=kinds[key] == "element"), groups)
     flat = w if options.packing else None
     if direct:
-        report = _launch_depthwise(planner, given, flat, direct[0], _by_groups(staged, 1), formula, operands)
+        report = _launch_depthwise(planner, given, flat, direct[0], out, formula, operands)
     else:
         x, loader, walk = _image(planner, given)
         b = _filters(planner, given, flat)
         n = b.shape[1] // (1 + formula.gated)
         parts = tuple(b.narrowed(1, part * n, n) for part in range(1 + formula.gated))
-        a = _by_groups(x, groups) if loader == "tiled" else x
-        product = gemm_arguments.Arguments(a, parts, _by_groups(staged, groups), formula, operands)
+        a = _by_groups(repack.as_rows(planner, x), groups) if loader == "tiled" else x
+        product = gemm_arguments.Arguments(a, parts, out, formula, operands)
         problem = _problem(given, x, product, loader)
         kernel = min(implicit, key=lambda kernel: gemm_launch.rank(planner, kernel, problem, choice))
         values = _image_values(given, x, groups) | {"loader": LOADERS.index(loader)}
@@ -117,27 +120,11 @@ def plan(
     return report, [view for view in inputs if view.slot >= len(ARRAYS) and kinds[view.name] == "element"]
 
 
-def _rows_merge(view: View, contiguous: bool) -> bool:
-    """Whether one stride walks all the pixels."""
-    return merged_stride(view.shape[:3], view.strides[:3]) is not None and (
-        not contiguous or view.shape[3] == 1 or view.strides[3] == 1
-    )
-
-
-def _by_groups(view: View, groups: int) -> View:
-    """`[group, pixel, channel]`."""
-    channels, stride = view.shape[3] // groups, merged_stride(view.shape[:3], view.strides[:3])
-    assert stride is not None
-    shape = (groups, math.prod(view.shape[:3]), channels)
-    return view._replace(shape=shape, strides=(channels * view.strides[3], stride, view.strides[3])).broadcast(shape)
-
-
-def _operand(planner: Planner, view: View, kind: str) -> View:
-    if _rows_merge(view, contiguous=kind == "element"):
-        return view
-    source = view if kind == "element" else view.narrowed(3, 0, 1)
-    repack.copy(planner, source, target := repack.packed_like(planner, source))
-    return target.broadcast(view.shape)
+def _by_groups(rows: View, groups: int) -> View:
+    """`[pixel, channel]` as `[group, pixel, channel]`."""
+    (pixels, channels), (stride, step) = rows.shape, rows.strides
+    shape = (groups, pixels, channels // groups)
+    return rows._replace(shape=shape, strides=(shape[2] * step, stride, step)).broadcast(shape)
 
 
 def _aligned_image(planner: Planner, x: View, groups: int, channels: int) -> View:
@@ -159,7 +146,7 @@ def _aligned_image(planner: Planner, x: View, groups: int, channels: int) -> Vie
 
 def _image(planner: Planner, given: Arguments) -> tuple[View, str, Im2col | None]:
     """The image as a kernel can take it, and how its pixels are loaded."""
-    channels, axes = pad_channels.padded(given.w.shape[3]), (given.width, given.height)
+    channels, axes = pad_channels.padded(given.w.shape[3], given.w.size), (given.width, given.height)
     x = _aligned_image(planner, given.x, given.groups, channels)
     if not channels:
         return (
@@ -168,20 +155,22 @@ def _image(planner: Planner, given: Arguments) -> tuple[View, str, Im2col | None
             None,
         )
     repeats = any(extent > 1 and not stride for extent, stride in zip(x.shape, x.strides, strict=True))
-    if repeats or not x.elements or channels % 8 or not tensormap.addressable(x):
+    if repeats or not x.elements or channels * x.size % ALIGNMENT or not tensormap.addressable(x):
         return x, "gather", None
-    if all(axis[1:3] == (1, 1) and axis.padded == axis.size for axis in axes) and _rows_merge(x, contiguous=True):
+    if all(axis[1:3] == (1, 1) and axis.padded == axis.size for axis in axes) and repack.is_rows(x, contiguous=True):
         return x, "tiled", None
     lower, upper = [-axis.padding for axis in axes], [axis.padding_after - axis.span + 1 for axis in axes]
     walk = Im2col(lower, upper, [axis.stride for axis in axes])
-    # A stage is 64 channels of one tap. A lone tap may end sooner, where the tensor map does.
-    whole = channels % TILE_K == 0 or (given.groups == 1 and channels >= _WIDE and all(x.taps == 1 for x in axes))
+    # A stage is some channels of one tap. A lone tap may end sooner, where the tensor map does.
+    whole = channels * x.size % STAGE_BYTES == 0 or (
+        given.groups == 1 and channels >= _WIDE and all(x.taps == 1 for x in axes)
+    )
     return (x, "im2col", walk) if whole and walk.fits(max(axis.span for axis in axes)) else (x, "gather", None)
 
 
 def _filters(planner: Planner, given: Arguments, flat: View | None) -> View:
     """B: `[group, filter, element]`."""
-    w, packing = given.w, Packing(*given.w.shape)
+    w, packing = given.w, Packing.of(given.w.shape, "ohwi", given.w.dtype)
     in_place = packing.depth == math.prod(w.shape[1:]) and merged_stride(w.shape[1:], w.strides[1:]) == 1
     if (
         packing.depth
@@ -212,7 +201,7 @@ def _image_values(given: Arguments, x: View, groups: int) -> dict[str, Value]:
     for name, axis, step in (("height", given.height, x.strides[1]), ("width", given.width, x.strides[2])):
         values |= {name: axis.size, f"{name}_out": axis.out, f"{name}_step": step}
         values |= {f"{name}_{key}": getattr(axis, key) for key in ("taps", "stride", "dilation", "padding")}
-    taps, values["stage_channel"] = divmod(TILE_K, max(channels, 1))
+    taps, values["stage_channel"] = divmod(STAGE_BYTES // x.size, max(channels, 1))
     values["stage_row"], values["stage_column"] = divmod(taps, given.width.taps)
     return values
 
@@ -226,7 +215,7 @@ def _launch_depthwise(
     formula: epilogue.Epilogue,
     operands: dict[str, View | HostScalar],
 ) -> Report:
-    packing, lines = Packing(*given.w.shape), math.prod(given.out.shape[:2])
+    packing, lines = Packing.of(given.w.shape, "ohwi", given.w.dtype), math.prod(given.out.shape[:2])
     vectors = -(-packing.outputs // _DEPTHWISE_CHANNELS)
     if (threads := lines * -(-given.width.out // _DEPTHWISE_PIXELS) * vectors) >= 2**31:
         raise ArgumentError("the output is too large for a depthwise kernel. Split the batch.")

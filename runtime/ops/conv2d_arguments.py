@@ -107,9 +107,10 @@ def factors(planner: Planner) -> tuple[View, View]:
     x, w = planner.inputs[:2]
     if isinstance(x, HostScalar) or isinstance(w, HostScalar):
         raise ArgumentTypeError("x and w must be arrays, not numbers.")
-    if x.dtype != w.dtype or x.size != 2:
-        hint = " pack_filter converts a filter." * (x.size == 2)
-        raise ArgumentTypeError(f"x is {x.dtype} and w is {w.dtype}; they must both be fp16 or both be bf16.{hint}")
+    if x.dtype != w.dtype:
+        raise ArgumentTypeError(
+            f"x is {x.dtype} and w is {w.dtype}, and they must agree. pack_filter converts a filter."
+        )
     return x, w
 
 

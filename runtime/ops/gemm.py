@@ -15,7 +15,7 @@ from ..schedule import Choice, Problem
 from ..views import View
 from . import gemm_launch
 from .gemm_arguments import Arguments
-from .gemm_launch import oriented, usable
+from .gemm_launch import layout_of, oriented, usable
 from .gemm_spec import Types, spec_of, with_schedule
 from .operands import read_formula
 
@@ -50,6 +50,7 @@ def plan(
     name: str | None,
     source: object,
     out_dtype: object,
+    precision: object,
     schedule: object,
     splits: object,
 ) -> tuple[Report, Sequence[View]]:
@@ -57,13 +58,15 @@ def plan(
     named = [spec_of(kernel) for kernel in planner.offer(AnyKernel("gemm", planner.device.arch))] if name else []
     operands = dict(zip(operand_names, planner.inputs[2:], strict=True))
     formula = read_formula(epilogue.EPILOGUE, named[0].epilogue if named and source is None else source, operands)
-    types = Types.of(planner, a.dtype, out_dtype, formula, operands, named)
+    types = Types.of(planner, (a, b), precision, out_dtype, formula, operands, named)
     given = Arguments.of(planner, a, b, formula, operands, types.dtype["out"])
     arguments = given.folded()
 
-    layout = {"a": _layout(arguments.a, "row", "col"), "b": _layout(arguments.b[0], "col", "row")}
+    # Only 16-bit elements may lie along M, and only 8-bit ones must not lie along N.
+    layout = {"a": layout_of(arguments.a, "row", "col") if a.size == 2 else "row"}
+    layout["b"] = layout_of(arguments.b[0], "col", "row") if b.size > 1 else "col"
     problem = arguments.problem()
-    request = GemmRequest(types.dtype, types.epilogue, types.operands, planner.device, planner.sms, problem, layout)
+    request = GemmRequest(**types.fields(), device=planner.device, sms=planner.sms, problem=problem, layout=layout)
     kernels = [kernel for kernel in planner.offer(request) if types.served_by(spec_of(kernel))]
     if not kernels:
         raise types.refusal(name, named) if name else no_kernel(request.config())
@@ -81,19 +84,10 @@ def _factors(planner: Planner) -> tuple[View, View]:
     for view, axes in ((a, "[..., M, K]"), (b, "[..., K, N]")):
         if len(view.shape) < 2:
             raise ArgumentError(f"{view.name} has shape {list(view.shape)}, and must be {axes}.")
-    if a.dtype != b.dtype or a.size != 2:
-        raise ArgumentTypeError(f"a is {a.dtype} and b is {b.dtype}; they must both be fp16 or both be bf16.")
     if a.shape[-1] != b.shape[-2]:
         hint = " For a weight stored as [N, K], pass its transpose." if a.shape[-1] == b.shape[-1] else ""
         raise ArgumentError(f"a is {list(a.shape)} and b is {list(b.shape)}, so they disagree about K.{hint}")
     return a, b
-
-
-def _layout(view: View, k_major: str, other: str) -> str:
-    """The layout that takes `[..., M or N, K]` as it is, or failing that with a copy that need not transpose."""
-    if usable(view) or usable(view.transposed()):
-        return k_major if usable(view) else other
-    return other if view.strides[-2] == 1 and view.strides[-1] != 1 else k_major
 
 
 def _choose(

@@ -19,6 +19,13 @@ def usable(view: View) -> bool:
     return not view.elements or (merges(view) and tensormap.addressable(batched(view)))
 
 
+def layout_of(view: View, k_major: str, other: str) -> str:
+    """The layout that takes `[..., M or N, K]` as it is, or failing that with a copy that need not transpose."""
+    if usable(view) or usable(view.transposed()):
+        return k_major if usable(view) else other
+    return other if view.strides[-2] == 1 and view.strides[-1] != 1 else k_major
+
+
 def oriented(arguments: Arguments, spec: Spec) -> list[View]:
     """A and the parts of B, each with the axis that the kernel reads contiguously last."""
     a = arguments.a if spec.layout["a"] == "row" else arguments.a.transposed()
@@ -44,8 +51,7 @@ def launch(
 ) -> Report:
     """`mainloop` has the values that only another mainloop takes. It may bring its own `a`, which TMA may `walk`."""
     spec, blocks = spec_of(kernel), kernel.launch.cluster
-    resident = planner.max_clusters(kernel) or cost.likely_workers(planner.device.sms, spec.cluster)
-    workers = max(1, min(planner.sms // blocks, resident))
+    workers = workers_of(planner, kernel)
     time, work = cost.best_schedule(problem, spec.tiling, planner.device, workers, spec.choice(choice))
     values: dict[str, Value] = {"m": problem.m, "n": problem.n, "k": problem.k, **work._asdict(), **(mainloop or {})}
     for key, size in spec.tiling.scratch_bytes(work).items():
@@ -53,30 +59,14 @@ def launch(
 
     out = arguments.out
     direct = merges(out) and (out.shape[-1] == 1 or out.strides[-1] == 1)
-    target = batched(out if direct else (staged := repack.packed_like(planner, out)))
-    # TMA clips a row's last store to whole 16-byte units.
-    mapped = tensormap.addressable(target) and problem.n * target.size % 16 == 0
-    values |= {"d": target if mapped else None, "d_mapped": int(mapped), "d_data": target}
-    values |= {"d_stride": target.strides[1], "d_batch_stride": target.strides[0]}
+    values |= output_values(out if direct else (staged := repack.packed_like(planner, out)))
 
-    boxes = {parameter.name: parameter.box for parameter in kernel.launch.parameters if parameter.box}
+    boxes = boxes_of(kernel)
     for key, view in zip(("a", "b", "b_up"), oriented(arguments, spec), strict=False):
-        if key in values:
-            continue
-        if not problem.k:  # every load is out of bounds, so any aligned address will do
-            view = planner.scratch(key, (1, 1, 1), (0, 0, 0), view.dtype)
-        view = batched(view if usable(view) else repack.packed_copy(planner, view))
-        extent, k_major = (
-            (problem.m, spec.layout["a"] == "row") if key == "a" else (problem.n, spec.layout["b"] == "col")
-        )
-        inner, outer, _ = boxes[key]
-        boxes[f"{key}_edge"] = (inner, extent % outer, 1)
-        values[key] = view if extent >= outer or not k_major else None
-        values[f"{key}_edge"] = view if extent % outer and k_major else None
-        values[f"{key}_batched"] = int(view.strides[0] != 0)
-
+        if key not in values:
+            values |= matrix_values(planner, key, view, spec.layout[key[0]] == ("row" if key == "a" else "col"), boxes)
     for key, kind in arguments.formula.operands:
-        values |= _operand_values(planner, key, kind, arguments.operands[key])
+        values |= operand_values(planner, key, kind, arguments.operands[key])
 
     planner.launches.append(Launch(kernel, work.workers * blocks, values, boxes, {"a": walk} if walk else {}))
     if not direct:
@@ -84,7 +74,43 @@ def launch(
     return planner.report(kernel, work.kind, work.workers * blocks, time)
 
 
-def _operand_values(planner: Planner, name: str, kind: str, operand: View | HostScalar) -> dict[str, Value]:
+def workers_of(planner: Planner, kernel: Kernel) -> int:
+    """The clusters that run at once."""
+    resident = planner.max_clusters(kernel) or cost.likely_workers(planner.device.sms, spec_of(kernel).cluster)
+    return max(1, min(planner.sms // kernel.launch.cluster, resident))
+
+
+def boxes_of(kernel: Kernel) -> dict[str, tuple[int, ...]]:
+    return {parameter.name: parameter.box for parameter in kernel.launch.parameters if parameter.box}
+
+
+def matrix_values(
+    planner: Planner, key: str, view: View, k_major: bool, boxes: dict[str, tuple[int, ...]]
+) -> dict[str, Value]:
+    """The tensor maps of a factor, which has been oriented. Adds its edge's box to `boxes`."""
+    extent = view.shape[-2 if k_major else -1]
+    if not view.elements:  # every load is out of bounds, so any aligned address will do
+        view = planner.scratch(key, (1, 1, 1), (0, 0, 0), view.dtype)
+    view = batched(view if usable(view) else repack.packed_copy(planner, view))
+    inner, outer, _ = boxes[key]
+    boxes[f"{key}_edge"] = (inner, extent % outer, 1)
+    whole, edge = extent >= outer or not k_major, extent % outer and k_major
+    return {
+        key: view if whole else None,
+        f"{key}_edge": view if edge else None,
+        f"{key}_batched": int(view.strides[0] != 0),
+    }
+
+
+def output_values(out: View) -> dict[str, Value]:
+    target = batched(out)
+    # TMA clips a row's last store to whole 16-byte units.
+    mapped = tensormap.addressable(target) and target.shape[2] * target.size % 16 == 0
+    values: dict[str, Value] = {"d": target if mapped else None, "d_mapped": int(mapped), "d_data": target}
+    return values | {"d_stride": target.strides[1], "d_batch_stride": target.strides[0]}
+
+
+def operand_values(planner: Planner, name: str, kind: str, operand: View | HostScalar) -> dict[str, Value]:
     if isinstance(operand, HostScalar) or kind == "device_scalar":
         return {f"x_{name}": operand}
     if kind == "element":  # read in aligned pairs, none of which may run over the end of a row

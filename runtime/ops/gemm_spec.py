@@ -3,12 +3,13 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from .. import epilogue, manifest
 from ..dtypes import DTYPES, dtype_name
 from ..epilogue import Epilogue
 from ..errors import ArgumentError, ArgumentTypeError
+from ..formats import Format
 from ..manifest import Kernel
 from ..plan import Planner
 from ..schedule import Choice, Tiling, choice_of
@@ -21,23 +22,50 @@ class Types:
     """What a kernel and a call must agree on."""
 
     dtype: dict[str, str]
+    precision: str
     epilogue: str
     operands: dict[str, str]
 
     @staticmethod
     def of(
-        planner: Planner, dtype: str, out_dtype: object, formula: Epilogue, operands: Operands, named: Sequence["Types"]
+        planner: Planner,
+        factors: tuple[View, View],
+        precision: object,
+        out_dtype: object,
+        formula: Epilogue,
+        operands: Operands,
+        named: Sequence["Types"],
     ) -> "Types":
-        """Those of a call. `named` are the kernels that it names, which may supply the output's type."""
-        offered = [spec.dtype["out"] for spec in named if spec.dtype["a"] == dtype]
-        out = planner.out.dtype if planner.out else offered[0] if offered and dtype not in offered else dtype
+        """Those of a call. `named` are the kernels that it names, which may give the precision and out_dtype."""
+        for view in (*factors, *operands.values(), *planner.outputs):
+            if isinstance(view, View) and view.dtype not in DTYPES:
+                raise ArgumentTypeError(f"{view.name} has dtype {view.dtype}, and must be one of {', '.join(DTYPES)}.")
+        a, b = factors
+        named = [spec for spec in named if spec.dtype["a"] == a.dtype]
+        if precision is None and named and all(spec.precision != "full" for spec in named):
+            precision = named[0].precision
+        form = Format.checked(a.dtype, b.dtype, precision, (a.name, b.name))
+        offered, out = [spec.dtype["out"] for spec in named], form.default_out
+        out = planner.out.dtype if planner.out else offered[0] if offered and out not in offered else out
         if out_dtype is not None:
             if (out := dtype_name(out_dtype)) not in DTYPES:
                 raise ArgumentTypeError(f"out_dtype is {out_dtype}, and must be one of {', '.join(DTYPES)}.")
             if planner.out and planner.out.dtype != out:
                 raise ArgumentTypeError(f"out is {planner.out.dtype}, and out_dtype is {out}.")
         arrays = {key: view.dtype for key, view in operands.items() if isinstance(view, View)}
-        return Types({"a": dtype, "b": dtype, "out": out}, formula.text, arrays)
+        return Types({"a": form.a, "b": form.b, "out": out}, form.precision, formula.text, arrays)
+
+    @property
+    def format(self) -> Format:
+        return Format(self.dtype["a"], self.dtype["b"], self.precision)
+
+    @property
+    def out_bytes(self) -> int:
+        return DTYPES[self.dtype["out"]].size
+
+    def fields(self) -> dict[str, Any]:
+        """For a request."""
+        return {"dtype": self.dtype, "precision": self.precision, "epilogue": self.epilogue, "operands": self.operands}
 
     def checked(self, kernel: Kernel) -> Self:
         if (
@@ -49,16 +77,18 @@ class Types:
 
     def keys(self) -> dict[str, object]:
         """For a config."""
-        return {"dtype": self.dtype, "epilogue": self.epilogue * (self.epilogue != "acc"), "operands": self.operands}
+        return {key: value for key, value in self.fields().items() if value not in ("full", "acc")}
 
     def served_by(self, spec: "Types") -> bool:
-        return (spec.dtype, spec.epilogue, spec.operands) == (self.dtype, self.epilogue, self.operands)
+        return spec.fields() == self.fields()
 
     def refusal(self, name: str, named: Sequence["Types"]) -> Exception:
         """Why none of the kernels of this name serves the call."""
         spec = next((spec for spec in named if spec.dtype["a"] == self.dtype["a"]), named[0])
         if spec.epilogue != self.epilogue:
             return ArgumentError(f"kernel '{name}' has the epilogue '{spec.epilogue}', not '{self.epilogue}'.")
+        if spec.dtype == self.dtype and spec.precision != self.precision:
+            return ArgumentError(f"kernel '{name}' has the precision '{spec.precision}', not '{self.precision}'.")
         pairs = [(spec.dtype, self.dtype), (spec.operands, self.operands)]
         key, takes, got = next((key, x[key], y[key]) for x, y in pairs for key in y if x[key] != y[key])
         return ArgumentTypeError(f"kernel '{name}' takes {key} as {takes}, not {got}.")
@@ -85,8 +115,8 @@ class Spec(Types):
 
     @functools.cached_property
     def tiling(self) -> Tiling:
-        gated = epilogue.parse(self.epilogue).gated
-        return Tiling(self.tile, self.warps, self.cluster, self.stages, self.pingpong, gated, self.raster)
+        gated = epilogue.parse(self.epilogue, epilogue.ANY).gated
+        return Tiling(self.tile, self.warps, self.cluster, self.stages, self.pingpong, gated, self.raster, self.format)
 
 
 @functools.lru_cache(maxsize=65536)

@@ -20,7 +20,7 @@ def read_formula(dialect: Dialect, source: object, given: Operands) -> Epilogue:
     kinds = dict(formula.operands)
     for name in given:
         if name not in kinds:
-            hint = suggestion(name, [*kinds, *(x for x in dialect.reserved if len(x) > 1 and x != "precision")])
+            hint = suggestion(name, [*kinds, *(x for x in dialect.reserved if len(x) > 1)])
             raise ArgumentTypeError(
                 f"unexpected argument '{name}': it is no option, and no operand of '{formula.text}'. {hint}"
             )

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..dtypes import DTYPES as DTYPES
-from ..dtypes import dtype_name
+from ..dtypes import ALL_DTYPES, FLOATS, dtype_name
 from ..errors import ArgumentError, ArgumentTypeError
 from ..launch import HostScalar
 from ..plan import Planner, Report
@@ -14,6 +13,7 @@ from . import pad_channels
 
 ARRAYS = ("w",)
 OUTPUTS = ("out",)
+DTYPES = FLOATS
 REPACK_ADVICE = ""  # it is the copy
 
 _LINE = 64  # elements
@@ -26,15 +26,20 @@ class Packing(NamedTuple):
     height: int
     width: int
     channels: int
+    dtype: str
 
     @staticmethod
-    def of(shape: Sequence[int], layout: object) -> "Packing":
-        return Packing(*(shape[axis] for axis in _order(layout)))
+    def of(shape: Sequence[int], layout: object, dtype: str) -> "Packing":
+        return Packing._make((*(shape[axis] for axis in _order(layout)), dtype))
+
+    @property
+    def padded_channels(self) -> int:
+        return pad_channels.padded(self.channels, ALL_DTYPES[self.dtype].size)
 
     @property
     def depth(self) -> int:
         """Of the product."""
-        return self.height * self.width * pad_channels.padded(self.channels)
+        return self.height * self.width * self.padded_channels
 
     @property
     def filter_elements(self) -> int:
@@ -51,7 +56,7 @@ class Packing(NamedTuple):
     def filters(self, flat: View, padded: bool = False) -> View:
         if flat.strides != (1,) or flat.misalignment % ALIGNMENT or flat.elements < self.filter_elements:
             raise ArgumentError(f"{flat.name} must be contiguous, start on 16 bytes, and hold the packed filter.")
-        channels = pad_channels.padded(self.channels)
+        channels = self.padded_channels
         shape = (self.outputs, self.height, self.width, channels if padded else self.channels)
         return flat._replace(shape=shape, strides=(self._pitch, self.width * channels, channels, 1))
 
@@ -66,7 +71,7 @@ class PackedFilter:
     """Made by `Library.pack_filter`. It is never written again, so any number of calls and threads may share it."""
 
     data: Any  # a flat array on the device, whose layout may change between releases
-    shape: Packing  # filters, height, width, and the channels of a group
+    packing: Packing
 
 
 def by_taps(filters: View) -> View:
@@ -81,9 +86,9 @@ def plan(
     if isinstance(w, HostScalar) or len(w.shape) != 4:
         raise ArgumentError("w must be an array with 4 axes.")
     w, wanted = w.permuted(*_order(layout)), w.dtype if dtype is None else dtype_name(dtype)
-    if wanted not in ("fp16", "bf16"):
-        raise ArgumentTypeError(f"a packed filter is fp16 or bf16, not {wanted}. Pass one of them as dtype=.")
-    packing = Packing(*w.shape)
+    if wanted not in FLOATS:
+        raise ArgumentTypeError(f"a packed filter is fp16, bf16 or fp32, not {wanted}.")
+    packing = Packing.of(w.shape, "ohwi", wanted)
     flat = planner.output((max(packing.filter_elements + packing.tap_elements, 1),), wanted)
     pad_channels.copy(planner, w, packing.filters(flat, padded=True))
     if packing.tap_elements:

@@ -1,7 +1,8 @@
-"""Copies an image or a filter to 16-bit elements whose channels are padded with zeros."""
+"""Copies an image or a filter to one whose channels are padded with zeros."""
 
 import math
 
+from ..dtypes import FLOATS
 from ..errors import ArgumentError
 from ..launch import Launch, Value
 from ..plan import AnyKernel, Planner
@@ -9,17 +10,16 @@ from ..views import View
 from .repack import blocks_for
 
 AXES = 4
-TYPES = ("fp16", "bf16", "fp32")
 _RUN = 4
 
 
-def padded(channels: int) -> int:
-    """What a gathering loader can copy whole: 8 bytes, or a multiple of 16."""
-    return _RUN if 0 < channels <= _RUN else -(-channels // 8) * 8
+def padded(channels: int, size: int) -> int:
+    """What a gathering loader can copy whole: 4 channels, or a multiple of 16 bytes."""
+    return _RUN if 0 < channels <= _RUN else -(-channels * size // 16) * 16 // size
 
 
 def copy(planner: Planner, source: View, target: View) -> None:
-    """The views differ only in their last axis. The target's is contiguous, and starts on 8 bytes."""
+    """The views differ only in their last axis. The target's is contiguous, in whole runs of 4."""
     if not target.elements:
         return
     if (items := target.elements // _RUN) >= 2**31:
@@ -29,8 +29,8 @@ def copy(planner: Planner, source: View, target: View) -> None:
         if extent > 1:
             merges = axes and axes[-1][1:] == (extent * read, extent * write)
             axes.append((extent * axes.pop()[0] if merges else extent, read, write))
-    values: dict[str, Value] = {"source": source, "source_type": TYPES.index(source.dtype)}
-    values |= {"target": target, "target_type": TYPES.index(target.dtype)}
+    values: dict[str, Value] = {"source": source, "source_type": FLOATS.index(source.dtype)}
+    values |= {"target": target, "target_type": FLOATS.index(target.dtype)}
     values |= {"channels": source.shape[-1], "padded": target.shape[-1], "channel_stride": source.strides[-1]}
     for index, axis in enumerate([(1, 0, 0)] * (AXES - len(axes)) + axes):
         values |= dict(zip((f"extent{index}", f"source_stride{index}", f"target_stride{index}"), axis, strict=True))

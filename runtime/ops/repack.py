@@ -2,10 +2,11 @@
 
 import math
 
+from ..dtypes import ALL_DTYPES
 from ..errors import ArgumentError
 from ..launch import Launch, Value
 from ..plan import AnyKernel, Planner
-from ..views import View, dense_strides
+from ..views import View, dense_strides, merged_stride
 
 BATCH_AXES = 3
 _ROW_ALIGNMENT = 128  # TMA needs 16 bytes, but is quicker when no row of a box straddles two lines
@@ -13,12 +14,32 @@ _BLOCK_ELEMENTS = 4096
 _BLOCKS_PER_SM = 64
 
 
+def aligned_rows(planner: Planner, name: str, shape: tuple[int, ...], dtype: str) -> View:
+    """Scratch with contiguous, aligned rows, and batch axes that merge into one."""
+    size = ALL_DTYPES[dtype].size
+    pitch = -(-shape[-1] * size // _ROW_ALIGNMENT) * _ROW_ALIGNMENT // size
+    return planner.scratch(name, shape, dense_strides((*shape[:-1], pitch)), dtype).broadcast(shape)
+
+
 def packed_like(planner: Planner, view: View) -> View:
-    """Scratch of the same shape, with contiguous, aligned rows and batch axes that merge into one."""
-    pitch = -(-view.shape[-1] * view.size // _ROW_ALIGNMENT) * _ROW_ALIGNMENT // view.size
     planner.repacks.append(view.name)
-    strides = dense_strides((*view.shape[:-1], pitch))
-    return planner.scratch(view.name, view.shape, strides, view.dtype).broadcast(view.shape)
+    return aligned_rows(planner, view.name, view.shape, view.dtype)
+
+
+def is_rows(view: View, contiguous: bool = False) -> bool:
+    """Whether one stride walks all its axes but the last."""
+    whole = not contiguous or view.shape[-1] <= 1 or view.strides[-1] == 1
+    return whole and merged_stride(view.shape[:-1], view.strides[:-1]) is not None
+
+
+def as_rows(planner: Planner, view: View, contiguous: bool = False) -> View:
+    """`[rows, columns]`, by a copy if need be."""
+    if view.elements and not is_rows(view, contiguous):
+        source = view if contiguous or view.strides[-1] else view.narrowed(-1, 0, 1)
+        copy(planner, source, target := packed_like(planner, source))
+        view = target.broadcast(view.shape)
+    shape, stride = (math.prod(view.shape[:-1]), view.shape[-1]), merged_stride(view.shape[:-1], view.strides[:-1])
+    return view._replace(shape=shape, strides=(stride or 0, view.strides[-1])).broadcast(shape)
 
 
 def packed_copy(planner: Planner, view: View) -> View:

@@ -11,7 +11,7 @@ import pytest
 
 import runtime
 from codegen.commands import config
-from codegen.ops import repack
+from codegen.ops import helper_kernels
 from codegen.render import render
 from runtime import bundle_writer, driver, toolchain
 from runtime.bundle import Bundle
@@ -33,7 +33,7 @@ def emitted(command, here):
 @pytest.fixture
 def tiny(here):
     """A bundle of two kernels that compile at once."""
-    helper = repack.design("sm_90a")
+    helper = helper_kernels.repack("sm_90a")
     kernels = [dataclasses.replace(helper.kernel, name=name) for name in ("one", "two")]
     source = 'extern "C" __global__ void {}(int* x) {{ *x = 1; }}'
     programs = [dataclasses.replace(render(helper), source=source.format(x.name).encode()) for x in kernels]

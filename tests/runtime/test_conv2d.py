@@ -87,7 +87,7 @@ def test_the_loader_follows_the_geometry_and_taps_fold_into_k(jit, fake_gpu, cha
 
 @pytest.mark.parametrize(
     ("options", "text"),
-    [({}, "Pass one of them as dtype="), ({"dtype": "fp16", "layout": "nchw"}, "letters o, i, h and w")],
+    [({"dtype": "int8"}, "not int8"), ({"dtype": "fp16", "layout": "nchw"}, "letters o, i, h and w")],
 )
 def test_pack_filter_refuses_what_it_cannot_read(jit, options, text):
     with pytest.raises(runtime.Error, match=text):

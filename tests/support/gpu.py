@@ -5,6 +5,7 @@ import math
 from codegen import reference
 from runtime import epilogue as language
 from runtime.dtypes import DTYPES, dtype_name
+from runtime.formats import Format
 
 GUARD = 64
 
@@ -23,12 +24,13 @@ def poisoned(*shape, dtype="bf16"):
     return buffer[GUARD:-GUARD].view(shape), buffer
 
 
-def assert_matches(got, a, b, epilogue=None, **operands):
+def assert_matches(got, a, b, epilogue=None, precision=None, **operands):
     import torch
 
     wide = {name: x.double() if isinstance(x, torch.Tensor) else x for name, x in operands.items()}
     dtype = dtype_name(got.dtype)
-    expected = reference.gemm(a.double(), b.double(), language.parse(epilogue), wide, dtype)
+    form = Format.checked(dtype_name(a.dtype), dtype_name(b.dtype), precision)
+    expected = reference.gemm(a.double(), b.double(), language.parse(epilogue), wide, dtype, form)
     assert got.shape == expected.value.shape
     worst = reference.worst(got.double(), expected, dtype)
     assert worst.ratio <= 1, f"{list(a.shape)} x {list(b.shape)}: {worst}"

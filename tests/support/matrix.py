@@ -41,6 +41,11 @@ FACTORS = {
         "cluster": [{"cluster": cluster} for cluster in ("1x1", "2x2")],
         "epilogue": [{"epilogue": "relu(acc + bias[n] + c[m, n]) * r[m]"}, {"epilogue": "sigmoid(gate) * up"}],
     },
+    "moe_gemm": {
+        "dtype": [{"dtype": "bf16", "tile": "128x192x64"}, {"dtype": "fp32", "tile": "32x128x32"}],
+        "layout": [{"layout": {"b": "row"}}, {"layout": {"b": "col"}, "cluster": "2x2"}],
+        "epilogue": [{"epilogue": "acc * r[m] + c[m, n]"}, {"epilogue": "silu(gate * s[e]) * (up + bias[e, n])"}],
+    },
 }
 
 # What no pair of those values reaches.
@@ -55,6 +60,11 @@ CORNERS = [
     {"op": "attention", "head_dim": 256, "causal": True},
     {"op": "attention", "head_dim": 24, "tile": "256x48", "warps": "8x1", "stages": 5},
     {"op": "conv2d", "tile": "256x32x64", "cluster": "1x3", "schedule": "data_parallel"},
+    {"dtype": "fp32"},
+    {"dtype": {"a": "e4m3", "b": "e5m2", "out": "e4m3"}, "epilogue": "acc * sa[m] * sb[n]"},
+    {"dtype": "int8"},
+    {"op": "conv2d", "dtype": "fp32", "precision": "tf32"},
+    {"op": "grouped_gemm", "dtype": "e4m3", "precision": "fast", "pingpong": True},
 ]
 DIRECT = [
     {"op": "conv2d", "depthwise": True, "dtype": "fp16", "epilogue": "relu6(acc + bias[n])"},
@@ -92,8 +102,12 @@ def pairs(row):
 
 @functools.cache
 def chosen_rows(op):
-    """A greedy cover, from a seeded order."""
-    rows = [(row, pairs(row)) for row in random.Random(0).sample(legal_rows(op), len(legal_rows(op)))]
+    """Each row costs a compile, so this is the shortest of several covers."""
+    rows = [(row, pairs(row)) for row in legal_rows(op)]
+    return min((_greedy_cover(random.Random(seed).sample(rows, len(rows))) for seed in range(12)), key=len)
+
+
+def _greedy_cover(rows):
     missing, chosen = set().union(*(covered for _, covered in rows)), []
     while missing:
         row, covered = max(rows, key=lambda candidate: len(candidate[1] & missing))

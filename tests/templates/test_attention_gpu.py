@@ -14,11 +14,6 @@ from ..support.gpu import GUARD, poisoned, randn
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture
-def ints(torch):
-    return lambda values, dtype=torch.int32: torch.tensor(values, dtype=dtype, device="cuda")
-
-
 def check(jit, q, k, v, sms=None, **options):
     out, buffer = poisoned(*q.shape[:3], v.shape[3])
     _, lse = jit.attention(q, k, v, out=out, return_lse=True, sms=sms, **options)

@@ -1,20 +1,17 @@
 """Attention's real C++ scheduler, fed by the real host code, on the CPU."""
 
 import collections
-import ctypes
 import itertools
 import random
-import shutil
-import subprocess
-from pathlib import Path
 
 import numpy
 import pytest
 
-from codegen.render import TEMPLATES
 from runtime.driver import Device
 from runtime.ops.attention_arguments import window_of
 from runtime.ops.attention_schedule import SLOTS_PER_WORKER, Problem, divide
+
+from ..support import cpp
 
 KEYS = 64
 ROOM = 50_000
@@ -23,17 +20,11 @@ Piece = collections.namedtuple(
     "Piece", "batch head kv_head q_begin q_length k_begin k_length query queries key blocks low high part parts slot"
 )
 
-pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+pytestmark = cpp.needs_compiler
 
 
 def build(folder, edit=("", "")):
-    shutil.copytree(TEMPLATES / "include/codegen", folder / "codegen")
-    header = folder / "codegen/attention/scheduler.hpp"
-    assert edit[0] in header.read_text()
-    header.write_text(header.read_text().replace(*edit, 1))
-    harness = Path(__file__).with_name("attention_pieces.cpp")
-    subprocess.run(["g++", "-O1", "-shared", "-fPIC", f"-I{folder}", harness, "-o", folder / "it.so"], check=True)
-    return ctypes.CDLL(str(folder / "it.so"))
+    return cpp.build(folder, "attention_pieces.cpp", "attention/scheduler.hpp", edit)
 
 
 def drawn(seed):

@@ -17,7 +17,14 @@ from runtime import cache, driver
 from ..support import matrix
 from ..support.helpers import design, library_of
 
-cases = pytest.mark.parametrize("case", matrix.designs(), ids=matrix.describe)
+
+def slow_but_for_one_of_each_kind():
+    seen = set()
+    for case in matrix.designs():
+        spec = case.kernel.spec
+        kind = case.kernel.op, spec.get("depthwise"), getattr(case.context.get("geometry"), "format", None)
+        yield pytest.param(case, marks=[pytest.mark.slow] * (kind in seen))
+        seen.add(kind)
 
 
 def disassemble(cubin, folder):
@@ -28,7 +35,7 @@ def disassemble(cubin, folder):
     return subprocess.check_output(["nvdisasm", "-c", folder / "kernel.cubin"], env=environment, text=True)
 
 
-@cases
+@pytest.mark.parametrize("case", list(slow_but_for_one_of_each_kind()), ids=matrix.describe)
 def test_compiles_to_wgmma_and_tma_without_spills(case, tmp_path):
     spec = case.kernel.spec
     binary = cache.compile_cached(render(case))
@@ -38,14 +45,16 @@ def test_compiles_to_wgmma_and_tma_without_spills(case, tmp_path):
     if spec.get("depthwise"):
         assert "LDG.E.128" in code
         return
-    assert ("IM2COL" in code and "LDGSTS" in code) == (case.kernel.op == "conv2d")
-    assert f"HGMMA.64x{spec['tile'][1] // spec['warps'][1]}x16.F32" in code
+    assert ("IM2COL" in code) == (case.kernel.op == "conv2d")
+    assert ("LDGSTS" in code) == (case.kernel.op not in ("gemm", "attention"))
+    across = spec["tile"][0] if spec["warps"][0] == 1 else spec["tile"][1] // spec["warps"][1]
+    assert f"GMMA.64x{across}x" in code
     assert "UTMALDG" in code
     assert ("UTMASTG" in code) == (case.kernel.op != "attention")
     assert ("MULTICAST" in code) == (case.kernel.launch.cluster > 1)
 
 
-@cases
+@pytest.mark.parametrize("case", matrix.designs(), ids=matrix.describe)
 @pytest.mark.gpu
 def test_matches_float64_on_awkward_shapes(case, tmp_path):
     library = library_of(tmp_path, case)
@@ -95,6 +104,7 @@ def conv_specs(draw):
     return {key: keys[key] for key in keys if key != "layout"} | {"op": "conv2d", "tile": [*keys["tile"][:2], 64]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", [gemm_specs, attention_specs, conv_specs])
 @hypothesis.settings(
     max_examples=3, phases=[hypothesis.Phase.generate], suppress_health_check=list(hypothesis.HealthCheck)

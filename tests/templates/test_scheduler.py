@@ -5,8 +5,6 @@ import ctypes
 import functools
 import itertools
 import random
-import shutil
-import subprocess
 from pathlib import Path
 
 import numpy
@@ -14,9 +12,12 @@ import pytest
 from cuda.bindings import driver as cuda
 
 from codegen.ops.gemm_explain import pieces
-from codegen.render import TEMPLATES, headers
+from codegen.render import headers
 from runtime import cost, driver, schedule, toolchain
 from runtime.schedule import Problem, Schedule, Tiling
+
+from ..support import cpp
+from ..support.cpp import needs_compiler
 
 HARNESS = Path(__file__).with_name("coverage.cpp")
 TILES = [(256, 128, 64), (128, 128, 64)]
@@ -24,8 +25,6 @@ CLUSTERS = [(1, 1), (2, 1)]
 SMS = [16, 64, 108, 114, 132]
 DEPTHS = range(128, 16385, 256)
 SPLITS = [2, 3, 7, 16]
-
-needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 
 
 def tiling(tile, cluster=(1, 1), raster="auto"):
@@ -79,12 +78,7 @@ def ints_needed(rows):
 
 
 def build(folder, edit=("", "")):
-    text = (TEMPLATES / "include/codegen/scheduler.hpp").read_text()
-    assert edit[0] in text
-    (folder / "codegen").mkdir()
-    (folder / "codegen/scheduler.hpp").write_text(text.replace(*edit, 1))
-    subprocess.run(["g++", "-O2", "-shared", "-fPIC", f"-I{folder}", HARNESS, "-o", folder / "it.so"], check=True)
-    return ctypes.CDLL(str(folder / "it.so"))
+    return cpp.build(folder, HARNESS.name, "scheduler.hpp", edit)
 
 
 def faults_on_cpu(library, rows):

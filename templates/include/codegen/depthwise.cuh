@@ -47,7 +47,9 @@ using Sums = cutlass::Array<float, kChannels>;
 
 template <class Element>
 __device__ Sums load(const Element* data, bool inside) {
-  const uint4 bits = inside ? *reinterpret_cast<const uint4*>(data) : uint4{};
+  uint4 bits[sizeof(Element) / 2];
+  CUTE_UNROLL
+  for (int i = 0; i < int(sizeof(bits)) / 16; ++i) bits[i] = inside ? reinterpret_cast<const uint4*>(data)[i] : uint4{};
   return cutlass::NumericArrayConverter<float, Element, kChannels>{}(
       reinterpret_cast<const cutlass::Array<Element, kChannels>&>(bits));
 }

@@ -63,7 +63,8 @@ struct PerRow {
       CUTE_UNROLL
       for (int i = 0; i < 2 * Strip::kBands; ++i) {
         const int row = strip.row + i / 2 * Strip::kBandStride + i % 2 * 8 + fragment_row();
-        held[i / 2][i % 2] = x.data[strip.batch * x.batch_stride + ::min(row, strip.rows - 1) * x.stride];
+        held[i / 2][i % 2] =
+            x.data[strip.batch * x.batch_stride + strip.output_row(::min(row, strip.rows - 1)) * x.stride];
       }
     }
 
@@ -109,7 +110,8 @@ struct PerElement {
 
    private:
     __device__ const Element* row_start(int row) const {
-      return x.data + strip.batch * x.batch_stride + ::min(row, strip.rows - 1) * x.stride + strip.column;
+      return x.data + strip.batch * x.batch_stride + strip.output_row(::min(row, strip.rows - 1)) * x.stride +
+             strip.column;
     }
 
     __device__ void load(int fragment) {

@@ -1,20 +1,13 @@
-// Copies an image or a filter, of any strides and type, to 16-bit elements whose channels are padded with zeros.
+// Copies an image or a filter, of any strides and type, to one whose channels are padded with zeros.
 #pragma once
 
+#include <codegen/any_type.cuh>
 #include <codegen/dependency.cuh>
-//
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
 
 namespace codegen::pad_channels {
 
-using int64_t = long long;
-
 constexpr int kThreads = 256;
 constexpr int kAxes = 4;  // besides the channels
-constexpr int kRun = 4;   // the channels that a thread writes together
-
-enum class Type { kFp16, kBf16, kFp32 };
 
 struct Axis {
   int extent;
@@ -26,20 +19,9 @@ struct Channels {
   int64_t source_stride;
 };
 
-__device__ __forceinline__ float read(const void* data, Type type, int64_t index) {
-  if (type == Type::kFp32) return static_cast<const float*>(data)[index];
-  const unsigned short bits = static_cast<const unsigned short*>(data)[index];
-  return type == Type::kFp16 ? __half2float(__ushort_as_half(bits)) : __uint_as_float(unsigned(bits) << 16);
-}
-
-__device__ __forceinline__ unsigned narrow(float value, Type type) {
-  return type == Type::kFp16 ? __half_as_ushort(__float2half_rn(value))
-                             : __bfloat16_as_ushort(__float2bfloat16_rn(value));
-}
-
 // Correct for any number of blocks. The last axis is walked fastest, and those of extent 1 come first.
-__device__ __forceinline__ void run(const void* source, Type from, void* target, Type to, const Channels& channels,
-                                    const Axis (&axes)[kAxes]) {
+__device__ __forceinline__ void run(const void* source, AnyType from, void* target, AnyType to,
+                                    const Channels& channels, const Axis (&axes)[kAxes]) {
   wait_for_inputs();
   release_next_kernel();
   const unsigned runs = channels.padded / kRun;
@@ -57,14 +39,13 @@ __device__ __forceinline__ void run(const void* source, Type from, void* target,
       if (outermost) break;
       rest /= axes[axis].extent;
     }
-    float values[kRun];
+    Run run;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      values[i] =
-          channel + i < channels.count ? read(source, from, read_at + (channel + i) * channels.source_stride) : 0.0f;
+      run.values[i] =
+          channel + i < channels.count ? from.read(source, read_at + (channel + i) * channels.source_stride) : 0.0f;
     }
-    static_cast<uint2*>(target)[write_at / kRun] = {narrow(values[0], to) | narrow(values[1], to) << 16,
-                                                    narrow(values[2], to) | narrow(values[3], to) << 16};
+    to.write_run(target, write_at, run);
   }
 }
 

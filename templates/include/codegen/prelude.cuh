@@ -14,11 +14,15 @@ using ::cuda::std::void_t;
 namespace codegen {
 
 using cute::int64_t;
+using cute::int8_t;
 using cute::uint16_t;
 using cute::uint32_t;
 using cute::uint64_t;
 using cutlass::bfloat16_t;
+using cutlass::float_e4m3_t;
+using cutlass::float_e5m2_t;
 using cutlass::half_t;
+using cutlass::tfloat32_t;
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
 

@@ -23,8 +23,8 @@ struct Scratch {
 };
 
 // A tile has Strips strips, each with Sums accumulators for every element of the output. A thread has
-// Registers registers, which bounds the loads in flight.
-template <class Strip, int Sums, int Strips, int Registers>
+// Registers registers, which bounds the loads in flight. Integer sums travel as their bits.
+template <class Strip, int Sums, int Strips, int Registers, bool Integer>
 class Reduction {
  public:
   __device__ Reduction(const Scratch& scratch, int strip) : scratch_(scratch), strip_(strip) {}
@@ -90,7 +90,12 @@ class Reduction {
   }
 
   static __device__ void add(Fragment& sum, float4 term) {
-    sum = {{sum.values[0] + term.x, sum.values[1] + term.y, sum.values[2] + term.z, sum.values[3] + term.w}};
+    const float (&x)[4] = sum.values;
+    sum = {{plus(x[0], term.x), plus(x[1], term.y), plus(x[2], term.z), plus(x[3], term.w)}};
+  }
+
+  static __device__ float plus(float x, float y) {
+    return Integer ? __uint_as_float(__float_as_uint(x) + __float_as_uint(y)) : x + y;
   }
 
   __device__ void add_others(const SharedTile& tile, Fragment* sums) const {
@@ -114,7 +119,8 @@ class Reduction {
   __device__ void finish_fragments(const SharedTile& tile, const Strip& strip, int first, int last, Finish finish,
                                    const Store& store) const {
     constexpr int kWidth = Strip::kBandFragments;
-    constexpr float4 kZero{-0.0f, -0.0f, -0.0f, -0.0f};  // adding this changes no bit, even of a zero
+    constexpr float kNil = Integer ? 0.0f : -0.0f;  // adding this changes no bit, even of a zero
+    constexpr float4 kZero{kNil, kNil, kNil, kNil};
     CUTE_NO_UNROLL
     for (; first < last; first += Fragments) {
       Fragment sums[Fragments * Sums];

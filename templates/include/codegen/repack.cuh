@@ -105,7 +105,9 @@ __device__ __forceinline__ void run(int element_bytes, const Extents& extents, c
                                     void* target, const Strides& to) {
   wait_for_inputs();
   release_next_kernel();
-  if (element_bytes == 2) {
+  if (element_bytes == 1) {
+    copy_words<unsigned char>(source, from, target, to, extents);
+  } else if (element_bytes == 2) {
     copy_words<unsigned short>(source, from, target, to, extents);
   } else {
     copy_words<unsigned>(source, from, target, to, extents);

@@ -46,7 +46,7 @@ struct Work {
 
 // Workers take whole tiles in turn.
 struct DataParallel {
-  static constexpr bool kSharesTiles = false;
+  static constexpr bool kSharesTiles = false, kGrouped = false;
   Raster raster;
   int k_tiles;
 
@@ -91,7 +91,7 @@ struct SharedTile {
 // What is left of each tile is its tail. The tails, laid end to end, are dealt evenly to `tail_workers`: those
 // that the last wave leaves idle. There are tails only if `whole_tiles` is a whole number of waves.
 struct StreamK {
-  static constexpr bool kSharesTiles = true;
+  static constexpr bool kSharesTiles = true, kGrouped = false;
   Raster raster;
   int k_tiles;
   int whole_tiles, splits, head, tail_workers;

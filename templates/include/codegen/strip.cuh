@@ -28,9 +28,19 @@ struct Strip {
   __device__ int first_column(int fragment) const { return column + fragment % kBandFragments * 8; }
   __device__ bool outside() const { return row >= rows || column >= columns; }
 
+  __device__ int output_row(int row) const { return row; }
+
   __device__ Strip<1, 0, 8> only(int fragment) const {
     return {batch, first_row(fragment), first_column(fragment), rows, columns};
   }
+};
+
+// A strip of a grouped product. Its batch is its group, and `rows` is where that ends.
+template <class Plain>
+struct GroupStrip : Plain {
+  const int* order;  // which row of the output each one is, unless they are in order
+
+  __device__ int output_row(int row) const { return order ? order[row] : row; }
 };
 
 }  // namespace codegen

@@ -12,13 +12,13 @@ namespace codegen::sm90 {
 enum class Loader {
   kTiled,   // a 1x1 filter on every pixel: the image is A
   kIm2col,  // TMA walks the pixels; a stage is some channels of one tap
-  kGather,  // the producer's 128 threads copy 8 channels each, so a stage may hold several thin taps
+  kGather,  // the producer's 128 threads copy 16 bytes each, so a stage may hold several thin taps
 };
 
-template <class TileShape, class ClusterShape, class WarpLayout, class Instruction, class A, class B, int Stages,
-          bool Gated = false>
-struct ConvMainloop : TiledMainloop<TileShape, ClusterShape, WarpLayout, Instruction, A, B, Stages, Gated> {
-  using Tiled = TiledMainloop<TileShape, ClusterShape, WarpLayout, Instruction, A, B, Stages, Gated>;
+template <class Product, class ClusterShape>
+struct ConvMainloop : TiledMainloop<Product, ClusterShape> {
+  using Tiled = TiledMainloop<Product, ClusterShape>;
+  using A = typename Product::A;
   using Element = typename A::Element;
   using Pipeline = typename Tiled::Pipeline;
   using PipelineState = typename Tiled::PipelineState;
@@ -85,10 +85,10 @@ struct ConvMainloop : TiledMainloop<TileShape, ClusterShape, WarpLayout, Instruc
       storage.pixels[row] = {in.image.offset(at) * int(sizeof(Element)), work.row + row < in.m ? at.y : kFarAway, at.x};
     }
     __syncwarp();
-    if (in.image.channels == 4) {
+    if (sizeof(Element) == 2 && in.image.channels == 4) {
       gather_by<4>(in, pipeline, state, storage, work);
     } else {
-      gather_by<8>(in, pipeline, state, storage, work);
+      gather_by<16 / sizeof(Element)>(in, pipeline, state, storage, work);
     }
   }
 

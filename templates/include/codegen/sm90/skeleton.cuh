@@ -6,6 +6,7 @@
 #pragma once
 
 #include <codegen/functions.cuh>
+#include <codegen/grouped.hpp>
 #include <codegen/operands.cuh>
 #include <codegen/reduction.cuh>
 #include <codegen/scheduler.hpp>
@@ -25,7 +26,7 @@ class Skeleton {
   using Pipeline = typename Mainloop::Pipeline;
   using Turns = cutlass::OrderedSequenceBarrier<1, 2>;
 
-  static constexpr int kTeams = Kernel::kTeams, kTeamGroups = Mainloop::kGroupsM * Mainloop::kGroupsN;
+  static constexpr int kTeams = Kernel::kTeams, kTeamGroups = Mainloop::kWarps / 4;
   static constexpr int kTeamThreads = 128 * kTeamGroups, kConsumerGroups = kTeams * kTeamGroups;
   static constexpr int kClusterM = Mainloop::kClusterM, kClusterN = Mainloop::kClusterN;
   // Clusters are launched as one row, so that each stage is released to every block. Were it only released along
@@ -33,8 +34,9 @@ class Skeleton {
   static constexpr int kBlocks = kClusterM * kClusterN;
   using ClusterShape = cute::Shape<cute::Int<kBlocks>, cute::_1, cute::_1>;
   static constexpr int kSums = Mainloop::kSums, kTileColumns = Mainloop::kTileN / kSums;
-  static constexpr int kBandStride = 64 * Mainloop::kGroupsM;
-  using WarpStrip = Strip<Mainloop::kTileM / kBandStride, kBandStride, kTileColumns / Mainloop::kGroupsN>;
+  static constexpr bool kGrouped = Scheduler::kGrouped;
+  using PlainStrip = typename Mainloop::WarpStrip;
+  using WarpStrip = cute::conditional_t<kGrouped, GroupStrip<PlainStrip>, PlainStrip>;
 
   // A swizzle is a function of the address, and repeats every 1024 bytes or fewer.
   struct Shared {
@@ -116,11 +118,31 @@ class Skeleton {
     return {uniform(work.tile), uniform(work.k_begin), uniform(work.k_count), uniform(work.part)};
   }
 
-  // The first row and column of this block's part of a cluster's tile.
-  static __device__ TileCoord origin(const Scheduler& scheduler, const Work& work) {
-    const TileCoord tile = scheduler.raster(work.tile);
-    return {int(tile.m * kClusterM + blockIdx.x % kClusterM) * Mainloop::kTileM,
-            int(tile.n * kClusterN + blockIdx.x / kClusterM % kClusterN) * kTileColumns, tile.batch};
+  // This block's part of a cluster's tile. Its batch is -1 for rows that belong to no group.
+  static __device__ TileWork own_part(const Scheduler& scheduler, const Work& work) {
+    const unsigned block_m = blockIdx.x % kClusterM, block_n = blockIdx.x / kClusterM % kClusterN;
+    if constexpr (kGrouped) {
+      const GroupTile tile = scheduler.place(work.tile);
+      return {tile.group,
+              int(tile.row + block_m * Mainloop::kTileM),
+              int(tile.n * kClusterN + block_n) * kTileColumns,
+              work.k_begin,
+              work.k_count,
+              tile.end};
+    } else {
+      const TileCoord tile = scheduler.raster(work.tile);
+      return {tile.batch, int(tile.m * kClusterM + block_m) * Mainloop::kTileM,
+              int(tile.n * kClusterN + block_n) * kTileColumns, work.k_begin, work.k_count};
+    }
+  }
+
+  static __device__ WarpStrip strip_of(const TileWork& tile, int row, int column,
+                                       const typename Store::Arguments& output) {
+    if constexpr (kGrouped) {
+      return {{::max(tile.batch, 0), tile.row + row, tile.column + column, tile.end, output.columns}, output.order};
+    } else {
+      return {tile.batch, tile.row + row, tile.column + column, output.rows, output.columns};
+    }
   }
 
   template <bool Gathers>
@@ -128,12 +150,13 @@ class Skeleton {
     const Scheduler& scheduler = shared.scheduler;
     Pipeline pipeline(shared.barriers, pipeline_params(), ClusterShape{}, cute::false_type{}, cute::false_type{});
     auto state = cutlass::make_producer_start_state<Pipeline>();
+    if constexpr (kGrouped) wait_for_inputs();  // its schedule is one
     for (int step = 0;; ++step) {
       const Work work = work_at(scheduler, step);
       if (work.k_count == 0) break;
-      const TileCoord tile = origin(scheduler, work);
+      TileWork part = own_part(scheduler, work);
+      if constexpr (kGrouped) part.batch = ::max(part.batch, 0);
       if (step == 0) wait_for_inputs();
-      const TileWork part{tile.batch, tile.m, tile.n, work.k_begin, work.k_count};
       if constexpr (Gathers) {
         Mainloop::gather(inputs, pipeline, state, shared.stages, part);
       } else {
@@ -150,8 +173,7 @@ class Skeleton {
     const Scheduler& scheduler = shared.scheduler;
     Pipeline pipeline(shared.barriers, pipeline_params(), ClusterShape{}, cute::false_type{}, cute::true_type{});
     const int team_warp = warp - team * 4 * kTeamGroups;
-    const int warp_row = team_warp % (4 * Mainloop::kGroupsM) * 16;
-    const int warp_column = team_warp / (4 * Mainloop::kGroupsM) * WarpStrip::kColumns;
+    const int warp_row = Mainloop::strip_row(team_warp), warp_column = Mainloop::strip_column(team_warp);
     Store store(output, shared.boxes[warp]);
     typename Mainloop::PipelineState state;
     wait_for_inputs();
@@ -160,12 +182,12 @@ class Skeleton {
       const Work work = uniform_work(work_at(scheduler, step));
       if (work.k_count == 0) break;
       if (step % kTeams == team) {
-        const TileCoord tile = origin(scheduler, work);
-        const WarpStrip strip{tile.batch, tile.m + warp_row, tile.n + warp_column, output.rows, output.columns};
+        const TileWork tile = own_part(scheduler, work);
+        const WarpStrip strip = strip_of(tile, warp_row, warp_column, output);
 
         const bool shared_strip = Scheduler::kSharesTiles && work.part >= 0 && !strip.outside();
-        Reduction<WarpStrip, kSums, kBlocks * 4 * kTeamGroups, Kernel::kConsumerRegisters> reduction(
-            scratch, blockIdx.x % kBlocks * 4 * kTeamGroups + team_warp);
+        Reduction<WarpStrip, kSums, kBlocks * 4 * kTeamGroups, Kernel::kConsumerRegisters, Mainloop::kIntegerSums>
+            reduction(scratch, blockIdx.x % kBlocks * 4 * kTeamGroups + team_warp);
         if constexpr (Scheduler::kSharesTiles) {
           if (shared_strip) reduction.prepare(work.tile - scheduler.whole_tiles);
         }
@@ -196,7 +218,8 @@ class Skeleton {
           store.write(strip, [&](int fragment) {
             constexpr int kWidth = WarpStrip::kBandFragments;
             const Fragment* sum = sums + fragment / kWidth * kWidth * kSums + fragment % kWidth;
-            return apply_epilogue<Epilogue, kSums>(sum, kWidth, readers(fragment)...);
+            const Fragment result = apply_epilogue<Epilogue, kSums>(sum, kWidth, readers(fragment)...);
+            return kGrouped && tile.batch < 0 ? Fragment{} : result;
           });
         }(typename Operands::template Reader<WarpStrip>(operands, strip)...);
       }

@@ -23,6 +23,7 @@ class TmaStore {
     Element* data;
     int64_t stride, batch_stride;
     int rows, columns;
+    const int* order;  // of a grouped product's rows, if they are scattered
   };
 
   __device__ TmaStore(const Arguments& output, char* buffers) : output_(output), buffers_(buffers) {}
@@ -46,13 +47,7 @@ class TmaStore {
       cute::tma_store_fence();
       __syncwarp();
 
-      const int row = strip.first_row(first), column = strip.first_column(first);
-      if (!output_.mapped) {
-        copy_rows(buffer, strip.batch, row, column);
-      } else if (lane_index() == 0) {
-        cute::SM90_TMA_STORE_3D::copy(output_.map, buffer, column, row, strip.batch);
-        cute::tma_store_arrive();
-      }
+      send(strip, buffer, strip.first_row(first), strip.first_column(first));
     }
   }
 
@@ -82,6 +77,42 @@ class TmaStore {
  private:
   using Packed = cutlass::Array<Element, 4>;
 
+  template <class Strip>
+  __device__ void send(const Strip& strip, char* buffer, int row, int column) const {
+    if (!output_.mapped) {
+      copy_rows(buffer, strip.batch, row, column);
+    } else if (lane_index() == 0) {
+      cute::SM90_TMA_STORE_3D::copy(output_.map, buffer, column, row, strip.batch);
+      cute::tma_store_arrive();
+    }
+  }
+
+  // TMA would write over the next group's rows, and cannot scatter. Every box counts as a store, even an empty one.
+  template <class Plain>
+  __device__ void send(const GroupStrip<Plain>& strip, char* buffer, int row, int column) const {
+    if (!output_.mapped) {
+      scatter<Element>(strip, buffer, row, column);
+    } else if (strip.order || row + 16 > strip.rows) {
+      scatter<uint4>(strip, buffer, row, column);
+    } else if (lane_index() == 0) {
+      cute::SM90_TMA_STORE_3D::copy(output_.map, buffer, column, row, 0);
+    }
+    cute::tma_store_arrive();
+  }
+
+  template <class Word, class Strip>
+  __device__ void scatter(const Strip& strip, char* buffer, int row, int column) const {
+    constexpr int kAcross = kRowBytes / sizeof(Word), kElements = sizeof(Word) / sizeof(Element);
+#pragma unroll 4
+    for (int first = 0; first < 16 * kAcross; first += 32) {
+      const unsigned word = first + lane_index();
+      const int y = word / kAcross, x = word % kAcross * kElements;
+      if (y >= 16 || row + y >= strip.rows || column + x >= strip.columns) continue;
+      *reinterpret_cast<Word*>(output_.data + strip.output_row(row + y) * output_.stride + column + x) =
+          at<Word>(buffer, y, x);
+    }
+  }
+
   static __device__ Packed pack(const Fragment& fragment) {
     return cutlass::NumericArrayConverter<Element, float, 4>{}(
         reinterpret_cast<const cutlass::Array<float, 4>&>(fragment));
@@ -94,11 +125,12 @@ class TmaStore {
 
   static __device__ void stage(const Packed (&packed)[Columns / 8], char* buffer) {
     const int lane = lane_index();
-    if constexpr (sizeof(Element) == 4) {
-      const auto* pairs = reinterpret_cast<const float2*>(packed);
+    if constexpr (sizeof(Element) != 2) {
+      using Pair = cute::conditional_t<sizeof(Element) == 4, float2, uint16_t>;
+      const auto* pairs = reinterpret_cast<const Pair*>(packed);
       CUTE_UNROLL
       for (int i = 0; i < Columns / 4; ++i) {
-        at<float2>(buffer, fragment_row() + i % 2 * 8, i / 2 * 8 + fragment_column()) = pairs[i];
+        at<Pair>(buffer, fragment_row() + i % 2 * 8, i / 2 * 8 + fragment_column()) = pairs[i];
       }
     } else if constexpr (Columns == 8) {
       const auto* words = reinterpret_cast<const uint32_t*>(packed);

@@ -1,33 +1,14 @@
-// The mainloop for plain matrices: TMA loads tiles of A and B, and CUTLASS's collective multiplies them.
+// The mainloop for plain matrices: TMA loads tiles of A and B, and a Product multiplies them.
 //
-// The collective's own load side needs Params that only host C++ can fill, so the loads are ours. They write
+// A CUTLASS collective's own load side needs Params that only host C++ can fill, so the loads are ours. They write
 // the collective's shared-memory layout, which for each stage is a row of slabs, each one swizzle atom wide.
 #pragma once
 
-#include <codegen/sm90/swizzle.cuh>
+#include <codegen/sm90/operand.cuh>
 //
-#include <cutlass/gemm/collective/collective_mma_decl.hpp>
-#include <cutlass/gemm/collective/sm90_mma_tma_gmma_ss_warpspecialized.hpp>
+#include <cutlass/pipeline/sm90_pipeline.hpp>
 
 namespace codegen::sm90 {
-
-// A or B as TMA sees it: boxes of Inner contiguous elements by Outer rows. Inner fixes the swizzle.
-template <class Element_, Major Order, int Inner, int Outer>
-struct TiledOperand {
-  using Element = Element_;
-  static constexpr bool kKMajor = Order == Major::K;
-  static constexpr int kInner = Inner, kOuter = Outer;
-
-  // For each step along K, when `inside` of a tile's `extent` rows or columns are in bounds.
-  static __device__ int loaded_bytes(int inside, int extent) {
-    inside = ::max(0, ::min(inside, extent));
-    return (kKMajor ? inside : (inside + Inner - 1) / Inner * Inner) * sizeof(Element);
-  }
-
-  using SmemAtom = decltype(swizzle_atom<Element, Order, Inner>());
-  using Stride =
-      cute::conditional_t<kKMajor, cute::Stride<int64_t, cute::_1, int64_t>, cute::Stride<cute::_1, int64_t, int64_t>>;
-};
 
 // TMA takes several times longer to fill a row that is out of bounds than to load one, so such rows are left out:
 // `edge` is `map` with a box that ends with the matrix. The stage's other rows then hold anything, which only
@@ -46,33 +27,20 @@ struct TiledMatrix {
 // Some iterations along K of the output tile that starts at this row and column.
 struct TileWork {
   int batch, row, column, k_begin, k_count;
+  int end;  // of the rows of its group, in a grouped product
 };
 
-// Gated splits each warpgroup's columns of B in two: `gate` columns, then the matching `up` columns.
-template <class TileShape, class ClusterShape, class WarpLayout, class Instruction, class A, class B, int Stages,
-          bool Gated = false>
-struct TiledMainloop {
-  static constexpr int kTileM = cute::get<0>(TileShape{}), kTileN = cute::get<1>(TileShape{});
-  static constexpr int kTileK = cute::get<2>(TileShape{});
+template <class Product, class ClusterShape>
+struct TiledMainloop : Product {
+  using A = typename Product::A;
+  using B = typename Product::B;
+  using Pipeline = typename Product::Pipeline;
+  using PipelineState = typename Product::PipelineState;
+  using Storage = typename Product::Storage;
+  static constexpr int kTileM = Product::kTileM, kTileN = Product::kTileN, kTileK = Product::kTileK;
+  static constexpr int kSums = Product::kSums, kRun = Product::kRun;
   static constexpr int kClusterM = cute::get<0>(ClusterShape{}), kClusterN = cute::get<1>(ClusterShape{});
-  static constexpr int kGroupsM = cute::size<0>(WarpLayout{}) / 4, kGroupsN = cute::size<1>(WarpLayout{});
-  static constexpr int kSums = Gated ? 2 : 1;  // for each element of the output
-  static constexpr bool kMayGather = false;    // with every thread of the producer's warpgroup
-
-  using TiledMma = decltype(cute::make_tiled_mma(
-      Instruction{}, cute::Layout<cute::Shape<cute::Int<kGroupsM>, cute::Int<kGroupsN>, cute::_1>>{}));
-  // Only its load side needs the cluster, and it would insist that the cluster divides the tile.
-  using Collective = cutlass::gemm::collective::CollectiveMma<
-      cutlass::gemm::MainloopSm90TmaGmmaWarpSpecialized<Stages>, TileShape, typename A::Element, typename A::Stride,
-      typename B::Element, typename B::Stride, TiledMma, cute::SM90_TMA_LOAD, typename A::SmemAtom, void,
-      cute::identity, cute::SM90_TMA_LOAD, typename B::SmemAtom, void, cute::identity>;
-  using Pipeline = typename Collective::MainloopPipeline;
-  using PipelineState = typename Collective::PipelineState;
-  using Storage = typename Collective::TensorStorage;
-
-  static_assert(kTileM % (64 * kGroupsM) == 0, "the warpgroups must divide the tile's rows");
-  static_assert(kTileN == kGroupsN * cute::get<1>(typename TiledMma::AtomShape_MNK{}),
-                "one instruction must span a warpgroup's columns");
+  static constexpr bool kMayGather = false;  // with every thread of the producer's warpgroup
 
   struct Arguments {
     TiledMatrix a, b, b_up;
@@ -85,7 +53,7 @@ struct TiledMainloop {
 
     __device__ void prefetch_b() const {
       b.prefetch<B>(n);
-      if constexpr (Gated) b_up.prefetch<B>(n);
+      if constexpr (kSums > 1) b_up.prefetch<B>(n);
     }
   };
 
@@ -99,26 +67,6 @@ struct TiledMainloop {
       load_tile<A, kTileM, kClusterN>(stage, full, block_n(), same_row(), k, work.batch, in.m,
                                       [&](int offset) { return Source{in.a, work.row + offset}; });
     });
-  }
-
-  static __device__ auto make_accumulators() {
-    using namespace cute;  // partition_fragment_C gives this shape too, but takes a second to compile
-    return make_tensor<float>(Shape<Shape<_2, _2, Int<kTileN / kGroupsN / 8>>, Int<kTileM / kGroupsM / 64>, _1>{});
-  }
-
-  // Issues every multiplication; the last ones are still running on return.
-  template <class Accumulators>
-  static __device__ void multiply(Pipeline& pipeline, PipelineState state, Storage& storage, Accumulators& accumulators,
-                                  int k_count, int thread) {
-    // mma() never reads its Params. A reference leaves the type incomplete, and it is slow to instantiate.
-    const auto& unused = *reinterpret_cast<const typename Collective::Params*>(&storage);
-    Collective{}.mma(pipeline, state, accumulators, k_count, thread, storage, unused);
-  }
-
-  template <class Accumulators>
-  static __device__ void drain(Pipeline& pipeline, PipelineState state, Accumulators& accumulators, int k_count) {
-    Collective{}.mma_tail(pipeline, state, k_count);
-    cute::warpgroup_fence_operand(accumulators);
   }
 
  protected:
@@ -138,7 +86,6 @@ struct TiledMainloop {
   template <class LoadA>
   static __device__ void fill_stages(const Arguments& in, Pipeline& pipeline, PipelineState& state, Storage& storage,
                                      const TileWork& work, int a_bytes, bool leads, LoadA load_a) {
-    constexpr int kRun = kTileN / kGroupsN / kSums;  // adjacent columns of the tile that are adjacent in B
     const int bytes = a_bytes + kTileK * kSums * B::loaded_bytes(in.n - work.column, kTileN / kSums);
     CUTE_NO_UNROLL
     for (int k = work.k_begin; k < work.k_begin + work.k_count; ++k, ++state) {
@@ -156,7 +103,6 @@ struct TiledMainloop {
     }
   }
 
- private:
   struct Source {
     TiledMatrix matrix;
     int position;  // along M or N

@@ -1,0 +1,92 @@
+// A grouped product: each group of A's rows has its own B, which is a batch. TMA loads rows that are already in order.
+// Others are gathered by the producer's 128 threads, so tokens are never copied into their experts' order.
+#pragma once
+
+#include <codegen/sm90/tiled_mainloop.cuh>
+
+namespace codegen::sm90 {
+
+// A row's place in the order is its token's times `picks`, plus its pick's, all times `repeats`, plus its repeat.
+struct RoutedRows {
+  const int* order;  // absent if the rows are in order
+  const void* data;
+  int64_t stride;  // in bytes
+  int picks, repeats;
+
+  __device__ const char* operator[](int position) const {
+    const unsigned row = order[position], token = row / (picks * repeats);
+    return static_cast<const char*>(data) + (token * repeats + row % repeats) * stride;
+  }
+};
+
+template <class Product, class ClusterShape>
+struct GroupedMainloop : TiledMainloop<Product, ClusterShape> {
+  using Tiled = TiledMainloop<Product, ClusterShape>;
+  using A = typename Product::A;
+  using Element = typename A::Element;
+  using Pipeline = typename Product::Pipeline;
+  using PipelineState = typename Product::PipelineState;
+  static constexpr int kTileM = Product::kTileM, kTileK = Product::kTileK, kRowBytes = kTileK * sizeof(Element);
+  static constexpr bool kMayGather = true;
+  static_assert(A::kKMajor && kRowBytes == 128 && A::kInner == kTileK);
+
+  struct Storage : Product::Storage {
+    const char* rows[kTileM];
+  };
+
+  struct Arguments : Tiled::Arguments {
+    RoutedRows routed;
+
+    __device__ bool gathers() const { return routed.order; }
+
+    __device__ void prefetch() const {
+      if (!gathers()) cute::prefetch_tma_descriptor(this->a.map);
+      this->prefetch_b();
+    }
+  };
+
+  // Run by one thread. A box may run on into the next group, whose rows reach no output.
+  static __device__ void load(const Arguments& in, Pipeline& pipeline, PipelineState& state, Storage& storage,
+                              TileWork work) {
+    if (in.k == 0) work.k_begin = 1;
+    const int rows = (::max(0, ::min(work.end - work.row, kTileM)) + A::kOuter - 1) / A::kOuter * A::kOuter;
+    Tiled::fill_stages(in, pipeline, state, storage, work, rows * kRowBytes, true,
+                       [&](auto* stage, uint64_t* full, int k) {
+                         Tiled::template load_tile<A, kTileM, Tiled::kClusterN>(
+                             stage, full, Tiled::block_n(), Tiled::same_row(), k, 0, work.row + rows,
+                             [&](int offset) { return typename Tiled::Source{in.a, work.row + offset}; });
+                       });
+  }
+
+  // Run by the whole warpgroup, with 8 threads to a row. Each keeps to the same rows, and notes where they are.
+  static __device__ void gather(const Arguments& in, Pipeline& pipeline, PipelineState& state, Storage& storage,
+                                TileWork work) {
+    constexpr int kDown = 16;
+    if (in.k == 0) work.k_begin = 1;
+    const int first = threadIdx.x / 8, byte = threadIdx.x % 8 * 16, rows = ::min(work.end - work.row, kTileM);
+    __syncwarp();
+    CUTE_NO_UNROLL
+    for (int step = 0; step < kTileM; step += 8 * kDown) {
+      const int row = step + threadIdx.x % 8 * kDown + first;
+      if (row < rows) storage.rows[row] = in.routed[work.row + row];
+    }
+    __syncwarp();
+    Tiled::fill_stages(
+        in, pipeline, state, storage, work, 0, threadIdx.x == 0, [&](auto* stage, uint64_t* full, int k) {
+          const int64_t offset = int64_t(k) * kRowBytes + byte;
+          const int bytes =
+              ::max(0, ::min((in.k - k * kTileK - byte / int(sizeof(Element))), int(16 / sizeof(Element)))) *
+              sizeof(Element);
+          const uint32_t target = cute::cast_smem_ptr_to_uint(&swizzled<Element, kRowBytes>(stage, first, byte));
+          CUTE_UNROLL
+          for (int step = 0; step < kTileM; step += kDown) {
+            if (first + step >= rows) continue;
+            asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target + step * kRowBytes),
+                         "l"(storage.rows[first + step] + offset), "r"(bytes));
+          }
+          cutlass::arch::cpasync_barrier_arrive_noinc(full);
+        });
+  }
+};
+
+}  // namespace codegen::sm90

@@ -1,0 +1,109 @@
+// Multiplies tiles of A and B that are both in shared memory, with CUTLASS's collective.
+#pragma once
+
+#include <codegen/sm90/operand.cuh>
+#include <codegen/strip.cuh>
+//
+#include <cutlass/gemm/collective/collective_mma_decl.hpp>
+#include <cutlass/gemm/collective/sm90_mma_tma_gmma_ss_warpspecialized.hpp>
+
+namespace codegen::sm90 {
+
+// Gated splits each warpgroup's columns of B in two: `gate` columns, then the matching `up` columns.
+template <class TileShape, class WarpLayout, class Instruction, class A_, class B_, int Stages, bool Gated>
+struct SharedProduct {
+  using A = A_;
+  using B = B_;
+  static constexpr int kTileM = cute::get<0>(TileShape{}), kTileN = cute::get<1>(TileShape{});
+  static constexpr int kTileK = cute::get<2>(TileShape{});
+  static constexpr int kGroupsM = cute::size<0>(WarpLayout{}) / 4, kGroupsN = cute::size<1>(WarpLayout{});
+  static constexpr int kSums = Gated ? 2 : 1;             // for each element of the output
+  static constexpr int kRun = kTileN / kGroupsN / kSums;  // adjacent columns of the tile that are adjacent in B
+  static constexpr int kWarps = cute::size(WarpLayout{});
+  using WarpStrip = Strip<kTileM / (64 * kGroupsM), 64 * kGroupsM, kRun>;
+
+  using TiledMma = decltype(cute::make_tiled_mma(
+      Instruction{}, cute::Layout<cute::Shape<cute::Int<kGroupsM>, cute::Int<kGroupsN>, cute::_1>>{}));
+  // Only its load side needs the cluster, and it would insist that the cluster divides the tile.
+  using Collective = cutlass::gemm::collective::CollectiveMma<
+      cutlass::gemm::MainloopSm90TmaGmmaWarpSpecialized<Stages>, TileShape, typename A::Element, typename A::Stride,
+      typename B::Element, typename B::Stride, TiledMma, cute::SM90_TMA_LOAD, typename A::SmemAtom, void,
+      cute::identity, cute::SM90_TMA_LOAD, typename B::SmemAtom, void, cute::identity>;
+  using Pipeline = typename Collective::MainloopPipeline;
+  using PipelineState = typename Collective::PipelineState;
+  using Storage = typename Collective::TensorStorage;
+  using Sum = typename TiledMma::ValTypeC;
+  static constexpr bool kIntegerSums = !cute::is_same_v<Sum, float>;
+
+  static_assert(kTileM % (64 * kGroupsM) == 0, "the warpgroups must divide the tile's rows");
+  static_assert(kTileN == kGroupsN * cute::get<1>(typename TiledMma::AtomShape_MNK{}),
+                "one instruction must span a warpgroup's columns");
+
+  // Where a warp's strip starts in the tile.
+  static __device__ int strip_row(int warp) { return warp % (4 * kGroupsM) * 16; }
+  static __device__ int strip_column(int warp) { return warp / (4 * kGroupsM) * kRun; }
+
+  static __device__ auto make_accumulators() {
+    using namespace cute;  // partition_fragment_C gives this shape too, but takes a second to compile
+    return make_tensor<Sum>(Shape<Shape<_2, _2, Int<kTileN / kGroupsN / 8>>, Int<kTileM / kGroupsM / 64>, _1>{});
+  }
+
+  // Issues every multiplication; the last ones are still running on return.
+  template <class Accumulators>
+  static __device__ void multiply(Pipeline& pipeline, PipelineState state, Storage& storage, Accumulators& accumulators,
+                                  int k_count, int thread) {
+    // mma() never reads its Params. A reference leaves the type incomplete, and it is slow to instantiate.
+    const auto& unused = *reinterpret_cast<const typename Collective::Params*>(&storage);
+    Collective{}.mma(pipeline, state, accumulators, k_count, thread, storage, unused);
+  }
+
+  template <class Accumulators>
+  static __device__ void drain(Pipeline& pipeline, PipelineState state, Accumulators& accumulators, int k_count) {
+    Collective{}.mma_tail(pipeline, state, k_count);
+    cute::warpgroup_fence_operand(accumulators);
+  }
+};
+
+// Tensor cores keep only about 14 bits of a sum of fp8 products. So each stage is summed on its own, and added in fp32.
+template <class TileShape, class WarpLayout, class Instruction, class A, class B, int Stages, bool Gated>
+struct PromotingProduct : SharedProduct<TileShape, WarpLayout, Instruction, A, B, Stages, Gated> {
+  using Base = SharedProduct<TileShape, WarpLayout, Instruction, A, B, Stages, Gated>;
+
+  template <class Accumulators>
+  static __device__ void multiply(typename Base::Pipeline& pipeline, typename Base::PipelineState state,
+                                  typename Base::Storage& storage, Accumulators& accumulators, int k_count,
+                                  int thread) {
+    using namespace cute;
+    using Collective = typename Base::Collective;
+    typename Base::TiledMma mma;
+    const auto slice = mma.get_slice(uniform(thread / 128) * 128);
+    const Tensor a = slice.partition_fragment_A(
+        make_tensor(make_smem_ptr(storage.smem_A.data()), typename Collective::SmemLayoutA{}));
+    const Tensor b = slice.partition_fragment_B(
+        make_tensor(make_smem_ptr(storage.smem_B.data()), typename Collective::SmemLayoutB{}));
+    auto sums = Base::make_accumulators();
+    clear(accumulators);
+    CUTE_NO_UNROLL
+    for (int k = 0; k < k_count; ++k, ++state) {
+      pipeline.consumer_wait(state);
+      warpgroup_fence_operand(sums);
+      warpgroup_arrive();
+      CUTE_UNROLL
+      for (int step = 0; step < size<2>(a); ++step) {
+        mma.accumulate_ = step ? GMMA::ScaleOut::One : GMMA::ScaleOut::Zero;
+        gemm(mma, a(_, _, step, state.index()), b(_, _, step, state.index()), sums);
+      }
+      warpgroup_commit_batch();
+      warpgroup_wait<0>();
+      warpgroup_fence_operand(sums);
+      pipeline.consumer_release(state);
+      CUTE_UNROLL
+      for (int i = 0; i < size(sums); ++i) accumulators(i) += sums(i);
+    }
+  }
+
+  template <class... Unused>
+  static __device__ void drain(Unused&&...) {}
+};
+
+}  // namespace codegen::sm90

@@ -1,0 +1,131 @@
+"""Grouped products and mixtures of experts, through the JIT."""
+
+import itertools
+import math
+
+import pytest
+
+from codegen import reference
+from runtime import epilogue as language
+from runtime.dtypes import dtype_name
+from runtime.formats import Format
+
+from ..support.gpu import GUARD, poisoned, randn
+from ..support.helpers import design, library_of
+
+pytestmark = pytest.mark.gpu
+
+
+def assert_routed(out, x, w, groups, epilogue=None, **operands):
+    """Everything is flat: a row of `x`, and a group, for each row of `out`."""
+    groups = groups.where((groups >= 0) & (groups < len(w)), -1)
+    wide, form = {name: y.double() for name, y in operands.items()}, Format(*[dtype_name(x.dtype)] * 2)
+    formula, dtype = language.parse(epilogue, language.GROUPED), dtype_name(out.dtype)
+    expected = reference.grouped(x.double(), lambda e: w[e].double(), groups, out.shape, formula, wide, dtype, form)
+    assert (worst := reference.worst(out.double(), expected, dtype)).ratio <= 1, worst
+
+
+def groups_of(ints, ends, rows):
+    return (ints([*range(rows)])[:, None] >= ints(ends)).sum(1)
+
+
+@pytest.mark.parametrize("counts", [[0, 1, 0, 0, 129, 0], [0, 0, 0], [0] * 299 + [70]], ids=len)
+def test_each_row_is_scaled_by_its_expert(jit, torch, ints, counts):
+    factors = (torch.arange(len(counts), device="cuda") % 100 + 1).bfloat16()
+    x, w = randn(sum(counts), 64), factors[:, None, None] * torch.eye(64, device="cuda").bfloat16()
+    out = jit.grouped_gemm(x, w, ints([*itertools.accumulate(counts)]))
+    assert torch.equal(out, x * factors.repeat_interleave(ints(counts))[:, None])
+
+
+@pytest.mark.parametrize(
+    ("ends", "meant"), [([3, 8], [3, 8]), ([8, 3], [8, 8]), ([3, 99], [3, 16]), ([-5, 2**40], [0, 16])], ids=str
+)
+def test_rows_after_the_last_end_are_zero_and_bad_ends_stay_in_bounds(jit, torch, ints, ends, meant):
+    x, w, (out, buffer) = randn(16, 64), randn(2, 64, 72), poisoned(16, 72)
+    x[meant[-1] :] = math.nan
+    jit.grouped_gemm(x, w, ints(ends, torch.int64), out=out)
+    assert_routed(out, x, w, groups_of(ints, meant, 16))
+    assert buffer.isnan().sum() == 2 * GUARD
+
+
+@pytest.mark.parametrize("cluster", ["2x1", "1x2"])
+def test_clusters_finish_with_uneven_groups(torch, ints, tmp_path, cluster):
+    kernels = library_of(tmp_path, design("it", "grouped_gemm", tile="128x128x64", cluster=cluster))
+    for ends in ([384, 768], [128, 512, 513]):
+        x, w = randn(ends[-1], 384), randn(len(ends), 384, 384, order="col")
+        assert_routed(kernels["it"](x, w, ints(ends)), x, w, groups_of(ints, ends, len(x)))
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+@pytest.mark.parametrize("order", ["row", "col"])
+@pytest.mark.parametrize(
+    ("tokens", "experts", "picks", "repeats"), [(1, 8, (2,), ()), (300, 1024, (), ()), (90, 5, (3,), (4,))]
+)
+def test_tokens_reach_their_experts_and_weights_are_not_copied(
+    jit, torch, dtype, order, tokens, experts, picks, repeats
+):
+    x, w = randn(tokens, *repeats, 72, dtype=dtype), randn(experts, 72, 136, dtype=dtype, order=order)
+    chosen = torch.randint(-1, experts + 1, (tokens, *picks, 2), device="cuda")[..., 0]
+    assert jit.plan("moe_gemm", x, w, chosen).repacks == ()
+    out = jit.moe_gemm(x, w, chosen)
+    assert out.shape == (tokens, *picks, *repeats, 136)
+    rows = x.view(tokens, *[1] * len(picks), *repeats, 72).expand(*out.shape[:-1], 72).reshape(-1, 72)
+    assert_routed(out.view(-1, 136), rows, w, chosen.flatten().repeat_interleave(math.prod(repeats)))
+    assert all(torch.equal(jit.moe_gemm(x, w, chosen), out) for _ in range(5))
+
+
+def test_a_hundred_thousand_tokens_need_scratch_for_tokens_alone(jit, torch):
+    x, w = randn(100_000, 16), randn(1024, 16, 16)
+    chosen = (1024 * torch.rand(len(x), device="cuda") ** 4).int()
+    assert jit.plan("moe_gemm", x, w, chosen).scratch_bytes < 5 * len(x)
+    assert_routed(jit.moe_gemm(x, w, chosen), x, w, chosen)
+
+
+def test_every_kind_of_operand_follows_its_row(jit, torch):
+    x, w, chosen = randn(50, 37), randn(4, 37, 2 * 35), torch.randint(4, (50, 2), device="cuda")
+    formula = "silu(gate * scale[e] + bias[e, n]) * (up + shared[n]) * weight[m] + skip[m, n]"
+    operands = {"scale": randn(4), "bias": randn(4, 35), "shared": randn(35)}
+    weight, skip = randn(50, 2), randn(50, 1, 35)
+    out = jit.moe_gemm(x, w, chosen, epilogue=formula, weight=weight, skip=skip, **operands)
+    flat = {"weight": weight.flatten(), "skip": skip.expand(50, 2, 35).flatten(0, 1)}
+    assert_routed(out.flatten(0, 1), x.repeat_interleave(2, 0), w, chosen.flatten(), formula, **operands, **flat)
+
+
+def test_empty_problems(jit, torch, ints):
+    assert jit.moe_gemm(randn(0, 8), randn(2, 8, 8), ints([])).shape == (0, 8)
+    assert (jit.moe_gemm(randn(2, 0), randn(2, 0, 8), ints([1, 0])) == 0).all()
+    assert (jit.grouped_gemm(randn(2, 0), randn(2, 0, 8), ints([1, 2])) == 0).all()
+    nobody = ints([[], []])
+    assert (jit.moe(randn(2, 8), randn(2, 8, 16), randn(2, 8, 8), nobody, nobody.float()) == 0).all()
+
+
+def layer(x, w_in, w_out, experts, weights, activation):
+    valid = (experts >= 0) & (experts < len(w_in))
+    hidden = activation((x.double()[:, None, None] @ w_in.double()[experts * valid]).squeeze(2))
+    return ((hidden[:, :, None] @ w_out.double()[experts * valid]).squeeze(2) * (weights * valid)[..., None]).sum(1)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "tolerance"), [("bf16", 128, 2**-6), ("bf16", 50, 2**-6), ("fp32", 128, 2**-19)]
+)
+@pytest.mark.parametrize("gated", [True, False])
+def test_a_layer_matches_float64(jit, torch, dtype, width, tolerance, gated):
+    x, w_out = randn(150, width, dtype=dtype), randn(6, 96, width, dtype=dtype, order="col")
+    w_in = randn(6, width, 96 * (1 + gated), dtype=dtype, scale=0.1)
+    experts, weights = torch.randint(-1, 7, (150, 3), device="cuda"), randn(150, 3, dtype="fp32")
+    out = jit.moe(x, w_in, w_out, experts, weights, **({} if gated else {"activation": "relu(acc)"}))
+    activation = (lambda h: torch.nn.functional.silu(h[..., :96]) * h[..., 96:]) if gated else torch.relu
+    exact = layer(x, w_in, w_out, experts, weights, activation)
+    assert (out - exact).abs().max() < tolerance * exact.abs().max()
+
+
+def test_a_graph_follows_a_new_routing(jit, torch):
+    x, w, chosen = randn(500, 64), randn(16, 64, 64), torch.zeros(500, dtype=torch.int32, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    jit.moe_gemm(x, w, chosen)
+    with torch.cuda.graph(graph):
+        out = jit.moe_gemm(x, w, chosen)
+    for most in (16, 2, 1):
+        chosen.random_(most)
+        graph.replay()
+        assert_routed(out, x, w, chosen)
