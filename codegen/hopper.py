@@ -22,7 +22,7 @@ SCHEDULER_BYTES = 48
 REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
 GATHER_REGISTERS = {1: (255, 255), 2: (56, 224), 3: (56, 152), 4: (56, 104)}
 GATHERED_BYTES = 128  # of a row of A, in each stage
-REGISTER_TILE_K = 32
+REGISTER_K_BYTES = 128  # of a stage, when B goes through registers
 WORKING_REGISTERS = 40  # a consumer's addresses, pipeline state and epilogue temporaries
 REDUCTION_REGISTERS = 16  # more, if tiles may be shared along K
 # CuTe keeps the instructions of other widths in headers that are slow to parse.
@@ -46,8 +46,8 @@ class Gather(NamedTuple):
 
 
 def product_for(form: Format, b_k_major: bool) -> str:
-    """wgmma reads tf32 from shared memory only along K, and cannot split it there."""
-    if form.split or (form.size == 4 and not b_k_major):
+    """wgmma reads all but 16-bit elements from shared memory only along K, and cannot split fp32 there."""
+    if form.split or (form.size != 2 and not b_k_major):
         return "register"
     return "promoting" if form.promotes else "shared"
 
@@ -178,9 +178,8 @@ def _check_shape(geometry: Geometry) -> None:
     if (blocks := math.prod(geometry.cluster)) > MAX_CLUSTER:
         reason = f"a {times(geometry.cluster)} cluster has {blocks} blocks, and sm_90a allows {MAX_CLUSTER}."
         raise RuleError("cluster", reason)
-    if size != 2 and not (geometry.a_k_major and (geometry.b_k_major or size == 4)):
-        needed = "a: row" + " and b: col" * (size == 1)
-        raise RuleError("layout", f"{geometry.format.name} needs {needed}. A call repacks other layouts.")
+    if size != 2 and not geometry.a_k_major:
+        raise RuleError("layout", f"{geometry.format.name} needs a: row. A call repacks other layouts.")
     if tile_m % (16 if geometry.turned else 64):
         why = "16" if geometry.turned else "64, the rows of one wgmma"
         raise RuleError("tile", f"tile M is {tile_m}, and must be a multiple of {why}.")
@@ -231,10 +230,12 @@ def _check_turned_warps(geometry: Geometry) -> None:
         raise RuleError("warps", reason)
     if geometry.pingpong:
         raise RuleError("pingpong", f"this {name} kernel feeds B through registers, and has one team.")
-    if tile_n % (16 * warps_n):
-        raise RuleError("warps", f"{warps_n} warps cover {16 * warps_n} columns at a time, and tile N is {tile_n}.")
-    if tile_k != REGISTER_TILE_K:
-        raise RuleError("tile", f"tile K is {tile_k}, and must be {REGISTER_TILE_K} when B goes through registers.")
+    size = geometry.format.size
+    step = 16 * warps_n * (1 + (geometry.epilogue.gated and size == 1))  # bytes are read 16 adjacent columns at a time
+    if tile_n % step:
+        raise RuleError("warps", f"{warps_n} warps cover {step} columns at a time, and tile N is {tile_n}.")
+    if tile_k != (depth := REGISTER_K_BYTES // size):
+        raise RuleError("tile", f"tile K is {tile_k}, and must be {depth} when B goes through registers.")
 
 
 def _registers(geometry: Geometry) -> tuple[int, int]:

@@ -47,16 +47,16 @@ POOL = (
 
 # Where B goes through registers.
 TURNED_POOL = (
-    *(Choices((m, 128, 32), cluster) for m in (128, 64) for cluster in ((2, 1), (1, 2))),
-    *(Choices(tile, (1, 1)) for tile in ((64, 256, 32), (48, 256, 32), (32, 256, 32), (32, 128, 32), (16, 64, 32))),
+    *(Choices((m, 128, 64), cluster) for m in (128, 64) for cluster in ((2, 1), (1, 2))),
+    *(Choices(tile, (1, 1)) for tile in ((64, 256, 64), (48, 256, 64), (32, 256, 64), (32, 128, 64), (16, 64, 64))),
 )
 
 
 def pool(form: Format, b_layout: str, gated: bool, sms: int, among: Sequence[Choices] = POOL) -> list[Choices]:
     """Without those over the SM limit, and those that would load a row-major B in narrow boxes."""
-    if product_for(form, b_layout == "col") == "register":
-        return [x for x in TURNED_POOL if math.prod(x.cluster) <= sms]
     width = (64 if b_layout == "row" else 16) * (1 + gated)
+    if product_for(form, b_layout == "col") == "register":
+        among, width = TURNED_POOL, 1
     scaled = (x._replace(tile=(*x.tile[:2], 2 * x.tile[2] // form.size)) for x in among)
     return [x for x in scaled if math.prod(x.cluster) <= sms and x.tile[1] % width == 0]
 

@@ -37,7 +37,7 @@ DEFAULT_TILES = (
 DEFAULT_WARPS = ((8, 1), (12, 1), (4, 1), (4, 2), (8, 2), (16, 1), (4, 3), (4, 4))
 
 # Where B goes through registers.
-TURNED_TILES = ((128, 128, 32), (64, 128, 32), (32, 128, 32), (64, 64, 32), (16, 128, 32))
+TURNED_TILES = ((128, 128, 64), (64, 128, 64), (32, 128, 64), (64, 64, 64), (16, 128, 64))
 TURNED_WARPS = ((1, 8), (1, 4), (1, 12))
 
 _PTX_TYPES = {"fp16": "F16", "int8": "S8"}
@@ -152,10 +152,9 @@ def _fit(config: SkeletonConfig) -> tuple[Geometry, Budget]:
     """Fills in the tile and warps that the config leaves out, with the first that pass the rules."""
     form, out_dtype, formula, operands = types_of(config)
     k_major = config.orders()["a"] == "row", config.orders()["b"] == "col"
-    default_warps = ((4, 1), (8, 1), (4, 2)) if config.pingpong else DEFAULT_WARPS
-    default_tiles = tuple((m, n, 2 * k // form.size) for m, n, k in DEFAULT_TILES)
-    if hopper.product_for(form, k_major[1]) == "register":
-        default_tiles, default_warps = TURNED_TILES, TURNED_WARPS
+    turned = hopper.product_for(form, k_major[1]) == "register"
+    default_warps = TURNED_WARPS if turned else ((4, 1), (8, 1), (4, 2)) if config.pingpong else DEFAULT_WARPS
+    default_tiles = [(m, n, 2 * k // form.size) for m, n, k in (TURNED_TILES if turned else DEFAULT_TILES)]
     # With auto, a tile that leaves no registers for the reduction is data-parallel.
     sharing = {"auto": (True, False), "data_parallel": (False,)}.get(_schedule(config), (True,))
     choices = itertools.product(
@@ -203,7 +202,7 @@ def _stored_type(out_dtype: str) -> str:
 
 def _instruction(geometry: Geometry) -> str:
     form = geometry.format
-    types = "".join(_PTX_TYPES.get(name, name.upper()) for name in form.stored)
+    types = "".join(_PTX_TYPES.get(name, name.upper()) for name in form.stored[:: -1 if geometry.turned else 1])
     start = f"MMA_64x{geometry.instruction_n}x{32 // form.size}_{'S32' if form.integer else 'F32'}{types}"
     if form.size == 2:
         a, b = ("Major::K" if x else "Major::MN" for x in (geometry.a_k_major, geometry.b_k_major))

@@ -62,7 +62,7 @@ def plan(
     given = Arguments.of(planner, a, b, formula, operands, types.dtype["out"])
     arguments = given.folded()
 
-    # Only 16-bit elements may lie along M, and only 8-bit ones must not lie along N.
+    # Only 16-bit elements may lie along M. An 8-bit B is turned by a copy, as its kernels for many rows read along K.
     layout = {"a": layout_of(arguments.a, "row", "col") if a.size == 2 else "row"}
     layout["b"] = layout_of(arguments.b[0], "col", "row") if b.size > 1 else "col"
     problem = arguments.problem()

@@ -82,7 +82,7 @@ class Product:
             raise ArgumentError(f"{w.name} has {w.shape[2]} columns, which 'gate' and 'up' cannot halve.")
         types = Types.of(planner, (x, w), precision, out_dtype, formula, operands, named)
         w = w.broadcast(w.shape)
-        layout = {"b": gemm_launch.layout_of(w.transposed(), "col", "row") if w.size > 1 else "col"}
+        layout = {"b": gemm_launch.layout_of(w.transposed(), "col", "row")}
         request = GroupedRequest(**types.fields(), op=op, arch=planner.device.arch, sms=planner.sms, layout=layout)
         kernels = [kernel for kernel in planner.offer(request) if types.served_by(spec_of(kernel))]
         if not kernels:

@@ -19,6 +19,7 @@ from .configs import kernel
         ("gemm", "int8", "tile: 128x72x128", ["tile: ", "multiple of 16", "[128, 80, 128]"]),
         ("gemm", "int8", "tile: 128x128x16", ["tile: ", "multiple of 32"]),
         ("gemm", "fp32", "warps: 8x1", ["warps: ", "through registers", "[1, 4]"]),
+        ("gemm", "int8", "layout: {a: col}", ["layout: ", "needs a: row"]),
         ("gemm", "fp32", "pingpong: true", ["pingpong: ", "one team"]),
         ("gemm", "bf16", "epilogue: acc * s[e]", ["epilogue: ", "unknown index"]),
         ("grouped_gemm", "bf16", "schedule: stream_k", ["schedule: ", "never cut along K"]),

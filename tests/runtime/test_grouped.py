@@ -64,6 +64,15 @@ def test_a_layer_is_routed_once_and_its_tokens_are_never_copied(jit, fake_gpu):
     assert combine["results"] == second["d_data"]
 
 
+@pytest.mark.parametrize("op", ["grouped_gemm", "moe_gemm"])
+@pytest.mark.parametrize("dtype", ["bf16", "fp32", "e4m3", "int8"])
+@pytest.mark.parametrize("strides", [(2048, 32, 1), (2048, 1, 64)], ids=["row", "col"])
+@pytest.mark.parametrize("epilogue", [None, "gate * up"])
+def test_weights_are_never_copied(jit, op, dtype, strides, epilogue):
+    x, w = Array(10, 64, dtype=dtype), Array(4, 64, 32, dtype=dtype, strides=strides)
+    assert jit.plan(op, x, w, CALLS[op][2], epilogue=epilogue).repacks == ()
+
+
 @pytest.mark.parametrize(("dtype", "out"), [("fp32", "fp32"), ("e4m3", "bf16"), ("int8", "int32")])
 def test_the_output_type_follows_the_inputs(jit, dtype, out):
     assert jit.gemm(Array(8, 64, dtype=dtype), Array(8, 64, dtype=dtype).T).dtype == out

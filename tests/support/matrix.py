@@ -65,6 +65,8 @@ CORNERS = [
     {"dtype": "int8"},
     {"op": "conv2d", "dtype": "fp32", "precision": "tf32"},
     {"op": "grouped_gemm", "dtype": "e4m3", "precision": "fast", "pingpong": True},
+    {"op": "moe_gemm", "dtype": {"a": "e4m3", "b": "e5m2"}, "layout": {"b": "row"}, "epilogue": "gate * s[e] * up"},
+    {"dtype": "int8", "layout": {"b": "row"}, "tile": "48x256x128"},
 ]
 DIRECT = [
     {"op": "conv2d", "depthwise": True, "dtype": "fp16", "epilogue": "relu6(acc + bias[n])"},

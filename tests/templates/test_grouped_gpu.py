@@ -74,6 +74,14 @@ def test_tokens_reach_their_experts_and_weights_are_not_copied(
     assert all(torch.equal(jit.moe_gemm(x, w, chosen), out) for _ in range(5))
 
 
+@pytest.mark.parametrize("order", ["row", "col"])
+def test_int8_weights_are_exact_either_way_round(jit, torch, order):
+    x, w = (torch.randint(-128, 128, shape, dtype=torch.int8, device="cuda") for shape in ((300, 400), (5, 400, 400)))
+    w, chosen = w if order == "row" else w.mT, torch.randint(5, (300,), device="cuda")
+    assert jit.plan("moe_gemm", x, w, chosen).repacks == ()
+    assert (jit.moe_gemm(x, w, chosen) == (x.double() @ w.double())[chosen, torch.arange(300)]).all()
+
+
 def test_a_hundred_thousand_tokens_need_scratch_for_tokens_alone(jit, torch):
     x, w = randn(100_000, 16), randn(1024, 16, 16)
     chosen = (1024 * torch.rand(len(x), device="cuda") ** 4).int()

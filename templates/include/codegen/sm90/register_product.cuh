@@ -1,12 +1,8 @@
-// Multiplies fp32 with B on the wide side of the wgmma, through registers: the instruction's rows are B's columns, and
-// its columns are A's rows. So B may lie either way round, and a tile may have as few as 16 rows.
-//
-// With Split, each operand is cut into a tf32 part and a remainder, and three products give fp32's accuracy. Tensor
-// cores truncate as they add, so each stage is summed on its own, small terms first, and then added in fp32.
+// Multiplies with B on the wide side of the wgmma, through registers: the instruction's rows are B's columns, and its
+// columns are A's rows. So B need not lie along K, and a tile may have as few as 16 rows.
 #pragma once
 
-#include <codegen/sm90/operand.cuh>
-#include <codegen/strip.cuh>
+#include <codegen/sm90/register_operand.cuh>
 //
 #include <cutlass/pipeline/sm90_pipeline.hpp>
 
@@ -27,27 +23,37 @@ __device__ __forceinline__ uint32_t remainder_of(uint32_t bits) {
   return rounded_to_tf32(copysignf(rest, x));
 }
 
-template <class TileShape, class WarpLayout, class Instruction, class A_, class B_, int Stages, bool Gated, bool Split>
+enum class Summing {
+  kPlain,
+  kPromoted,  // tensor cores truncate as they add, so each stage is summed on its own, and then added in fp32
+  kSplit,     // promoted too; each operand is a tf32 part and a remainder, and three products give fp32's accuracy
+};
+
+template <class TileShape, class WarpLayout, class Instruction, class A_, class B_, int Stages, bool Gated, Summing How>
 struct RegisterProduct {
   using A = A_;
   using B = B_;
-  using Element = typename A::Element;
+  using Sum = typename cute::MMA_Traits<Instruction>::ValTypeD;
   static constexpr int kTileM = cute::get<0>(TileShape{}), kTileN = cute::get<1>(TileShape{});
   static constexpr int kTileK = cute::get<2>(TileShape{}), kWarps = cute::size(WarpLayout{});
   static constexpr int kSums = Gated ? 2 : 1, kRun = kTileN / kSums;  // a stage has all of `gate`, and then all of `up`
-  static constexpr int kBands = kTileN / (16 * kWarps);               // each of 16 columns
-  static constexpr bool kIntegerSums = false;
-  static_assert(cute::size<0>(WarpLayout{}) == 1 && kTileN % (16 * kWarps) == 0 && kTileK == 32 && A::kKMajor);
+  static constexpr bool kIntegerSums = !cute::is_same_v<Sum, float>;
+  static constexpr bool kSplit = How == Summing::kSplit, kPromotes = How != Summing::kPlain;
+  static_assert(cute::size<0>(WarpLayout{}) == 1 && kTileN % (16 * kWarps) == 0);
+  static_assert(A::kKMajor && kTileK * sizeof(typename A::Element) == 128);
+
+  using Wide = RegisterOperand<B, kRun, kRun / kWarps, kSums>;
+  static constexpr int kBands = Wide::kBands, kWords = Wide::kWords;
 
   using Pipeline = cutlass::PipelineTmaAsync<Stages>;
   using PipelineState = cutlass::PipelineState<Stages>;
   using WarpStrip = Strip<kTileM / 16, 16, kRun / kWarps>;
 
   // A warpgroup has two buffers for A's remainders, because its warps finish reading one at different times.
-  static constexpr int kRemainders = Split ? 2 * kWarps / 4 : 0;
+  static constexpr int kRemainders = kSplit ? 2 * kWarps / 4 : 0;
   struct alignas(128) Storage {
-    cute::array<Element, (Stages + kRemainders) * kTileM * kTileK> smem_A;
-    cute::array<Element, Stages * kTileN * kTileK> smem_B;
+    cute::array<typename A::Element, (Stages + kRemainders) * kTileM * kTileK> smem_A;
+    cute::array<typename B::Element, Stages * kTileN * kTileK> smem_B;
   };
 
   static __device__ int strip_row(int) { return 0; }
@@ -55,7 +61,7 @@ struct RegisterProduct {
 
   static __device__ auto make_accumulators() {
     using namespace cute;
-    return make_tensor<float>(Shape<Shape<_2, _2, Int<kTileM / 8>>, Int<kBands>, _1>{});
+    return make_tensor<Sum>(Shape<Shape<_2, _2, Int<kTileM / 8>>, Int<kBands>, _1>{});
   }
 
   template <class Accumulators>
@@ -68,7 +74,7 @@ struct RegisterProduct {
         tile_to_shape(typename A::SmemAtom{}, Shape<Int<kTileM>, Int<kTileK>, Int<Stages + kRemainders>>{})));
     const int warp = uniform(thread / 32);
     auto stage_sums = make_accumulators();
-    auto& sums = Split ? stage_sums : accumulators;
+    auto& sums = kPromotes ? stage_sums : accumulators;
     clear(accumulators);
 
     CUTE_NO_UNROLL
@@ -76,11 +82,11 @@ struct RegisterProduct {
       const int spare = Stages + warp / 4 * 2 + state.count() % 2;
       uint32_t parts[kWords], remainders[kWords];
       pipeline.consumer_wait(state);
-      read_b(storage.smem_B.data() + state.index() * kTileN * kTileK, warp, parts);
-      if constexpr (Split) split_a(storage, state.index(), spare, thread % 128);
+      Wide::read(storage.smem_B.data() + state.index() * kTileN * kTileK, warp, parts);
+      if constexpr (kSplit) split_a(storage, state.index(), spare, thread % 128);
       CUTE_UNROLL
       for (int i = 0; i < kWords; ++i) {
-        if constexpr (Split) {
+        if constexpr (kSplit) {
           warpgroup_fence_operand(remainders[i] = remainder_of(parts[i]));
         }
         warpgroup_fence_operand(parts[i]);
@@ -89,8 +95,9 @@ struct RegisterProduct {
       cutlass::arch::NamedBarrier::sync(128, warp / 4);
 
       const auto start = [&](uint32_t* words, int buffer, bool afresh) {
-        const Tensor b =
-            make_tensor(make_rmem_ptr(reinterpret_cast<Element*>(words)), Shape<Shape<_2, _2>, Int<kBands>, _4>{});
+        using Element = typename B::Element;
+        const Tensor b = make_tensor(make_rmem_ptr(reinterpret_cast<Element*>(words)),
+                                     Shape<Int<16 / sizeof(Element)>, Int<kBands>, _4>{});
         CUTE_UNROLL
         for (int step = 0; step < 4; ++step) {
           mma.accumulate_ = afresh && step == 0 ? GMMA::ScaleOut::Zero : GMMA::ScaleOut::One;
@@ -99,16 +106,16 @@ struct RegisterProduct {
       };
       warpgroup_fence_operand(sums);
       warpgroup_arrive();
-      if constexpr (Split) {
+      if constexpr (kSplit) {  // small terms first
         start(remainders, state.index(), true);
         start(parts, spare, false);
       }
-      start(parts, state.index(), false);
+      start(parts, state.index(), How == Summing::kPromoted);
       warpgroup_commit_batch();
       warpgroup_wait<0>();
       warpgroup_fence_operand(sums);
       pipeline.consumer_release(state);
-      if constexpr (Split) {
+      if constexpr (kPromotes) {
         CUTE_UNROLL
         for (int i = 0; i < size(sums); ++i) accumulators(i) += sums(i);
       }
@@ -123,32 +130,18 @@ struct RegisterProduct {
     CUTE_UNROLL
     for (int i = 0; i < cute::size(accumulators); ++i) {
       const int fragment = i / 4, rows = fragment / (2 * kBands) * 2 + i / 2 % 2, columns = fragment % (2 * kBands);
-      const int pair = columns / 2 * kTileM / 2 + rows * 4 + columns % 2 * 2;
-      const int lane = (fragment_column() + i % 2) * 4 + fragment_row() / 2;
-      const float first = __shfl_sync(~0u, accumulators(pair), lane),
-                  second = __shfl_sync(~0u, accumulators(pair + 1), lane);
+      // The instruction's row that has this column is 8 * half + row.
+      const int half = Wide::kInterleaved ? i % 2 : columns % 2;
+      const int row = Wide::kInterleaved ? columns % 2 * 4 + fragment_column() / 2 : fragment_column() + i % 2;
+      const int pair = columns / 2 * kTileM / 2 + rows * 4 + half * 2, lane = row * 4 + fragment_row() / 2;
+      const Sum first = __shfl_sync(~0u, accumulators(pair), lane),
+                second = __shfl_sync(~0u, accumulators(pair + 1), lane);
       turned(i) = odd ? second : first;
     }
     cute::copy(turned, accumulators);
   }
 
  private:
-  static constexpr int kWords = 16 * kBands;  // of B, that a thread holds for a stage
-
-  // A warp's first columns are its share of `gate`, and the rest the same share of `up`.
-  static __device__ void read_b(Element* stage, int warp, uint32_t (&words)[kWords]) {
-    constexpr int kColumns = WarpStrip::kColumns, kRowBytes = B::kInner * sizeof(Element);
-    CUTE_UNROLL
-    for (int i = 0; i < kWords; ++i) {
-      const int own = i / 4 % kBands * 16 + i % 2 * 8;
-      const unsigned n = own / kColumns * kRun + warp * kColumns + own % kColumns + fragment_row();
-      const unsigned k = i / (4 * kBands) * 8 + i / 2 % 2 * 4 + lane_index() % 4;
-      words[i] = B::kKMajor
-                     ? swizzled<uint32_t, kRowBytes>(stage, n, 4 * k)
-                     : swizzled<uint32_t, kRowBytes>(stage + n / B::kInner * B::kInner * kTileK, k, n % B::kInner * 4);
-    }
-  }
-
   // Each remainder goes to the place that its element has, so the swizzle does not matter.
   static __device__ void split_a(Storage& storage, int stage, int spare, int thread) {
     constexpr int kVectors = kTileM * kTileK / 4;
