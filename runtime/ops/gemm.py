@@ -62,9 +62,9 @@ def plan(
     given = Arguments.of(planner, a, b, formula, operands, types.dtype["out"])
     arguments = given.folded()
 
-    # Only 16-bit elements may lie along M. An 8-bit B is turned by a copy, as its kernels for many rows read along K.
+    # Only 16-bit elements may lie along M.
     layout = {"a": layout_of(arguments.a, "row", "col") if a.size == 2 else "row"}
-    layout["b"] = layout_of(arguments.b[0], "col", "row") if b.size > 1 else "col"
+    layout["b"] = layout_of(arguments.b[0], "col", "row")
     problem = arguments.problem()
     request = GemmRequest(**types.fields(), device=planner.device, sms=planner.sms, problem=problem, layout=layout)
     kernels = [kernel for kernel in planner.offer(request) if types.served_by(spec_of(kernel))]

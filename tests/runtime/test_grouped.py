@@ -73,6 +73,12 @@ def test_weights_are_never_copied(jit, op, dtype, strides, epilogue):
     assert jit.plan(op, x, w, CALLS[op][2], epilogue=epilogue).repacks == ()
 
 
+@pytest.mark.parametrize("dtype", ["fp32", "e4m3", "int8"])
+@pytest.mark.parametrize("rows", [1, 4096])
+def test_a_dense_row_major_b_is_not_copied(jit, dtype, rows):
+    assert jit.plan("gemm", Array(rows, 1024, dtype=dtype), Array(1024, 2048, dtype=dtype)).repacks == ()
+
+
 @pytest.mark.parametrize(("dtype", "out"), [("fp32", "fp32"), ("e4m3", "bf16"), ("int8", "int32")])
 def test_the_output_type_follows_the_inputs(jit, dtype, out):
     assert jit.gemm(Array(8, 64, dtype=dtype), Array(8, 64, dtype=dtype).T).dtype == out

@@ -81,6 +81,7 @@ struct GroupedMainloop : TiledMainloop<Product, ClusterShape> {
           CUTE_UNROLL
           for (int step = 0; step < kTileM; step += kDown) {
             if (first + step >= rows) continue;
+            // CUTLASS's cp.async copies all 16 bytes or none, and a row may end part of the way.
             asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target + step * kRowBytes),
                          "l"(storage.rows[first + step] + offset), "r"(bytes));
           }

@@ -4,23 +4,18 @@
 
 #include <codegen/sm90/register_operand.cuh>
 //
+#include <cutlass/numeric_conversion.h>
+
 #include <cutlass/pipeline/sm90_pipeline.hpp>
 
 namespace codegen::sm90 {
 
-// tf32 is the top 19 bits, and tensor cores ignore the rest.
-__device__ __forceinline__ uint32_t rounded_to_tf32(float x) {
-  uint32_t bits;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
-  return bits;
-}
-
-// What tensor cores ignore of `bits`. It has their sign, and is zero only if they are, so that an infinity in the other
-// operand gives the same in all three products. An infinity's own remainder is infinite.
+// What tensor cores ignore of `bits`: all but the top 19. It has their sign, and is zero only if they are, so that an
+// infinity in the other operand gives the same in all three products. An infinity's own remainder is infinite.
 __device__ __forceinline__ uint32_t remainder_of(uint32_t bits) {
   const float x = __uint_as_float(bits), magnitude = fabsf(x);
   const float rest = fmaxf(magnitude - __uint_as_float(bits & 0x7FFFE000), magnitude * 0x1p-40f);
-  return rounded_to_tf32(copysignf(rest, x));
+  return cutlass::NumericConverter<tfloat32_t, float>{}(copysignf(rest, x)).raw();
 }
 
 enum class Summing {
