@@ -8,11 +8,12 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
 import numpy
 from cuda.bindings import driver as cuda
 
-from runtime import driver, frameworks
+from runtime import QuantizedWeight, driver, frameworks
 from runtime.dtypes import ALL_DTYPES
 from runtime.epilogue import Epilogue
 from runtime.formats import Format
 from runtime.frameworks import foreign
+from runtime.quantized.layout import STAGE
 from runtime.views import ALIGNMENT, Layout
 
 _GUARD_BYTES = 4096
@@ -53,15 +54,50 @@ class DeviceArray:
         return array.swapaxes(-1, -2) if self._transposed else array
 
 
+class DeviceWeight(QuantizedWeight):
+    """Random codes and factors. The terms, the groups and their order vary with the shape."""
+
+    exact: numpy.ndarray
+
+    @staticmethod
+    def random(random: numpy.random.Generator, shape: Sequence[int], form: Format) -> "DeviceWeight":
+        (*batch, depth, columns), levels = shape, 2**form.bits
+        vary = numpy.random.default_rng(list(shape))
+        size = form.group if form.group != STAGE else (128, 256, None)[vary.integers(3)]
+        groups = numpy.arange(depth) // (size or depth)
+        factors = (*batch, groups[-1] + 1, columns)
+        scales = random.uniform(1, 4, factors) / levels / depth**0.25
+        terms = {
+            "zeros": random.integers(levels, size=factors),
+            "offsets": scales * levels * random.uniform(-1, 0, factors),
+        }
+        terms.pop(("zeros", "offsets", "")[vary.integers(3)], None)
+        g_idx = random.permuted(numpy.broadcast_to(groups, shape[:-1]), axis=-1) if vary.integers(2) else None
+        codes = random.integers(levels, size=shape, dtype=numpy.int32)
+        host = QuantizedWeight.from_codes(
+            codes, scales, bits=form.bits, group_size=size, g_idx=g_idx, dtype=form.a, **terms
+        )
+        order = None if host._order is None else DeviceArray(host._order, "int32")
+        weight = DeviceWeight(
+            DeviceArray(host._words, "int32"), DeviceArray(host._factors, form.a), order, host._layout
+        )
+        weight.exact = host.dequantize().astype(numpy.float64)
+        return weight
+
+    def values(self) -> numpy.ndarray:
+        return self.exact
+
+
 def random_factors(
     random: numpy.random.Generator, a: Sequence[int], b: Sequence[int], form: Format, layout: Mapping[str, Any]
-) -> tuple[DeviceArray, DeviceArray]:
+) -> tuple[DeviceArray, DeviceArray | DeviceWeight]:
     """Of these shapes. Their product is near 1, unless they are integers, which take their whole range."""
     if form.integer:
         first, second = (random.integers(-128, 128, shape).astype(float) for shape in (a, b))
     else:
         first, second = (random.standard_normal(shape) / max(a[-1], 1) ** 0.25 for shape in (a, b))
-    return DeviceArray(first, form.a, layout["a"]), DeviceArray(second, form.b, layout["b"])
+    weight = DeviceWeight.random(random, b, form) if form.bits else DeviceArray(second, form.b, layout["b"])
+    return DeviceArray(first, form.a, layout["a"]), weight
 
 
 def random_operands(

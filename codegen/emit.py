@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 from runtime import bundle_writer
 
-from .ops import OPERATIONS
+from .ops import helpers_of
 from .render import Design, render
 
 
 def bundle_files(designs: Sequence[Design]) -> dict[str, bytes]:
     """Adds the helper kernels that the operations need. The same designs always give the same bytes."""
-    used = dict.fromkeys((design.kernel.op, design.kernel.arch) for design in designs)
-    helpers = {design.kernel.name: design for op, arch in used for design in OPERATIONS[op].helpers(arch)}
+    helpers = {helper.kernel.name: helper for design in designs for helper in helpers_of(design.kernel)}
     return bundle_writer.contents([(design.kernel, render(design)) for design in [*designs, *helpers.values()]], {})

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from runtime.dtypes import DTYPES
 from runtime.epilogue import Epilogue
 from runtime.formats import Format
+from runtime.quantized.layout import STAGE, TERMS
 
 from .errors import RuleError
 
@@ -21,8 +22,8 @@ SCHEDULER_BYTES = 48
 # By the number of consumer warpgroups: the registers of a producer thread and of a consumer thread.
 REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
 GATHER_REGISTERS = {1: (255, 255), 2: (56, 224), 3: (56, 152), 4: (56, 104)}
-GATHERED_BYTES = 128  # of a row of A, in each stage
-REGISTER_K_BYTES = 128  # of a stage, when B goes through registers
+TURNED = ("register", "quantized")  # the products that feed B through registers
+QUANTIZED_BAND_REGISTERS = 26  # for 16 columns: two chunks of weights, and their codes and factors
 WORKING_REGISTERS = 40  # a consumer's addresses, pipeline state and epilogue temporaries
 REDUCTION_REGISTERS = 16  # more, if tiles may be shared along K
 # CuTe keeps the instructions of other widths in headers that are slow to parse.
@@ -47,6 +48,8 @@ class Gather(NamedTuple):
 
 def product_for(form: Format, b_k_major: bool) -> str:
     """wgmma reads all but 16-bit elements from shared memory only along K, and cannot split fp32 there."""
+    if form.bits:
+        return "quantized"
     if form.split or (form.size != 2 and not b_k_major):
         return "register"
     return "promoting" if form.promotes else "shared"
@@ -77,7 +80,7 @@ class Geometry:
     @property
     def turned(self) -> bool:
         """Whether the instruction's rows are B's columns."""
-        return self.product == "register"
+        return self.product in TURNED
 
     @property
     def registers(self) -> tuple[int, int]:
@@ -127,10 +130,11 @@ def budget(geometry: Geometry) -> Budget:
     """Raises RuleError if the kernel cannot exist."""
     _check_shape(geometry)
     accumulators, lookahead = _registers(geometry)
-    tile_m, tile_n, tile_k = geometry.tile
+    tile_m, _, tile_k = geometry.tile
     size, out_size = geometry.format.size, DTYPES[geometry.out_dtype].size
     store = Box(widest(geometry.strip_columns, out_size), STORE_ROWS, out_size)
-    stage_bytes = (tile_m + tile_n) * tile_k * size
+    b_box, b_bytes = _b_stage(geometry)
+    stage_bytes = tile_m * tile_k * size + b_bytes
     buffer_bytes = 4 * geometry.consumer_groups * store.inner * store.outer * out_size  # one for every warp
 
     def shared_bytes(stages: int, buffers: int) -> int:
@@ -156,8 +160,6 @@ def budget(geometry: Geometry) -> Budget:
             f" sm_90a has {SHARED_BYTES:,}.",
         )
     buffers = max(n for n in range(1, min(boxes, 8) + 1) if shared_bytes(stages, n) <= SHARED_BYTES)
-    b_run = geometry.strip_columns if geometry.epilogue.gated or not geometry.b_k_major else tile_n
-    b_run = tile_n // (1 + geometry.epilogue.gated) if geometry.turned else b_run
     return Budget(
         stages,
         stage_bytes,
@@ -167,10 +169,29 @@ def budget(geometry: Geometry) -> Budget:
         accumulators,
         lookahead,
         _load_box(geometry.a_k_major, tile_m, tile_m, tile_k, size, geometry.cluster[1]),
-        _load_box(geometry.b_k_major, tile_n, b_run, tile_k, size, geometry.cluster[0]),
+        b_box,
         store,
         buffers,
     )
+
+
+def _b_stage(geometry: Geometry) -> tuple[Box, int]:
+    """Its box and its bytes. A quantized B's box is that of its factors: columns by groups, in three planes."""
+    (_, tile_n, tile_k), form, sums = geometry.tile, geometry.format, 1 + geometry.epilogue.gated
+    run = tile_n // sums
+    if form.group:
+        box = Box(run, tile_k // form.group, form.size)
+        return box, sums * (run * tile_k * form.bits // 8 + -(-len(TERMS) * math.prod(box) // 128) * 128)
+    if not geometry.turned and (geometry.epilogue.gated or not geometry.b_k_major):
+        run = geometry.strip_columns
+    return _load_box(
+        geometry.b_k_major, tile_n, run, tile_k, form.size, geometry.cluster[0]
+    ), tile_n * tile_k * form.size
+
+
+def tile_depth(form: Format, k: int = 64) -> int:
+    """The tile K that takes the place of this one for 16-bit inputs."""
+    return STAGE if form.bits else 2 * k // form.size
 
 
 def _check_shape(geometry: Geometry) -> None:
@@ -178,6 +199,8 @@ def _check_shape(geometry: Geometry) -> None:
     if (blocks := math.prod(geometry.cluster)) > MAX_CLUSTER:
         reason = f"a {times(geometry.cluster)} cluster has {blocks} blocks, and sm_90a allows {MAX_CLUSTER}."
         raise RuleError("cluster", reason)
+    if geometry.format.bits and not (geometry.a_k_major and geometry.b_k_major):
+        raise RuleError("layout", "a quantized kernel has no layouts to choose: a is row-major, and b is packed.")
     if size != 2 and not geometry.a_k_major:
         raise RuleError("layout", f"{geometry.format.name} needs a: row. A call repacks other layouts.")
     if tile_m % (16 if geometry.turned else 64):
@@ -187,11 +210,12 @@ def _check_shape(geometry: Geometry) -> None:
         raise RuleError("tile", f"tile N is {tile_n}, and must be a multiple of 8.")
     if tile_k % (32 // size) or tile_k > MAX_BOX:
         raise RuleError("tile", f"tile K is {tile_k}, and must be a multiple of {32 // size}, up to {MAX_BOX}.")
-    if (gather := geometry.gather) and (tile_m > MAX_BOX or tile_m % gather.rows or tile_k * size != GATHERED_BYTES):
+    depth = tile_depth(geometry.format)
+    if (gather := geometry.gather) and (tile_m > MAX_BOX or tile_m % gather.rows or tile_k != depth):
         raise RuleError(
             "tile",
             f"the tile is {times(geometry.tile)}. For this operation its M is a multiple of {gather.rows} and at most"
-            f" {MAX_BOX}, and its K is {GATHERED_BYTES // size}.",
+            f" {MAX_BOX}, and its K is {depth}.",
         )
     (_check_turned_warps if geometry.turned else _check_warps)(geometry)
     if geometry.instruction_n > MAX_INSTRUCTION_N:
@@ -234,16 +258,20 @@ def _check_turned_warps(geometry: Geometry) -> None:
     step = 16 * warps_n * (1 + (geometry.epilogue.gated and size == 1))  # bytes are read 16 adjacent columns at a time
     if tile_n % step:
         raise RuleError("warps", f"{warps_n} warps cover {step} columns at a time, and tile N is {tile_n}.")
-    if tile_k != (depth := REGISTER_K_BYTES // size):
+    if geometry.format.bits and tile_n > (most := MAX_BOX * (1 + geometry.epilogue.gated)):
+        raise RuleError("tile", f"tile N is {tile_n}, and for a quantized kernel is at most {most}.")
+    if tile_k != (depth := tile_depth(geometry.format)):
         raise RuleError("tile", f"tile K is {tile_k}, and must be {depth} when B goes through registers.")
 
 
 def _registers(geometry: Geometry) -> tuple[int, int]:
     """A consumer thread's accumulators, and how far ahead it can load [m, n] operands."""
     accumulators = geometry.tile[0] * geometry.tile[1] // (32 * math.prod(geometry.warps))
-    accumulators *= 1 + geometry.format.promotes
-    if geometry.turned:  # a stage of B
-        accumulators += geometry.tile[1] // geometry.warps[1] * (1 + geometry.format.split)
+    form = geometry.format
+    accumulators += accumulators // (1 if geometry.turned else geometry.bands) * form.promotes  # a band's at a time
+    if geometry.turned:  # B
+        columns = geometry.tile[1] // geometry.warps[1]
+        accumulators += columns // 16 * QUANTIZED_BAND_REGISTERS if form.bits else columns * (1 + form.split)
     limit = geometry.registers[1]
     costs = {
         "column": -(-geometry.strip_columns // 32) + 2,
@@ -256,7 +284,7 @@ def _registers(geometry: Geometry) -> tuple[int, int]:
     others = WORKING_REGISTERS + sum(costs.get(kind, 0) for _, kind in geometry.epilogue.operands)
     # A fragment of an operand takes as many registers as its element has bytes.
     fragment = sum(DTYPES[geometry.operands[x]].size for x, kind in geometry.epilogue.operands if kind == "element")
-    others += 2 * fragment + REDUCTION_REGISTERS * (geometry.shares_tiles and not geometry.format.promotes)
+    others += 2 * fragment + REDUCTION_REGISTERS * (geometry.shares_tiles and not (form.promotes or form.bits))
     if accumulators + others > limit:
         teams = " in each of two teams" * geometry.pingpong
         raise RuleError(

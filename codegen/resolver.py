@@ -8,31 +8,29 @@ from runtime.plan import Request
 from runtime.toolchain import Program
 
 from .config.fields import ARCHS
-from .ops import OPERATIONS
+from .ops import OPERATIONS, helper_kernels, helpers_of
 from .render import Design, render
 
 
 class Resolver:
     def __init__(self) -> None:
         self._designs: dict[str, Design] = {}
-        self._used: set[tuple[str, str]] = set()  # operations and architectures
+        self._helpers: dict[str, Kernel] = {}
 
     @property
     def kernels(self) -> Sequence[Kernel]:
         """The helpers of the operations used so far. A saved bundle holds them all, in case it needs one later."""
-        designs = (design for op, arch in sorted(self._used) for design in OPERATIONS[op].helpers(arch))
-        return list(dict.fromkeys(map(self._keep, designs)))
+        return list(self._helpers.values())
 
     def offer(self, request: Request) -> Sequence[Kernel]:
         if request.arch not in ARCHS:
             raise DeviceError(f"this GPU is {request.arch}, and kernels can be generated for {', '.join(ARCHS)} only.")
         if request.op not in OPERATIONS:
-            helpers = (design for operation in OPERATIONS.values() for design in operation.helpers(request.arch))
-            return [self._keep(design) for design in helpers if design.kernel.op == request.op]
-        self._used.add((request.op, request.arch))
+            return [self._keep(helper_kernels.ALL[request.op](request.arch))]
         kernels = [self._keep(design) for design in OPERATIONS[request.op].candidates(request)]
         if not kernels:
             raise NoKernelError("no tile has the registers for this expression. Use fewer array operands.")
+        self._helpers |= {design.kernel.name: self._keep(design) for design in helpers_of(kernels[0])}
         return kernels
 
     def built(self, kernel: Kernel) -> None:

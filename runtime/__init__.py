@@ -14,9 +14,12 @@ from .errors import (
     RepackError,
     RepackWarning,
     ToolchainError,
+    WeightFileError,
 )
 from .library import Library, load
 from .ops.pack_filter import PackedFilter
+from .quantized.files import load_weights, save_weights
+from .quantized.weight import QuantizedWeight
 
 __all__ = [
     "ArgumentError",
@@ -28,8 +31,12 @@ __all__ = [
     "Library",
     "NoKernelError",
     "PackedFilter",
+    "QuantizedWeight",
     "RepackError",
     "RepackWarning",
     "ToolchainError",
+    "WeightFileError",
     "load",
+    "load_weights",
+    "save_weights",
 ]

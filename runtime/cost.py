@@ -39,6 +39,7 @@ class Rates(NamedTuple):
 
 
 RATES = Rates()
+CONVERSIONS = 7.0e4  # of quantized weights, by one SM in a µs
 GATHER_BYTES = 5.4e4  # that one SM's threads copy in a µs: a quarter of L1's rate. This one is not fitted.
 
 
@@ -66,6 +67,8 @@ class Model:
         (m, n, k), (cluster_m, cluster_n), sums = tiling.tile, tiling.cluster, 1 + tiling.gated
         self._blocks, size, products = cluster_m * cluster_n, tiling.format.size, 1 + 2 * tiling.format.split
 
+        b_share = tiling.format.b_size / size  # of the bytes that B would have if it were like A
+
         # The mean rows and columns of a block's tile that are in bounds.
         rows, columns = (
             extent / (-(-extent // (side * blocks)) * blocks)
@@ -76,17 +79,19 @@ class Model:
             extent * (1 + rates.fed_line * (1 - x / 128) + rates.fed_sector * (x < 32))
             for extent, x in zip((min(m, problem.m), min(n, problem.n * sums)), problem.alignments, strict=False)
         )
-        shared = m * (tiling.warps[1] + 1) + n * (m // 64 + 1)  # each wgmma reads 64 rows of A and all its columns of B
+        # Each wgmma reads 64 rows of A and all its columns of B.
+        shared: float = m * (tiling.warps[1] + 1) + n * (m // 64 + 1)
         if tiling.warps[0] == 1:  # B goes through registers, and every wgmma reads all of A
-            shared = 2 * n + m * (1 + products * n // 64 + (products - 1) * tiling.warps[1] // 4)
+            shared = 2 * n * b_share + m * (1 + products * n // 64 + (products - 1) * tiling.warps[1] // 4)
         self._own_iteration = self._slowest(
             m * n * k * products * size / 2 / rates.multiplies + rates.iteration * (math.prod(tiling.warps) == 4),
+            n * k * bool(tiling.format.bits) / CONVERSIONS,
             size * k * shared / rates.shared_bytes,
             size * k * m * problem.gathered / GATHER_BYTES,
-            size * k * (fed_a * (not problem.gathered) / cluster_n + fed_b / cluster_m) / rates.feed_bytes,
+            size * k * (fed_a * (not problem.gathered) / cluster_n + fed_b * b_share / cluster_m) / rates.feed_bytes,
             rates.latency / (tiling.stages - 1),
         )
-        self._iteration_bytes = size * k * (rows * a * cluster_m + columns * b * cluster_n)  # of one worker
+        self._iteration_bytes = size * k * (rows * a * cluster_m + columns * b * b_share * cluster_n)  # of one worker
         self._store_bytes = rows * n / sums * problem.out_bytes * (1 + rates.split_store * (problem.alignments[2] < 32))
         self._partial_bytes = 4 * min(m, 16 * -(-problem.m // 16)) * n  # of one block
 
@@ -114,11 +119,9 @@ class Model:
         m, n, k, batch, out_bytes, _, a_share, _ = self._problem
         # The more clusters read a line, the likelier it is that they sit on both halves of L2.
         a, b = (1 + rates.both_halves * (1 - 2.0 ** (1 - readers)) for readers in (schedule.tiles_n, schedule.tiles_m))
-        memory = (
-            batch
-            * (self._tiling.format.size * k * (m * a * a_share + n * b * (1 + self._tiling.gated)) + out_bytes * m * n)
-            / self._memory_bytes
-        )
+        form = self._tiling.format
+        read = k * (form.size * m * a * a_share + form.b_size * n * b * (1 + self._tiling.gated))
+        memory = batch * (read + out_bytes * m * n) / self._memory_bytes
 
         reduction = 0.0
         if shared := schedule.shared_tiles:

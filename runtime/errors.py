@@ -32,6 +32,10 @@ class BundleError(Error):
     """A bundle is missing, damaged or of an unknown version, or cannot be written."""
 
 
+class WeightFileError(Error):
+    """A file of quantized weights is missing, damaged or of an unknown version, or cannot be written."""
+
+
 class ToolchainError(Error):
     """NVRTC or a header package is missing."""
 

@@ -7,27 +7,43 @@ from .errors import ArgumentError, ArgumentTypeError
 
 PRECISIONS = ("full", "tf32", "fast")
 _FP8 = ("e4m3", "e5m2")
+_CODE_BITS = {"int4": 4, "int8": 8}
 
 
 class Format(NamedTuple):
     a: str
     b: str
     precision: str = "full"
+    group: int | None = None  # the rows of a quantized B that share factors, up to a stage's 128
 
     @staticmethod
-    def checked(a: str, b: str, precision: object, names: tuple[str, str] = ("a", "b")) -> "Format":
-        if not (a == b != "int32" or {a, b} <= {*_FP8}):
+    def checked(
+        a: str, b: str, precision: object, names: tuple[str, str] = ("a", "b"), group: int | None = None
+    ) -> "Format":
+        quantized = group and a in ("fp16", "bf16") and b in _CODE_BITS
+        if not (quantized or a == b not in ("int4", "int32") or {a, b} <= {*_FP8}):
             raise ArgumentTypeError(
                 f"{names[0]} is {a} and {names[1]} is {b}; they must both be fp16, bf16, fp32 or int8, or each be fp8."
+                f" Beside fp16 or bf16, {names[1]} may also be a quantized weight, of int4 or int8."
             )
         allowed = ("full", *("tf32",) * (a == "fp32"), *("fast",) * (a in _FP8))
         if precision is not None and precision not in allowed:
             raise ArgumentError(f"precision is {precision!r}, and for {a} must be {' or '.join(map(repr, allowed))}.")
-        return Format(a, b, str(precision or "full"))
+        return Format(a, b, str(precision or "full"), group if quantized else None)
 
     @property
     def size(self) -> int:
         return DTYPES[self.a].size
+
+    @property
+    def bits(self) -> int:
+        """Of B's codes, or 0 if it is not quantized."""
+        return _CODE_BITS[self.b] if self.group else 0
+
+    @property
+    def b_size(self) -> float:
+        """With its share of two factors."""
+        return self.bits / 8 + 4 / self.group if self.group else self.size
 
     @property
     def split(self) -> bool:
@@ -46,7 +62,7 @@ class Format(NamedTuple):
     @property
     def stored(self) -> tuple[str, str]:
         """As tensor cores read them."""
-        return ("tf32", "tf32") if self.a == "fp32" else (self.a, self.b)
+        return ("tf32", "tf32") if self.a == "fp32" else (self.a, self.a if self.group else self.b)
 
     @property
     def default_out(self) -> str:
@@ -56,4 +72,5 @@ class Format(NamedTuple):
     def name(self) -> str:
         if self.precision == "tf32":
             return "tf32"
-        return "_".join([self.a, *[self.b] * (self.b != self.a), *["fast"] * (self.precision == "fast")])
+        b = self.b + f"g{self.group}" * bool(self.group)
+        return "_".join([self.a, *[b] * (b != self.a), *["fast"] * (self.precision == "fast")])

@@ -11,10 +11,12 @@ from .dispatch import Dispatcher
 from .epilogue import SEQUENCE_ARRAYS
 from .errors import ArgumentError, NoKernelError, suggestion
 from .frameworks import describe
-from .ops import OPERATIONS, attention, conv2d, gemm, grouped_gemm, moe, moe_gemm, pack_filter
+from .ops import OPERATIONS, attention, conv2d, gemm, grouped_gemm, moe, moe_gemm, pack_filter, quantize
 from .ops.pack_filter import PackedFilter, Packing
+from .ops.weights import unwrap
 from .options import frozen
 from .plan import Report
+from .quantized.weight import QuantizedWeight
 from .store import Catalog, KernelStore
 
 RepackPolicy = Literal["allow", "warn", "error"]
@@ -51,7 +53,8 @@ class Library:
         **named: Any,
     ) -> Any:
         """`epilogue(a @ b)` for `[..., M, K]` by `[..., K, N]`. Batch axes broadcast, and any strides will do."""
-        options = (self._name, epilogue, out_dtype, precision, schedule, splits)
+        b, packing = unwrap(b, "b", named)
+        options = (self._name, epilogue, out_dtype, precision, schedule, splits, packing)
         return self._call(gemm, options, (a, b), operands, named, out, stream, sms)
 
     def grouped_gemm(
@@ -71,7 +74,8 @@ class Library:
         **named: Any,
     ) -> Any:
         """Multiplies the rows of `x [T, K]` from `ends[e - 1]` to `ends[e]` by `w[e]`. Any later rows give zeros."""
-        options = (self._name, epilogue, out_dtype, precision)
+        w, packing = unwrap(w, "w", named)
+        options = (self._name, epilogue, out_dtype, precision, packing)
         return self._call(grouped_gemm, options, (x, w, ends), operands, named, out, stream, sms)
 
     def moe_gemm(
@@ -91,7 +95,8 @@ class Library:
         **named: Any,
     ) -> Any:
         """Multiplies each token `x[t]` by `w[e]` for each `e` in `experts[t]`. An unknown expert gives zeros."""
-        options = (self._name, epilogue, out_dtype, precision)
+        w, packing = unwrap(w, "w", named)
+        options = (self._name, epilogue, out_dtype, precision, packing)
         return self._call(moe_gemm, options, (x, w, experts), operands, named, out, stream, sms)
 
     def moe(
@@ -112,8 +117,23 @@ class Library:
         **named: Any,
     ) -> Any:
         """Each token's sum, over its experts `e`, of its weight times `activation(x @ w_in[e]) @ w_out[e]`."""
-        arrays = (x, w_in, w_out, experts, weights)
-        return self._call(moe, (None, activation, precision), arrays, operands, named, out, stream, sms)
+        (w_in, first), (w_out, second) = unwrap(w_in, "w_in", named), unwrap(w_out, "w_out", named)
+        options, arrays = (None, activation, precision, first, second), (x, w_in, w_out, experts, weights)
+        return self._call(moe, options, arrays, operands, named, out, stream, sms)
+
+    def quantize(
+        self,
+        w: Any,
+        /,
+        *,
+        bits: int = 4,
+        group_size: int | None = 128,
+        out: QuantizedWeight | None = None,
+        stream: object = None,
+        sms: int | None = None,
+    ) -> QuantizedWeight:
+        """Rounds each group of `w [..., K, N]` to `bits` bits between its least and its greatest. It waits for that."""
+        return quantize.call(self._dispatcher.call, w, bits, group_size, out, stream, sms)
 
     def conv2d(
         self,

@@ -60,3 +60,12 @@ def test_links_lead_to_files(page):
 def test_an_example_runs(name, package, lines):
     pytest.importorskip(package)
     assert len(subprocess.check_output([sys.executable, ROOT / f"examples/{name}.py"], text=True).splitlines()) == lines
+
+
+@pytest.mark.gpu
+def test_a_pretrained_model_survives_quantization():
+    pytest.importorskip("transformers")
+    lines = subprocess.check_output([sys.executable, ROOT / "examples/quantize.py"], text=True).splitlines()
+    plain, eight, four = map(float, re.findall(r"perplexity ([\d.]+)", "\n".join(lines)))
+    assert eight == pytest.approx(plain, rel=0.02)
+    assert plain < four < 2 * plain

@@ -15,7 +15,7 @@ from ..ops import check, gemm_verify
 
 @dataclass(frozen=True)
 class GemmWorkload:
-    op: ClassVar = "gemm"
+    op: ClassVar[str] = "gemm"
 
     suite: str
     m: int
@@ -131,7 +131,21 @@ class MoeWorkload:
         return f"{self.tokens} tokens, top {self.top_k} of {self.experts}, {self.width} to {self.hidden} {self.dtype}"
 
 
-Workload = GemmWorkload | AttentionWorkload | ConvWorkload | GroupedWorkload | MoeWorkload
+@dataclass(frozen=True)
+class QuantizedWorkload(GemmWorkload):
+    """The peer multiplies by the dequantized weight."""
+
+    op: ClassVar = "quantized"
+
+    bits: int = 4
+    group_size: int = 128
+
+    @property
+    def label(self) -> str:
+        return f"{super().label} by int{self.bits}"
+
+
+Workload = GemmWorkload | QuantizedWorkload | AttentionWorkload | ConvWorkload | GroupedWorkload | MoeWorkload
 
 
 def suites() -> dict[str, list[Workload]]:

@@ -13,7 +13,15 @@ from runtime.bundle import Bundle
 from runtime.dtypes import FLOATS
 
 from ..bench import report
-from ..bench.workloads import AttentionWorkload, ConvWorkload, GemmWorkload, GroupedWorkload, Workload, suites
+from ..bench.workloads import (
+    AttentionWorkload,
+    ConvWorkload,
+    GemmWorkload,
+    GroupedWorkload,
+    QuantizedWorkload,
+    Workload,
+    suites,
+)
 from ..config import fields
 from ..errors import UsageError
 from ..ops import ALIASES
@@ -45,6 +53,7 @@ def bench(
     dtype: Annotated[str, typer.Option(help="Of each --shape.")] = "bf16",
     layout: Annotated[str, typer.Option(help="Of A and B in each GEMM --shape.")] = "row,col",
     formula: Annotated[str | None, typer.Option("--epilogue", help="Of each GEMM --shape; the peer has none.")] = None,
+    bits: Annotated[int | None, typer.Option(min=2, max=8, help="Quantize B of each GEMM --shape.")] = None,
     head_dim: Annotated[int, typer.Option(min=1, help="Of each attention --shape.")] = 128,
     causal: Annotated[bool, typer.Option("--causal", help="Of each attention --shape.")] = False,
     bundle: Annotated[Path | None, typer.Option(help="Time this bundle's kernels instead of the JIT's.")] = None,
@@ -58,7 +67,7 @@ def bench(
     chosen = [_option("--suite", _suite_among([*known, "all"]), x) for x in names or [default] * (not shapes)]
     chosen = known if "all" in chosen else list(dict.fromkeys(chosen))
     workloads = [workload for name in chosen for workload in shipped.get(name, ())]
-    workloads += _own_workloads(shapes or (), dtype, layout, formula, head_dim, causal)
+    workloads += _own_workloads(shapes or (), dtype, layout, formula, bits, head_dim, causal)
     if json:
         check_output(json)
     if plot:
@@ -106,7 +115,7 @@ def _measure(workloads: Sequence[Workload], with_overhead: bool, bundle: Path | 
 
 
 def _own_workloads(
-    shapes: Sequence[str], dtype: str, layout: str, formula: str | None, head_dim: int, causal: bool
+    shapes: Sequence[str], dtype: str, layout: str, formula: str | None, bits: int | None, head_dim: int, causal: bool
 ) -> list[Workload]:
     dtype = _option("--dtype", fields.choice(FLOATS), _option("--dtype", fields.dtype, dtype))
     orders = [_option("--layout", fields.order, word) for word in layout.split(",")]
@@ -119,6 +128,8 @@ def _own_workloads(
         "conv2d": (ConvWorkload, {}),
         "grouped_gemm": (GroupedWorkload, {}),
     }
+    if bits:
+        options["gemm"] = (QuantizedWorkload, {**options["gemm"][1], "bits": bits})
     parsed = map(parse_shape, shapes)
     return [options[op][0](f"{op} shapes", dtype=dtype, **sizes, **options[op][1]) for op, sizes in parsed]
 

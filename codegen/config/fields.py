@@ -10,6 +10,7 @@ from runtime import epilogue
 from runtime.dtypes import DTYPES, dtype_name
 from runtime.errors import suggestion
 from runtime.manifest import NAME
+from runtime.quantized.layout import GROUP_SIZES, STAGE
 
 MAX_NAME = 64
 ARCHS = ("sm_90a",)
@@ -87,6 +88,20 @@ def by_key_schema(keys: Sequence[str], values: dict[str, Any]) -> dict[str, Any]
 
 def dtype(value: object) -> str:
     return choice(list(DTYPES))(dtype_name(value))
+
+
+def factor_dtype(value: object) -> str:
+    """A quantized weight has one more."""
+    return choice([*DTYPES, "int4"], {"i4": "int4", "uint4": "int4"})(dtype_name(value))
+
+
+def group_size(value: object) -> int:
+    """Groups of a stage or more are all the same to a kernel."""
+    if value is None or str(value).strip().lower() in ("-1", "none", "channel"):
+        return STAGE
+    if (size := count(value)) not in GROUP_SIZES:
+        raise ValueError(f"expected 32, 64, 128, 256 or 'channel', not {size}.")
+    return min(size, STAGE)
 
 
 DTYPE_SCHEMA = {"type": "string", "examples": list(DTYPES)}

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError, create_model
 from runtime.errors import suggestion
 
 from ..errors import ConfigError, RuleError
-from ..ops import ALIASES, OPERATIONS, Operation
+from ..ops import ALIASES, OPERATIONS, Operation, helper_kernels
 from ..render import Design
 from . import document
 from .document import MAX_KERNELS, Item
@@ -104,7 +104,7 @@ def load(path: Path) -> Config:
 
     config = Config()
     lines: dict[str, int] = {}  # by lower-case name, since names become files
-    helpers = {x.kernel.name for operation in OPERATIONS.values() for arch in ARCHS for x in operation.helpers(arch)}
+    helpers = {make(arch).kernel.name for make in helper_kernels.ALL.values() for arch in ARCHS}
     problems = 0
     for place, operation, sweep in entries:
         designs = []
@@ -198,6 +198,8 @@ def _label(key: str, value: object) -> str:
         same = len(value) == 2 and len(set(value.values())) == 1 and key == "dtype" and "out" not in value
         return str(value["a"]) if same else "_".join(f"{part}{item}" for part, item in sorted(value.items()))
     text = "x".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
+    if key == "group_size":
+        return f"g{text}"
     return text if key in ("tile", "schedule", "dtype", "causal", "precision") else key + text
 
 

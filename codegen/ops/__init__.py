@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from runtime.driver import Device
+from runtime.manifest import Kernel
 
 from ..config.fields import KernelConfig, Section
 from ..render import Design
-from . import attention, conv2d, gemm, grouped_gemm, moe_gemm
+from . import attention, conv2d, gemm, grouped_gemm, helper_kernels, moe_gemm
 
 
 class Operation(Protocol):
@@ -60,3 +61,9 @@ OPERATIONS: dict[str, Operation] = {
     "moe_gemm": moe_gemm,
 }
 ALIASES = {"fmha": "attention", "conv": "conv2d"}
+
+
+def helpers_of(kernel: Kernel) -> list[Design]:
+    """The other kernels that calls of this one may launch."""
+    quantized = (helper_kernels.quantize, helper_kernels.reorder) if kernel.spec.get("group_size") else ()
+    return [*OPERATIONS[kernel.op].helpers(kernel.arch), *(make(kernel.arch) for make in quantized)]

@@ -34,7 +34,7 @@ class Shapes(Section):
 class Config(SkeletonConfig):
     """A matrix product with a fused epilogue."""
 
-    SWEEPABLE: ClassVar = ("dtype", "precision", "layout", *SkeletonConfig.TILING)
+    SWEEPABLE: ClassVar = ("dtype", "precision", "group_size", "layout", *SkeletonConfig.TILING)
 
     layout: Annotated[
         dict[str, str],

@@ -10,12 +10,12 @@ from runtime import cost
 from runtime.driver import Device
 from runtime.formats import Format
 from runtime.ops.gemm import GemmRequest
-from runtime.ops.gemm_spec import Spec
+from runtime.ops.gemm_spec import Spec, Types
 from runtime.schedule import Choice, Problem, Tiling
 
 from ..config.fields import KernelConfig
 from ..errors import RuleError
-from ..hopper import product_for, times
+from ..hopper import TURNED, product_for, tile_depth, times
 from ..render import Design
 from .common import formula_tag
 
@@ -52,12 +52,19 @@ TURNED_POOL = (
 )
 
 
+QUANTIZED_POOL = (
+    *(Choices((m, n, 64), (1, 1)) for m in (16, 32) for n in (64, 128, 256)),
+    *(Choices((m, n, 64), (1, 2)) for m in (64, 128) for n in (128, 256)),
+    Choices((256, 128, 64), (1, 2)),
+)
+
+
 def pool(form: Format, b_layout: str, gated: bool, sms: int, among: Sequence[Choices] = POOL) -> list[Choices]:
     """Without those over the SM limit, and those that would load a row-major B in narrow boxes."""
     width = (64 if b_layout == "row" else 16) * (1 + gated)
-    if product_for(form, b_layout == "col") == "register":
-        among, width = TURNED_POOL, 1
-    scaled = (x._replace(tile=(*x.tile[:2], 2 * x.tile[2] // form.size)) for x in among)
+    if product_for(form, b_layout == "col") in TURNED:
+        among, width = QUANTIZED_POOL if form.bits else TURNED_POOL, 1
+    scaled = (x._replace(tile=(*x.tile[:2], tile_depth(form, x.tile[2]))) for x in among)
     return [x for x in scaled if math.prod(x.cluster) <= sms and x.tile[1] % width == 0]
 
 
@@ -113,7 +120,7 @@ def _shortlist(layer: Problem, device: Device, sms: int, kernels: tuple[tuple[Ti
 
 def kernel_name(keys: Mapping[str, Any], *choices: str) -> str:
     """Reads well in a profiler. The epilogue, which could be long, appears as a hash."""
-    form, out = Format(keys["dtype"]["a"], keys["dtype"]["b"], keys["precision"]), keys["dtype"]["out"]
+    form, out = Types(**{key: keys[key] for key in Types.__annotations__}).format, keys["dtype"]["out"]
     words = [{"grouped_gemm": "g", "moe_gemm": "m"}.get(keys["op"], ""), form.name, *choices]
     words += [f"to_{out}"] * (out != form.default_out)
     words += [formula_tag(keys["epilogue"], keys["operands"])] * (keys["epilogue"] != "acc")

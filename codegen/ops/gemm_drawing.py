@@ -15,7 +15,8 @@ def describe(kernel: dict[str, Any]) -> Iterator[str]:
     spec, budget = kernel["spec"], kernel["budget"]
     mode = "ping-pong: two teams of" if spec["pingpong"] else "cooperative:"
     boxes = ", ".join(f"{name} {budget[name]['inner']}x{budget[name]['outer']}" for name in ("a", "b", "store"))
-    yield f"{kernel['name']}: {spec['dtype']['a']} to {spec['dtype']['out']}, {spec['epilogue']}"
+    by = f" by {spec['dtype']['b']} in groups of {spec['group_size']}" if "group_size" in spec else ""
+    yield f"{kernel['name']}: {spec['dtype']['a']}{by} to {spec['dtype']['out']}, {spec['epilogue']}"
     yield f"  tile       {times(spec['tile'])}, cluster {times(spec['cluster'])}, schedule {spec['schedule']}"
     yield f"  warps      {mode} {times(spec['warps'])}; {budget['threads']} threads"
     yield f"  wgmma      {times(kernel['instruction'])}"

@@ -45,7 +45,17 @@ class Config(SkeletonConfig):
     """A product whose rows fall into groups, each with its own B."""
 
     OP: ClassVar = "grouped_gemm"
-    SWEEPABLE: ClassVar = ("dtype", "precision", "layout", "tile", "warps", "cluster", "stages", "pingpong")
+    SWEEPABLE: ClassVar = (
+        "dtype",
+        "precision",
+        "group_size",
+        "layout",
+        "tile",
+        "warps",
+        "cluster",
+        "stages",
+        "pingpong",
+    )
     TEMPLATE: ClassVar = "grouped_gemm.cu.j2"
     GATHER: ClassVar = Gather(row_bytes=8, rows=16)
     DIALECT: ClassVar = epilogue.GROUPED

@@ -50,6 +50,29 @@ def combine(arch: str) -> Design:
     return _design("combine", arch, 256, signature.scalars("int32", "out_aligned", "tokens", "picks", "columns"))
 
 
+@functools.cache
+def quantize(arch: str) -> Design:
+    signature = Signature().pointer("w", "const void").scalars("int32", "type", "matrices", "rows", "columns").line()
+    signature.scalars("int64", "matrix_stride", "row_stride", "column_stride").line()
+    signature.pointer("factors", "void").scalars("int32", "pitch", "groups", "group_size").line()
+    return _design(
+        "quantize", arch, 256, signature.pointer("words", "unsigned").scalars("int32", "slabs", "bits", "width")
+    )
+
+
+@functools.cache
+def reorder(arch: str) -> Design:
+    signature = Signature().pointer("sources", "const int").pointer("source", "const void")
+    signature.scalars("int64", "source_stride").scalars("int32", "picks", "repeats").line()
+    signature.pointer("table", "const Band").pointer("entries", "const int")
+    signature.scalars("int32", "height", "rows", "span", "count").line()
+    signature.pointer("orders", "const int").scalars("int32", "depth").pointer("target", "unsigned short")
+    return _design("reorder", arch, 256, signature.scalars("int64", "target_stride"))
+
+
+ALL = {make.__name__: make for make in (repack, pad_channels, route, combine, quantize, reorder)}
+
+
 def _design(op: str, arch: str, threads: int, signature: Signature) -> Design:
     name = f"{op}_{arch}"
     entry = Entry(name, threads, 1, 0, tuple(signature.parameters))

@@ -14,6 +14,7 @@ from runtime.epilogue import Epilogue
 from runtime.errors import ArgumentError, ArgumentTypeError
 from runtime.formats import PRECISIONS, Format
 from runtime.manifest import Entry, Kernel, Parameter
+from runtime.quantized.layout import GROUP_SIZES, STAGE, TERMS
 from runtime.schedule import RASTERS, SCHEDULES, choice_of
 
 from .. import epilogue_cpp, hopper
@@ -62,10 +63,14 @@ class SkeletonConfig(KernelConfig):
 
     dtype: Annotated[
         dict[str, str],
-        PlainValidator(fields.by_key(_DTYPE_KEYS, fields.dtype, everywhere=("a", "b"))),
+        PlainValidator(fields.by_key(_DTYPE_KEYS, fields.factor_dtype, everywhere=("a", "b"))),
         WithJsonSchema({"anyOf": [fields.DTYPE_SCHEMA, fields.by_key_schema(_DTYPE_KEYS, fields.DTYPE_SCHEMA)]}),
     ]
-    """One type, or those of a, b and out."""
+    """One type, or those of a, b and out. Beside fp16 or bf16, a b of int4 or int8 is a quantized weight."""
+    group_size: Annotated[
+        int | None, PlainValidator(fields.group_size), WithJsonSchema({"enum": [*GROUP_SIZES, "channel", None]})
+    ] = None
+    """The rows of a quantized b that share a scale. The default, 128, also serves 256 and a whole column."""
     precision: Annotated[str, PlainValidator(fields.choice(PRECISIONS)), WithJsonSchema({"enum": list(PRECISIONS)})] = (
         "full"
     )
@@ -108,6 +113,7 @@ def design(
     spec = {
         "dtype": {"a": geometry.format.a, "b": geometry.format.b, "out": geometry.out_dtype},
         "precision": config.precision,
+        **({"group_size": geometry.format.group} if geometry.format.bits else {}),
         "layout": config.orders(),
         "tile": geometry.tile,
         "warps": geometry.warps,
@@ -152,9 +158,9 @@ def _fit(config: SkeletonConfig) -> tuple[Geometry, Budget]:
     """Fills in the tile and warps that the config leaves out, with the first that pass the rules."""
     form, out_dtype, formula, operands = types_of(config)
     k_major = config.orders()["a"] == "row", config.orders()["b"] == "col"
-    turned = hopper.product_for(form, k_major[1]) == "register"
+    turned = hopper.product_for(form, k_major[1]) in hopper.TURNED
     default_warps = TURNED_WARPS if turned else ((4, 1), (8, 1), (4, 2)) if config.pingpong else DEFAULT_WARPS
-    default_tiles = [(m, n, 2 * k // form.size) for m, n, k in (TURNED_TILES if turned else DEFAULT_TILES)]
+    default_tiles = [(m, n, hopper.tile_depth(form, k)) for m, n, k in (TURNED_TILES if turned else DEFAULT_TILES)]
     # With auto, a tile that leaves no registers for the reduction is data-parallel.
     sharing = {"auto": (True, False), "data_parallel": (False,)}.get(_schedule(config), (True,))
     choices = itertools.product(
@@ -178,10 +184,13 @@ def types_of(config: SkeletonConfig) -> tuple[Format, str, Epilogue, dict[str, s
     if not (a := given.get("a", given.get("b"))):
         raise RuleError("dtype", "the type of a and b is not given.")
     try:
-        form = Format.checked(a, given.get("b", a), config.precision)
+        form = Format.checked(a, given.get("b", a), config.precision, group=config.group_size or STAGE)
     except (ArgumentError, ArgumentTypeError) as error:
         raise RuleError("precision" if isinstance(error, ArgumentError) else "dtype", str(error)) from None
-    out_dtype = given.get("out", form.default_out)
+    if config.group_size and not form.bits:
+        raise RuleError("group_size", "only a quantized b has groups: int4 or int8, beside an a of fp16 or bf16.")
+    if (out_dtype := given.get("out", form.default_out)) not in DTYPES:
+        raise RuleError("dtype", f"only b can be {out_dtype}.")
     default = "fp32" if DTYPES[out_dtype].size == 1 else out_dtype
     return form, out_dtype, formula, common.operand_types(formula, config.DIALECT, config.operands, default)
 
@@ -204,6 +213,8 @@ def _instruction(geometry: Geometry) -> str:
     form = geometry.format
     types = "".join(_PTX_TYPES.get(name, name.upper()) for name in form.stored[:: -1 if geometry.turned else 1])
     start = f"MMA_64x{geometry.instruction_n}x{32 // form.size}_{'S32' if form.integer else 'F32'}{types}"
+    if form.bits:
+        return f"{start}_RS<Major::K, Major::K>"
     if form.size == 2:
         a, b = ("Major::K" if x else "Major::MN" for x in (geometry.a_k_major, geometry.b_k_major))
         return f"{start}_SS<{a}, {b}>"
@@ -220,9 +231,17 @@ def _signature(
 
     for name in ("a", "b", "b_up")[: 2 + geometry.epilogue.gated]:
         box = budget.a if name == "a" else budget.b
+        if name != "a" and geometry.format.bits:
+            factors = Parameter(
+                f"{name}_factors", "tensor_map", geometry.format.a, (box.inner, len(TERMS), box.outer, 1), 0
+            )
+            signature.pointer(name, "const char").tensor_map(factors).line()
+            continue
         dtype = "fp32" if geometry.format.split else geometry.format.stored[name != "a"]
         tensor_map(name, dtype, box)
         tensor_map(f"{name}_edge", dtype, box).scalars("int32", f"{name}_batched").line()
+    if geometry.format.bits:
+        signature.scalars("int32", "first_plane", "group_shift", "b_columns", "b_slabs", "b_repeat", "b_count").line()
     mainloop(signature)
     tensor_map("d", geometry.out_dtype, budget.store).scalars("int32", "d_mapped").line()
     signature.pointer("d_data", _stored_type(geometry.out_dtype)).scalars("int64", "d_stride", "d_batch_stride").line()

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .. import cost, epilogue
 from ..driver import Device
@@ -12,12 +12,13 @@ from ..launch import HostScalar
 from ..manifest import Kernel
 from ..plan import AnyKernel, Planner, Report
 from ..schedule import Choice, Problem
-from ..views import View
-from . import gemm_launch
+from ..views import View, dense_strides
+from . import gemm_launch, repack
 from .gemm_arguments import Arguments
 from .gemm_launch import layout_of, oriented, usable
 from .gemm_spec import Types, spec_of, with_schedule
 from .operands import read_formula
+from .weights import Quantized
 
 ARRAYS = ("a", "b")
 OUTPUTS = ("out",)
@@ -53,17 +54,18 @@ def plan(
     precision: object,
     schedule: object,
     splits: object,
+    packing: object,
 ) -> tuple[Report, Sequence[View]]:
-    a, b = _factors(planner)
-    named = [spec_of(kernel) for kernel in planner.offer(AnyKernel("gemm", planner.device.arch))] if name else []
     operands = dict(zip(operand_names, planner.inputs[2:], strict=True))
+    a, b, quantized = _factors(planner, packing, operands)
+    named = [spec_of(kernel) for kernel in planner.offer(AnyKernel("gemm", planner.device.arch))] if name else []
     formula = read_formula(epilogue.EPILOGUE, named[0].epilogue if named and source is None else source, operands)
-    types = Types.of(planner, (a, b), precision, out_dtype, formula, operands, named)
+    types = Types.of(planner, (a, b), precision, out_dtype, formula, operands, named, quantized)
     given = Arguments.of(planner, a, b, formula, operands, types.dtype["out"])
     arguments = given.folded()
 
-    # Only 16-bit elements may lie along M.
-    layout = {"a": layout_of(arguments.a, "row", "col") if a.size == 2 else "row"}
+    # Only 16-bit elements may lie along M, and only beside others.
+    layout = {"a": layout_of(arguments.a, "row", "col") if a.size == b.size == 2 else "row"}
     layout["b"] = layout_of(arguments.b[0], "col", "row")
     problem = arguments.problem()
     request = GemmRequest(**types.fields(), device=planner.device, sms=planner.sms, problem=problem, layout=layout)
@@ -74,20 +76,35 @@ def plan(
     if not arguments.out.elements:
         return Report(None, None, 0, 0, (), 0.0), ()
     kernel = _choose(planner, arguments, problem, kernels, choice)
-    return gemm_launch.launch(planner, arguments, problem, kernel, choice), given.in_place(operands)
+    mainloop = None
+    if quantized:
+        mainloop = quantized.values(planner, formula.gated, repeat := quantized.repeat(arguments.b[0]))
+        if quantized.order:
+            arguments = replace(arguments, a=_reordered(planner, arguments.a, quantized, repeat))
+    return gemm_launch.launch(planner, arguments, problem, kernel, choice, mainloop), given.in_place(operands)
 
 
-def _factors(planner: Planner) -> tuple[View, View]:
+def _factors(
+    planner: Planner, packing: object, operands: dict[str, View | HostScalar]
+) -> tuple[View, View, Quantized | None]:
     a, b = planner.inputs[:2]
     if isinstance(a, HostScalar) or isinstance(b, HostScalar):
         raise ArgumentTypeError("a and b must be arrays, not numbers.")
+    b, quantized = Quantized.take(b, packing, operands)
     for view, axes in ((a, "[..., M, K]"), (b, "[..., K, N]")):
         if len(view.shape) < 2:
             raise ArgumentError(f"{view.name} has shape {list(view.shape)}, and must be {axes}.")
     if a.shape[-1] != b.shape[-2]:
         hint = " For a weight stored as [N, K], pass its transpose." if a.shape[-1] == b.shape[-1] else ""
         raise ArgumentError(f"a is {list(a.shape)} and b is {list(b.shape)}, so they disagree about K.{hint}")
-    return a, b
+    return a, b, quantized
+
+
+def _reordered(planner: Planner, a: View, quantized: Quantized, repeat: int) -> View:
+    rows = repack.as_rows(planner, a)
+    rows = quantized.reordered(planner, rows, rows.shape[0], {"span": a.shape[-2] * repeat})
+    strides = (*(rows.strides[0] * x for x in dense_strides(a.shape[:-1])), 1)
+    return rows._replace(shape=a.shape, strides=strides).broadcast(a.shape)
 
 
 def _choose(

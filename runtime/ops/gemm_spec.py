@@ -15,6 +15,7 @@ from ..plan import Planner
 from ..schedule import Choice, Tiling, choice_of
 from ..views import View
 from .operands import Operands
+from .weights import Quantized
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Types:
 
     dtype: dict[str, str]
     precision: str
+    group_size: int | None
     epilogue: str
     operands: dict[str, str]
 
@@ -35,6 +37,7 @@ class Types:
         formula: Epilogue,
         operands: Operands,
         named: Sequence["Types"],
+        quantized: Quantized | None = None,
     ) -> "Types":
         """Those of a call. `named` are the kernels that it names, which may give the precision and out_dtype."""
         for view in (*factors, *operands.values(), *planner.outputs):
@@ -44,7 +47,8 @@ class Types:
         named = [spec for spec in named if spec.dtype["a"] == a.dtype]
         if precision is None and named and all(spec.precision != "full" for spec in named):
             precision = named[0].precision
-        form = Format.checked(a.dtype, b.dtype, precision, (a.name, b.name))
+        b_dtype, group = (quantized.dtype_beside(a), quantized.group) if quantized else (b.dtype, None)
+        form = Format.checked(a.dtype, b_dtype, precision, (a.name, b.name), group)
         offered, out = [spec.dtype["out"] for spec in named], form.default_out
         out = planner.out.dtype if planner.out else offered[0] if offered and out not in offered else out
         if out_dtype is not None:
@@ -53,11 +57,11 @@ class Types:
             if planner.out and planner.out.dtype != out:
                 raise ArgumentTypeError(f"out is {planner.out.dtype}, and out_dtype is {out}.")
         arrays = {key: view.dtype for key, view in operands.items() if isinstance(view, View)}
-        return Types({"a": form.a, "b": form.b, "out": out}, form.precision, formula.text, arrays)
+        return Types({"a": form.a, "b": form.b, "out": out}, form.precision, form.group, formula.text, arrays)
 
     @property
     def format(self) -> Format:
-        return Format(self.dtype["a"], self.dtype["b"], self.precision)
+        return Format(self.dtype["a"], self.dtype["b"], self.precision, self.group_size)
 
     @property
     def out_bytes(self) -> int:
@@ -65,12 +69,13 @@ class Types:
 
     def fields(self) -> dict[str, Any]:
         """For a request."""
-        return {"dtype": self.dtype, "precision": self.precision, "epilogue": self.epilogue, "operands": self.operands}
+        return {key: getattr(self, key) for key in Types.__annotations__}
 
     def checked(self, kernel: Kernel) -> Self:
         if (
             self.dtype.keys() != {"a", "b", "out"}
-            or not {*self.dtype.values(), *self.operands.values()} <= DTYPES.keys()
+            or not {*self.dtype.values(), *self.operands.values()} <= {*DTYPES, "int4"}
+            or (self.group_size is not None and self.dtype["b"] not in ("int4", "int8"))
         ):
             raise manifest.damaged(kernel)
         return self
@@ -89,6 +94,10 @@ class Types:
             return ArgumentError(f"kernel '{name}' has the epilogue '{spec.epilogue}', not '{self.epilogue}'.")
         if spec.dtype == self.dtype and spec.precision != self.precision:
             return ArgumentError(f"kernel '{name}' has the precision '{spec.precision}', not '{self.precision}'.")
+        if spec.dtype == self.dtype and spec.group_size != self.group_size:
+            return ArgumentError(
+                f"kernel '{name}' has the group_size {spec.group_size}, and this weight needs {self.group_size}."
+            )
         pairs = [(spec.dtype, self.dtype), (spec.operands, self.operands)]
         key, takes, got = next((key, x[key], y[key]) for x, y in pairs for key in y if x[key] != y[key])
         return ArgumentTypeError(f"kernel '{name}' takes {key} as {takes}, not {got}.")

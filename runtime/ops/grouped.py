@@ -17,6 +17,7 @@ from . import gemm_launch, repack
 from .gemm_launch import usable
 from .gemm_spec import Types, spec_of
 from .operands import Operands, read_formula
+from .weights import Quantized
 
 MAX_GROUPS = 4095
 MAX_ROWS = 2**30
@@ -51,6 +52,7 @@ class Product:
     w: View  # [E, K, N]
     formula: Epilogue
     types: Types
+    quantized: Quantized | None
 
     @staticmethod
     def of(
@@ -61,10 +63,11 @@ class Product:
         x: View,
         w: View,
         options: Sequence[object],
-        operands: Operands,
+        operands: dict[str, View | HostScalar],
     ) -> "Product":
-        """`options` are the epilogue, the output's dtype and the precision."""
-        source, out_dtype, precision = options
+        """`options` are the epilogue, the output's dtype, the precision and the layout of a quantized `w`."""
+        source, out_dtype, precision, packing = options
+        w, quantized = Quantized.take(w, packing, operands)
         if len(w.shape) != 3 or not 1 <= w.shape[0] <= MAX_GROUPS:
             raise ArgumentError(
                 f"{w.name} has shape {list(w.shape)}, and must be [E, K, N] with E from 1 to {MAX_GROUPS:,}."
@@ -80,7 +83,7 @@ class Product:
         formula = read_formula(GROUPED, named[0].epilogue if named and source is None else source, operands)
         if formula.gated and w.shape[2] % 2:
             raise ArgumentError(f"{w.name} has {w.shape[2]} columns, which 'gate' and 'up' cannot halve.")
-        types = Types.of(planner, (x, w), precision, out_dtype, formula, operands, named)
+        types = Types.of(planner, (x, w), precision, out_dtype, formula, operands, named, quantized)
         w = w.broadcast(w.shape)
         layout = {"b": gemm_launch.layout_of(w.transposed(), "col", "row")}
         request = GroupedRequest(**types.fields(), op=op, arch=planner.device.arch, sms=planner.sms, layout=layout)
@@ -98,7 +101,7 @@ class Product:
             return ranks[0][0], planner.avoid_repacks and copied > 0, time
 
         (*_, time), kernel = min(((rank(kernel), kernel) for kernel in kernels), key=lambda pair: pair[0])
-        return Product(kernel, time, rows, w, formula, types)
+        return Product(kernel, time, rows, w, formula, types, quantized)
 
     @property
     def columns(self) -> int:
@@ -144,14 +147,20 @@ class Product:
         values |= {"table": table.bands, "entries": table.entries, "height": self.height, "tiles_n": tiles_n}
 
         x = repack.as_rows(planner, x)
+        if self.quantized and self.quantized.order:
+            x = self.quantized.reordered(planner, x, self.rows, values)
+            values["sources"] = None
         x = x if usable(x) else repack.packed_copy(planner, x)
         x = x if depth else planner.scratch("x", (1, 1), (0, 0), x.dtype)
         x = x.broadcast((1, *x.shape))
         values |= {"a": None if values["sources"] else x, "a_edge": None, "a_batched": 0}
         values |= {"a_data": x, "a_stride": x.strides[1] * x.size}
         boxes = gemm_launch.boxes_of(self.kernel)
+        if self.quantized:
+            values |= self.quantized.values(planner, self.formula.gated)
         for key, part in zip(("b", "b_up"), _parts(self.w, self.formula, self.kernel), strict=False):
-            values |= gemm_launch.matrix_values(planner, key, part, spec.layout["b"] == "col", boxes)
+            if key not in values:
+                values |= gemm_launch.matrix_values(planner, key, part, spec.layout["b"] == "col", boxes)
         for key, kind in self.formula.operands:
             operand = operands[key]
             if isinstance(operand, View) and kind in ("row", "element"):
@@ -230,11 +239,11 @@ def _parts(w: View, formula: Epilogue, kernel: Kernel) -> list[View]:
 
 
 def _likely(rows: int, w: View, formula: Epilogue, types: Types, gathered: bool) -> list[Problem]:
-    """The host does not know the groups' sizes. These stand for a random routing, and for a skewed one."""
+    """The host does not know the groups' sizes. These stand for a balanced routing, a random one and a skewed one."""
     groups, depth, columns = w.shape
     busy = max(1, min(groups, rows))
     mean = rows / busy
-    sizes = (mean - math.sqrt(mean), mean + math.sqrt(mean), 0.6 * mean, 1.4 * mean)
+    sizes = (mean, mean, mean - math.sqrt(mean), mean + math.sqrt(mean), 0.6 * mean, 1.4 * mean)
     pitch = math.gcd(*(stride * w.size for stride in w.strides[1:] if stride != 1))
     n, out_bytes = max(1, columns // (1 + formula.gated)), types.out_bytes
     problem = Problem.of(0, n, depth, busy, out_bytes, (depth * w.size, pitch, n * out_bytes))

@@ -20,7 +20,7 @@ _RUN = 4  # the columns that a thread of the last kernel sums
 
 
 def plan(
-    planner: Planner, names: Sequence[str], name: None, activation: object, precision: object
+    planner: Planner, names: Sequence[str], name: None, activation: object, precision: object, *packings: object
 ) -> tuple[Report, Sequence[View]]:
     x, w_in, w_out, experts, weights = grouped.arrays(planner, ARRAYS, "experts")
     if len(x.shape) != 2:
@@ -31,11 +31,17 @@ def plan(
         raise ArgumentError(f"weights has shape {list(weights.shape)}, and experts has {list(experts.shape)}.")
     picks, operands = picks_of(x, experts), dict(zip(names, planner.inputs[len(ARRAYS) :], strict=True))
     rows = x.shape[0] * picks
-    first = Product.of(planner, "moe_gemm", None, rows, x, w_in, (activation, x.dtype, precision), operands)
-    if w_out.shape[:2] != (wanted := (w_in.shape[0], first.columns)) or len(w_out.shape) != 3:
-        raise ArgumentError(f"w_out has shape {list(w_out.shape)}, and must be [{wanted[0]}, {wanted[1]}, d].")
+    of_w_out = {key: operands.pop(key) for key in names if key.startswith("w_out.")}
+    first = Product.of(
+        planner, "moe_gemm", None, rows, x, w_in, (activation, x.dtype, precision, packings[0]), operands
+    )
+    given = getattr(packings[1], "shape", w_out.shape)
+    if given[:2] != (wanted := (first.w.shape[0], first.columns)) or len(given) != 3:
+        raise ArgumentError(f"w_out has shape {list(given)}, and must be [{wanted[0]}, {wanted[1]}, d].")
     hidden = repack.aligned_rows(planner, "the hidden rows", (rows, first.columns), x.dtype)
-    second = Product.of(planner, "moe_gemm", None, rows, hidden, w_out, (None, x.dtype, precision), {})
+    second = Product.of(
+        planner, "moe_gemm", None, rows, hidden, w_out, (None, x.dtype, precision, packings[1]), of_w_out
+    )
     for key, kind in first.formula.operands:
         if kind in ("row", "element"):
             raise ArgumentError(

@@ -67,6 +67,24 @@ CORNERS = [
     {"op": "grouped_gemm", "dtype": "e4m3", "precision": "fast", "pingpong": True},
     {"op": "moe_gemm", "dtype": {"a": "e4m3", "b": "e5m2"}, "layout": {"b": "row"}, "epilogue": "gate * s[e] * up"},
     {"dtype": "int8", "layout": {"b": "row"}, "tile": "48x256x128"},
+    {"dtype": "e4m3", "tile": "256x128x128", "cluster": "1x2"},
+    {"dtype": {"a": "bf16", "b": "int4"}, "tile": "16x128x128", "cluster": "1x1"},
+    {"dtype": {"a": "fp16", "b": "int4"}, "group_size": 32, "cluster": "2x2", "epilogue": "silu(gate + bg[n]) * up"},
+    {
+        "dtype": {"a": "bf16", "b": "int8", "out": "fp32"},
+        "group_size": 64,
+        "tile": "48x192x128",
+        "epilogue": "acc + c[m, n]",
+    },
+    {"dtype": {"a": "fp16", "b": "int8"}, "tile": "128x256x128", "cluster": "1x2", "schedule": "stream_k"},
+    {
+        "op": "grouped_gemm",
+        "dtype": {"a": "fp16", "b": "int8"},
+        "group_size": 32,
+        "tile": "32x64x128",
+        "cluster": "2x1",
+    },
+    {"op": "moe_gemm", "dtype": {"a": "bf16", "b": "int4"}, "tile": "64x256x128", "epilogue": "gate * s[e] * up"},
 ]
 DIRECT = [
     {"op": "conv2d", "depthwise": True, "dtype": "fp16", "epilogue": "relu6(acc + bias[n])"},

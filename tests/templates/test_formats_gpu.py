@@ -44,7 +44,13 @@ def test_every_layout_and_odd_sizes(jit, torch, orders, dtype, precision):
 def test_fp8_keeps_small_terms_beside_a_long_sum(jit, torch):
     a, b = (randn(*shape, dtype="fp32").abs().to(torch.float8_e4m3fn) for shape in ((64, 16384), (64, 16384)))
     exact = a.double() @ b.double().T
-    assert ((jit.gemm(a, b.T, out_dtype="fp32", schedule="data_parallel") - exact).abs() / exact).max() < 2**-9
+    one, options = torch.ones((), device="cuda"), {"out_dtype": "fp32", "schedule": "data_parallel"}
+    results = jit.gemm(a, b.T, **options), jit.gemm(a, b.T, precision="fast", **options)
+    ours, fast, theirs = (
+        (x / exact - 1).abs().max() for x in (*results, torch._scaled_mm(a, b.T, one, one, out_dtype=torch.float32))
+    )
+    assert ours <= 1.01 * theirs
+    assert ours < fast / 10
 
 
 def test_fp8_scales_come_through_the_epilogue_and_the_output_saturates(jit, torch):

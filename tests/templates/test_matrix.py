@@ -22,7 +22,7 @@ def slow_but_for_one_of_each_kind():
     seen = set()
     for case in matrix.designs():
         spec = case.kernel.spec
-        kind = case.kernel.op, spec.get("depthwise"), getattr(case.context.get("geometry"), "format", None)
+        kind = case.kernel.op, spec.get("depthwise"), getattr(case.context.get("geometry"), "product", None)
         yield pytest.param(case, marks=[pytest.mark.slow] * (kind in seen))
         seen.add(kind)
 

@@ -27,6 +27,19 @@ CODEGEN_HOST_DEVICE void list_group(Band* table, int first, int group, int begin
   }
 }
 
+// A row's place in the order is its token's times `picks`, plus its pick's, all times `repeats`, plus its repeat.
+struct RoutedRows {
+  const int* order;  // absent if the rows are in order
+  const void* data;
+  long long stride;  // in bytes
+  int picks, repeats;
+
+  CODEGEN_HOST_DEVICE const char* operator[](int position) const {
+    const unsigned row = order[position], token = row / (picks * repeats);
+    return static_cast<const char*>(data) + (token * repeats + row % repeats) * stride;
+  }
+};
+
 struct GroupTile {
   int group, row, end, n;
 };

@@ -2,22 +2,10 @@
 // Others are gathered by the producer's 128 threads, so tokens are never copied into their experts' order.
 #pragma once
 
+#include <codegen/grouped.hpp>
 #include <codegen/sm90/tiled_mainloop.cuh>
 
 namespace codegen::sm90 {
-
-// A row's place in the order is its token's times `picks`, plus its pick's, all times `repeats`, plus its repeat.
-struct RoutedRows {
-  const int* order;  // absent if the rows are in order
-  const void* data;
-  int64_t stride;  // in bytes
-  int picks, repeats;
-
-  __device__ const char* operator[](int position) const {
-    const unsigned row = order[position], token = row / (picks * repeats);
-    return static_cast<const char*>(data) + (token * repeats + row % repeats) * stride;
-  }
-};
 
 template <class Product, class ClusterShape>
 struct GroupedMainloop : TiledMainloop<Product, ClusterShape> {
@@ -28,7 +16,7 @@ struct GroupedMainloop : TiledMainloop<Product, ClusterShape> {
   using PipelineState = typename Product::PipelineState;
   static constexpr int kTileM = Product::kTileM, kTileK = Product::kTileK, kRowBytes = kTileK * sizeof(Element);
   static constexpr bool kMayGather = true;
-  static_assert(A::kKMajor && kRowBytes == 128 && A::kInner == kTileK);
+  static_assert(A::kKMajor && A::kInner * sizeof(Element) == 128);
 
   struct Storage : Product::Storage {
     const char* rows[kTileM];
@@ -58,7 +46,8 @@ struct GroupedMainloop : TiledMainloop<Product, ClusterShape> {
                        });
   }
 
-  // Run by the whole warpgroup, with 8 threads to a row. Each keeps to the same rows, and notes where they are.
+  // Run by the whole warpgroup, with 8 threads to 128 bytes of a row. Each keeps to the same rows, and notes where they
+  // are.
   static __device__ void gather(const Arguments& in, Pipeline& pipeline, PipelineState& state, Storage& storage,
                                 TileWork work) {
     constexpr int kDown = 16;
@@ -71,22 +60,27 @@ struct GroupedMainloop : TiledMainloop<Product, ClusterShape> {
       if (row < rows) storage.rows[row] = in.routed[work.row + row];
     }
     __syncwarp();
-    Tiled::fill_stages(
-        in, pipeline, state, storage, work, 0, threadIdx.x == 0, [&](auto* stage, uint64_t* full, int k) {
-          const int64_t offset = int64_t(k) * kRowBytes + byte;
-          const int bytes =
-              ::max(0, ::min((in.k - k * kTileK - byte / int(sizeof(Element))), int(16 / sizeof(Element)))) *
-              sizeof(Element);
-          const uint32_t target = cute::cast_smem_ptr_to_uint(&swizzled<Element, kRowBytes>(stage, first, byte));
-          CUTE_UNROLL
-          for (int step = 0; step < kTileM; step += kDown) {
-            if (first + step >= rows) continue;
-            // CUTLASS's cp.async copies all 16 bytes or none, and a row may end part of the way.
-            asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target + step * kRowBytes),
-                         "l"(storage.rows[first + step] + offset), "r"(bytes));
-          }
-          cutlass::arch::cpasync_barrier_arrive_noinc(full);
-        });
+    const auto copy_slab = [&](Element* slab, int index) {
+      const int64_t offset = int64_t(index) * 128 + byte;
+      const int left = in.k - index * A::kInner - byte / int(sizeof(Element));
+      const int bytes = ::max(0, ::min(left, int(16 / sizeof(Element)))) * sizeof(Element);
+      const uint32_t target = cute::cast_smem_ptr_to_uint(&swizzled<Element, 128>(slab, first, byte));
+      CUTE_UNROLL
+      for (int step = 0; step < kTileM; step += kDown) {
+        if (first + step >= rows) continue;
+        // CUTLASS's cp.async copies all 16 bytes or none, and a row may end part of the way.
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target + step * 128),
+                     "l"(storage.rows[first + step] + offset), "r"(bytes));
+      }
+    };
+    Tiled::fill_stages(in, pipeline, state, storage, work, 0, threadIdx.x == 0,
+                       [&](auto* stage, uint64_t* full, int k) {
+                         constexpr int kSlabs = kRowBytes / 128;
+                         CUTE_UNROLL
+                         for (int slab = 0; slab < kSlabs; ++slab)
+                           copy_slab(stage + slab * kTileM * A::kInner, k * kSlabs + slab);
+                         cutlass::arch::cpasync_barrier_arrive_noinc(full);
+                       });
   }
 };
 

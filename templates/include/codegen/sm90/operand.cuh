@@ -1,15 +1,30 @@
-// How a tile of A or B lies in shared memory.
+// How TMA finds A or B, and how a tile of it lies in shared memory.
 #pragma once
 
 #include <codegen/sm90/swizzle.cuh>
 
 namespace codegen::sm90 {
 
+// TMA takes several times longer to fill a row that is out of bounds than to load one, so such rows are left out:
+// `edge` is `map` with a box that ends with the matrix. The stage's other rows then hold anything, which only
+// reaches parts of the output that are never stored.
+struct TiledMatrix {
+  const TensorMap *map, *edge;
+  int batched;  // 0 where one matrix serves every batch
+
+  template <class Operand>
+  __device__ void prefetch(int extent) const {
+    if (!Operand::kKMajor || extent >= Operand::kOuter) cute::prefetch_tma_descriptor(map);
+    if (Operand::kKMajor && extent % Operand::kOuter != 0) cute::prefetch_tma_descriptor(edge);
+  }
+};
+
 // A or B as TMA sees it: boxes of Inner contiguous elements by Outer rows. Inner fixes the swizzle.
 template <class Element_, Major Order, int Inner, int Outer>
 struct TiledOperand {
   using Element = Element_;
-  static constexpr bool kKMajor = Order == Major::K;
+  using Matrix = TiledMatrix;
+  static constexpr bool kKMajor = Order == Major::K, kQuantized = false;
   static constexpr int kInner = Inner, kOuter = Outer;
 
   // For each step along K, when `inside` of a tile's `extent` rows or columns are in bounds.

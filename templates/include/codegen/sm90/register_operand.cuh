@@ -14,7 +14,6 @@ template <class B, int Run, int Columns, int Sums>
 struct RegisterOperand {
   using Element = typename B::Element;
   static constexpr int kBands = Columns * Sums / 16, kWords = 16 * kBands;
-  // Whether the instruction's first 8 rows are a band's even columns and the rest its odd ones, and not its two halves.
   static constexpr bool kInterleaved = sizeof(Element) == 1;
   static_assert(!kInterleaved || (!B::kKMajor && Columns % 16 == 0));
 

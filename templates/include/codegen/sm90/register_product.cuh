@@ -1,12 +1,12 @@
-// Multiplies with B on the wide side of the wgmma, through registers: the instruction's rows are B's columns, and its
-// columns are A's rows. So B need not lie along K, and a tile may have as few as 16 rows.
+// Multiplies with B read into registers as it is, for formats that wgmma cannot take from shared memory: those that do
+// not lie along K, and fp32, which must be split.
 #pragma once
 
 #include <codegen/sm90/register_operand.cuh>
+#include <codegen/sm90/relay.cuh>
+#include <codegen/sm90/turned_product.cuh>
 //
 #include <cutlass/numeric_conversion.h>
-
-#include <cutlass/pipeline/sm90_pipeline.hpp>
 
 namespace codegen::sm90 {
 
@@ -24,51 +24,34 @@ enum class Summing {
   kSplit,     // promoted too; each operand is a tf32 part and a remainder, and three products give fp32's accuracy
 };
 
-template <class TileShape, class WarpLayout, class Instruction, class A_, class B_, int Stages, bool Gated, Summing How>
-struct RegisterProduct {
-  using A = A_;
-  using B = B_;
-  using Sum = typename cute::MMA_Traits<Instruction>::ValTypeD;
-  static constexpr int kTileM = cute::get<0>(TileShape{}), kTileN = cute::get<1>(TileShape{});
-  static constexpr int kTileK = cute::get<2>(TileShape{}), kWarps = cute::size(WarpLayout{});
-  static constexpr int kSums = Gated ? 2 : 1, kRun = kTileN / kSums;  // a stage has all of `gate`, and then all of `up`
-  static constexpr bool kIntegerSums = !cute::is_same_v<Sum, float>;
+template <class TileShape, class WarpLayout, class Instruction, class A, class B, int Stages, bool Gated, Summing How>
+struct RegisterProduct
+    : TurnedProduct<TileShape, WarpLayout, Instruction, A, B, Stages, Gated, sizeof(typename B::Element) == 1> {
+  using Base = typename RegisterProduct::TurnedProduct;
+  using Pipeline = typename Base::Pipeline;
+  using PipelineState = typename Base::PipelineState;
+  using Wide = RegisterOperand<B, Base::kRun, Base::WarpStrip::kColumns, Base::kSums>;
+  static constexpr int kTileM = Base::kTileM, kTileN = Base::kTileN, kTileK = Base::kTileK;
+  static constexpr int kGroups = Base::kWarps / 4, kBands = Base::kBands, kWords = Wide::kWords;
   static constexpr bool kSplit = How == Summing::kSplit, kPromotes = How != Summing::kPlain;
-  static_assert(cute::size<0>(WarpLayout{}) == 1 && kTileN % (16 * kWarps) == 0);
-  static_assert(A::kKMajor && kTileK * sizeof(typename A::Element) == 128);
-
-  using Wide = RegisterOperand<B, kRun, kRun / kWarps, kSums>;
-  static constexpr int kBands = Wide::kBands, kWords = Wide::kWords;
-
-  using Pipeline = cutlass::PipelineTmaAsync<Stages>;
-  using PipelineState = cutlass::PipelineState<Stages>;
-  using WarpStrip = Strip<kTileM / 16, 16, kRun / kWarps>;
+  static_assert(kTileK * sizeof(typename A::Element) == 128);
 
   // A warpgroup has two buffers for A's remainders, because its warps finish reading one at different times.
-  static constexpr int kRemainders = kSplit ? 2 * kWarps / 4 : 0;
+  static constexpr int kRemainders = kSplit ? 2 * kGroups : 0;
   struct alignas(128) Storage {
     cute::array<typename A::Element, (Stages + kRemainders) * kTileM * kTileK> smem_A;
     cute::array<typename B::Element, Stages * kTileN * kTileK> smem_B;
   };
-
-  static __device__ int strip_row(int) { return 0; }
-  static __device__ int strip_column(int warp) { return warp * WarpStrip::kColumns; }
-
-  static __device__ auto make_accumulators() {
-    using namespace cute;
-    return make_tensor<Sum>(Shape<Shape<_2, _2, Int<kTileM / 8>>, Int<kBands>, _1>{});
-  }
 
   template <class Accumulators>
   static __device__ void multiply(Pipeline& pipeline, PipelineState state, Storage& storage, Accumulators& accumulators,
                                   int k_count, int thread) {
     using namespace cute;
     auto mma = make_tiled_mma(Instruction{});
-    const Tensor a = mma.get_slice(0).partition_fragment_B(make_tensor(
-        make_smem_ptr(storage.smem_A.data()),
-        tile_to_shape(typename A::SmemAtom{}, Shape<Int<kTileM>, Int<kTileK>, Int<Stages + kRemainders>>{})));
+    const Tensor a = Base::template descriptors<Stages + kRemainders>(storage.smem_A.data());
     const int warp = uniform(thread / 32);
-    auto stage_sums = make_accumulators();
+    const Relay<kGroups> relay(warp / 4);
+    auto stage_sums = Base::make_accumulators();
     auto& sums = kPromotes ? stage_sums : accumulators;
     clear(accumulators);
 
@@ -86,8 +69,7 @@ struct RegisterProduct {
         }
         warpgroup_fence_operand(parts[i]);
       }
-      // One thread releases the stage for its whole warpgroup, so all must have read it by then.
-      cutlass::arch::NamedBarrier::sync(128, warp / 4);
+      relay.take();  // after which the whole warpgroup has read B, and written A's remainders
 
       const auto start = [&](uint32_t* words, int buffer, bool afresh) {
         using Element = typename B::Element;
@@ -107,6 +89,7 @@ struct RegisterProduct {
       }
       start(parts, state.index(), How == Summing::kPromoted);
       warpgroup_commit_batch();
+      relay.pass(k + 1 < k_count);
       warpgroup_wait<0>();
       warpgroup_fence_operand(sums);
       pipeline.consumer_release(state);
@@ -117,23 +100,9 @@ struct RegisterProduct {
     }
   }
 
-  // Turns the sums round, 8 by 8, into the fragments of a strip.
   template <class Accumulators>
   static __device__ void drain(Pipeline&, PipelineState, Accumulators& accumulators, int) {
-    auto turned = make_accumulators();
-    const bool odd = fragment_row() % 2;
-    CUTE_UNROLL
-    for (int i = 0; i < cute::size(accumulators); ++i) {
-      const int fragment = i / 4, rows = fragment / (2 * kBands) * 2 + i / 2 % 2, columns = fragment % (2 * kBands);
-      // The instruction's row that has this column is 8 * half + row.
-      const int half = Wide::kInterleaved ? i % 2 : columns % 2;
-      const int row = Wide::kInterleaved ? columns % 2 * 4 + fragment_column() / 2 : fragment_column() + i % 2;
-      const int pair = columns / 2 * kTileM / 2 + rows * 4 + half * 2, lane = row * 4 + fragment_row() / 2;
-      const Sum first = __shfl_sync(~0u, accumulators(pair), lane),
-                second = __shfl_sync(~0u, accumulators(pair + 1), lane);
-      turned(i) = odd ? second : first;
-    }
-    cute::copy(turned, accumulators);
+    Base::turn(accumulators);
   }
 
  private:

@@ -64,46 +64,4 @@ struct SharedProduct {
   }
 };
 
-// Tensor cores keep only about 14 bits of a sum of fp8 products. So each stage is summed on its own, and added in fp32.
-template <class TileShape, class WarpLayout, class Instruction, class A, class B, int Stages, bool Gated>
-struct PromotingProduct : SharedProduct<TileShape, WarpLayout, Instruction, A, B, Stages, Gated> {
-  using Base = SharedProduct<TileShape, WarpLayout, Instruction, A, B, Stages, Gated>;
-
-  template <class Accumulators>
-  static __device__ void multiply(typename Base::Pipeline& pipeline, typename Base::PipelineState state,
-                                  typename Base::Storage& storage, Accumulators& accumulators, int k_count,
-                                  int thread) {
-    using namespace cute;
-    using Collective = typename Base::Collective;
-    typename Base::TiledMma mma;
-    const auto slice = mma.get_slice(uniform(thread / 128) * 128);
-    const Tensor a = slice.partition_fragment_A(
-        make_tensor(make_smem_ptr(storage.smem_A.data()), typename Collective::SmemLayoutA{}));
-    const Tensor b = slice.partition_fragment_B(
-        make_tensor(make_smem_ptr(storage.smem_B.data()), typename Collective::SmemLayoutB{}));
-    auto sums = Base::make_accumulators();
-    clear(accumulators);
-    CUTE_NO_UNROLL
-    for (int k = 0; k < k_count; ++k, ++state) {
-      pipeline.consumer_wait(state);
-      warpgroup_fence_operand(sums);
-      warpgroup_arrive();
-      CUTE_UNROLL
-      for (int step = 0; step < size<2>(a); ++step) {
-        mma.accumulate_ = step ? GMMA::ScaleOut::One : GMMA::ScaleOut::Zero;
-        gemm(mma, a(_, _, step, state.index()), b(_, _, step, state.index()), sums);
-      }
-      warpgroup_commit_batch();
-      warpgroup_wait<0>();
-      warpgroup_fence_operand(sums);
-      pipeline.consumer_release(state);
-      CUTE_UNROLL
-      for (int i = 0; i < size(sums); ++i) accumulators(i) += sums(i);
-    }
-  }
-
-  template <class... Unused>
-  static __device__ void drain(Unused&&...) {}
-};
-
 }  // namespace codegen::sm90

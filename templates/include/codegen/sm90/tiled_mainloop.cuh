@@ -10,20 +10,6 @@
 
 namespace codegen::sm90 {
 
-// TMA takes several times longer to fill a row that is out of bounds than to load one, so such rows are left out:
-// `edge` is `map` with a box that ends with the matrix. The stage's other rows then hold anything, which only
-// reaches parts of the output that are never stored.
-struct TiledMatrix {
-  const TensorMap *map, *edge;
-  int batched;  // 0 where one matrix serves every batch
-
-  template <class Operand>
-  __device__ void prefetch(int extent) const {
-    if (!Operand::kKMajor || extent >= Operand::kOuter) cute::prefetch_tma_descriptor(map);
-    if (Operand::kKMajor && extent % Operand::kOuter != 0) cute::prefetch_tma_descriptor(edge);
-  }
-};
-
 // Some iterations along K of the output tile that starts at this row and column.
 struct TileWork {
   int batch, row, column, k_begin, k_count;
@@ -43,7 +29,8 @@ struct TiledMainloop : Product {
   static constexpr bool kMayGather = false;  // with every thread of the producer's warpgroup
 
   struct Arguments {
-    TiledMatrix a, b, b_up;
+    TiledMatrix a;
+    typename B::Matrix b, b_up;
     int m, n, k;
 
     __device__ void prefetch() const {
@@ -52,8 +39,8 @@ struct TiledMainloop : Product {
     }
 
     __device__ void prefetch_b() const {
-      b.prefetch<B>(n);
-      if constexpr (kSums > 1) b_up.prefetch<B>(n);
+      b.template prefetch<B>(n);
+      if constexpr (kSums > 1) b_up.template prefetch<B>(n);
     }
   };
 
@@ -86,16 +73,38 @@ struct TiledMainloop : Product {
   template <class LoadA>
   static __device__ void fill_stages(const Arguments& in, Pipeline& pipeline, PipelineState& state, Storage& storage,
                                      const TileWork& work, int a_bytes, bool leads, LoadA load_a) {
-    const int bytes = a_bytes + kTileK * kSums * B::loaded_bytes(in.n - work.column, kTileN / kSums);
+    const int bytes = a_bytes + kSums * b_bytes(in.n - work.column);
     CUTE_NO_UNROLL
     for (int k = work.k_begin; k < work.k_begin + work.k_count; ++k, ++state) {
       pipeline.producer_acquire(state);
       auto* full = pipeline.producer_get_barrier(state);
       if (leads) Pipeline::FullBarrier::arrive_and_expect_tx(full, bytes);
       load_a(storage.smem_A.data() + state.index() * kTileM * kTileK, full, k);
-      if (!leads) continue;
-      load_tile<B, kTileN, kClusterM>(storage.smem_B.data() + state.index() * kTileN * kTileK, full, block_m(),
-                                      same_column(), k, work.batch, in.n, [&](int offset) {
+      if (leads) load_b(in, storage, state.index(), full, work, k);
+    }
+  }
+
+  static __device__ int b_bytes(int inside) {
+    if constexpr (B::kQuantized) {
+      return B::loaded_bytes(inside);
+    } else {
+      return kTileK * B::loaded_bytes(inside, kTileN / kSums);
+    }
+  }
+
+  static __device__ void load_b(const Arguments& in, Storage& storage, int stage, uint64_t* full, const TileWork& work,
+                                int k) {
+    if constexpr (B::kQuantized) {  // the blocks that share it take whole stages in turn
+      if (work.column >= in.n || unsigned(k) % kClusterM != block_m()) return;
+      const int matrix = unsigned(work.batch) / in.b.repeat % in.b.count;
+      CUTE_UNROLL
+      for (int sum = 0; sum < kSums; ++sum) {
+        B::template load<(kClusterM > 1)>(sum ? in.b_up : in.b, matrix, work.column, in.n - work.column, k,
+                                          storage.smem_B[stage][sum], full, same_column());
+      }
+    } else {
+      load_tile<B, kTileN, kClusterM>(storage.smem_B.data() + stage * kTileN * kTileK, full, block_m(), same_column(),
+                                      k, work.batch, in.n, [&](int offset) {
                                         const int run = offset / kRun;
                                         return Source{run % kSums ? in.b_up : in.b,
                                                       work.column + run / kSums * kRun + offset % kRun};

@@ -1,0 +1,50 @@
+"""Unpacks the arrays of AWQ and GPTQ checkpoints into codes `[..., K, N]` and zero points `[..., G, N]`."""
+
+from ..dtypes import dtype_name
+from ..errors import ArgumentError, ArgumentTypeError
+from . import arrays
+from .arrays import Array
+
+_ZERO_BIAS = {"gptq": 1, "gptq_v2": 0}
+
+
+def awq(qweight: Array, qzeros: Array, scales: Array) -> tuple[Array, Array]:
+    """Each word has 8 columns: the even ones in its lower half, and the odd ones in its upper."""
+    xp = _checked(qweight, qzeros, scales)
+    if {8 * qweight.shape[-1], 8 * qzeros.shape[-1]} != {scales.shape[-1]}:
+        raise _mismatch(qweight, qzeros, scales, "AWQ's 4-bit GEMM layout has [K, N / 8], [G, N / 8] and [G, N]")
+
+    def columns(words: Array) -> Array:
+        halves = xp.reshape(arrays.split(words, 4, -1), (*words.shape, 2, 4))
+        return xp.reshape(xp.moveaxis(halves, -1, -2), (*words.shape[:-1], scales.shape[-1]))
+
+    return columns(qweight), columns(qzeros)
+
+
+def gptq(qweight: Array, qzeros: Array, scales: Array, bits: int, convention: str) -> tuple[Array, Array]:
+    """Codes are packed along K, and zero points along N. The first convention stores each less 1, which may wrap."""
+    _checked(qweight, qzeros, scales)
+    if bits not in (2, 3, 4, 8):
+        raise ArgumentError(f"bits is {bits!r}, and GPTQ has 2, 3, 4 or 8.")
+    if convention not in list(_ZERO_BIAS):
+        raise ArgumentError(f"checkpoint_format is {convention!r}, and must be 'gptq' or 'gptq_v2'.")
+    columns = scales.shape[-1]
+    if qweight.shape[-1] != columns or 32 * qzeros.shape[-1] != bits * columns or 32 * qweight.shape[-2] % bits:
+        layout = f"GPTQ with bits={bits} has [K * {bits} / 32, N], [G, N * {bits} / 32] and [G, N]"
+        raise _mismatch(qweight, qzeros, scales, layout)
+    return arrays.split(qweight, bits, -2), (arrays.split(qzeros, bits, -1) + _ZERO_BIAS[convention]) % (1 << bits)
+
+
+def _checked(qweight: Array, qzeros: Array, scales: Array) -> Array:
+    xp = arrays.namespace(qweight=qweight, qzeros=qzeros, scales=scales)
+    for name, x in (("qweight", qweight), ("qzeros", qzeros)):
+        if x is None or dtype_name(x.dtype) != "int32":
+            raise ArgumentTypeError(f"{name} must be int32, not {getattr(x, 'dtype', None)}.")
+    if min(x.ndim for x in (qweight, qzeros, scales)) < 2:
+        raise _mismatch(qweight, qzeros, scales, "each must have at least two axes")
+    return xp
+
+
+def _mismatch(qweight: Array, qzeros: Array, scales: Array, rule: str) -> ArgumentError:
+    shapes = f"qweight is {list(qweight.shape)}, qzeros {list(qzeros.shape)} and scales {list(scales.shape)}"
+    return ArgumentError(f"{shapes}, and {rule}.")

@@ -1,0 +1,102 @@
+"""Quantized weights in safetensors files. The format holds plain codes, and knows nothing of any kernel."""
+
+import importlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..dtypes import dtype_name
+from ..errors import ArgumentError, ArgumentTypeError, WeightFileError
+from ..files import write_atomically
+from . import arrays
+from .arrays import Array
+from .layout import TERMS, Layout
+from .weight import QuantizedWeight
+
+FORMAT = "cutlass-codegen quantized weights"
+VERSION = "1"
+_LIBRARIES = {"torch": "torch", "cupy": "cupy", "jax": "jax.numpy", "numpy": "numpy"}
+_OPTIONAL = ("zeros", "offsets", "g_idx")
+
+
+def save_weights(path: str | os.PathLike[str], weights: Mapping[str, QuantizedWeight]) -> None:
+    """Writes any number of named weights to one file, which is replaced only once it is whole."""
+    import safetensors.numpy
+
+    if not isinstance(weights, Mapping) or any(
+        not (isinstance(name, str) and isinstance(x, QuantizedWeight)) for name, x in weights.items()
+    ):
+        raise ArgumentTypeError("weights must map names to QuantizedWeights.")
+    tensors, described = dict[str, Array](), {}
+    for name, weight in weights.items():
+        width = weight._layout.width
+        codes = arrays.padded(weight.codes(), -2, 32 // width)
+        parts = {"codes": arrays.joined((codes[..., i :: 32 // width, :] for i in range(32 // width)), width)}
+        parts |= {key: x for key in (*TERMS, "g_idx") if (x := getattr(weight, key)) is not None}
+        tensors |= {f"{name}.{key}": _to_host(x) for key, x in parts.items()}
+        described[name] = {"shape": weight.shape, "bits": weight.bits, "group_size": weight.group_size, "has": [*parts]}
+    metadata = {"format": FORMAT, "version": VERSION, "weights": json.dumps(described)}
+    try:
+        write_atomically(Path(path), safetensors.numpy.save(tensors, metadata))
+    except OSError as error:
+        raise WeightFileError(f"cannot write {path}: {error.strerror}.") from None
+
+
+def load_weights(
+    path: str | os.PathLike[str], *, library: str = "torch", device: Any = None
+) -> dict[str, QuantizedWeight]:
+    """A file's weights, in arrays of torch, cupy, jax or numpy. The default device is the library's current GPU."""
+    import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
+    import safetensors
+
+    if library not in list(_LIBRARIES):
+        raise ArgumentError(f"library is {library!r}, and must be one of {', '.join(_LIBRARIES)}.")
+    xp = arrays.namespace(empty=importlib.import_module(_LIBRARIES[library]).zeros(0))
+    device = "cuda" if device is None and library == "torch" else device
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            described = _described(file.metadata() or {}, path)
+            return {name: _weight(file, name, entry, xp, device) for name, entry in described.items()}
+    except OSError as error:
+        raise WeightFileError(f"cannot read {path}: {error}") from None
+    except (safetensors.SafetensorError, ValueError, TypeError, LookupError, RecursionError) as error:
+        raise WeightFileError(f"{path} is damaged, or is not a safetensors file: {error}") from None
+
+
+def _described(metadata: Mapping[str, str], path: object) -> dict[str, Any]:
+    if metadata.get("format") != FORMAT:
+        raise WeightFileError(f"{path} does not hold {FORMAT}. For a checkpoint, use from_awq or from_gptq.")
+    if metadata.get("version") != VERSION:
+        raise WeightFileError(
+            f"{path} has format version {metadata.get('version')}, and this runtime reads version {VERSION}."
+            " Upgrade cutlass-codegen."
+        )
+    return dict(json.loads(metadata["weights"]))
+
+
+def _weight(file: Any, name: str, entry: Mapping[str, Any], xp: Any, device: Any) -> QuantizedWeight:
+    def read(key: str) -> Array:
+        stored = file.get_tensor(f"{name}.{key}")
+        if (dtype := dtype_name(stored.dtype)) not in (("fp16", "bf16") if key in TERMS else ("int32",)):
+            raise TypeError(f"{name}.{key} is {dtype}.")
+        return arrays.cast(xp.asarray(stored.astype("float32") if key in TERMS else stored, device=device), dtype)
+
+    layout = Layout.checked(entry["shape"], entry["bits"], entry["group_size"], ())
+    (*batch, depth, columns), words = layout.shape, read("codes")
+    if tuple(words.shape) != (*batch, -(-depth * layout.width // 32), columns):
+        raise ValueError(f"{name}.codes has shape {list(words.shape)}.")
+    codes = arrays.split(words, layout.width, -2)[..., :depth, :]
+    options = {key: read(key) for key in _OPTIONAL if key in entry["has"]}
+    return QuantizedWeight.from_codes(codes, read("scales"), bits=layout.bits, group_size=layout.group_size, **options)
+
+
+def _to_host(x: Array) -> Array:
+    """Not every library can hand bf16 to NumPy."""
+    import numpy
+
+    dtype = dtype_name(x.dtype)
+    wide = x if dtype == "int32" else arrays.cast(x, "fp32")
+    host = wide.cpu() if hasattr(wide, "cpu") else wide.get() if hasattr(wide, "get") else wide
+    return arrays.cast(numpy.ascontiguousarray(host), dtype)

@@ -1,0 +1,125 @@
+// A quantized B: how it lies in memory, how a stage of it is loaded, and how its codes become 16-bit weights.
+//
+// The codes are in slabs, [slab][column][64 bytes], so a tile's part of a slab is contiguous. Each of the four threads
+// that share a column reads 16 of its bytes, which are the codes that the instruction wants from that thread.
+#pragma once
+
+#include <codegen/sm90/operand.cuh>
+#include <codegen/strip.cuh>
+
+namespace cutlass {
+using namespace cute;  // as the next header takes for granted
+}
+#include <cutlass/detail/collective/mixed_input_utils.hpp>
+
+namespace codegen::sm90 {
+
+struct QuantizedMatrix {
+  const char* codes;
+  // [matrix][group][plane][column]. The planes are zeros, scales and offsets. Where the first or the last is absent it
+  // is out of bounds, which TMA fills with 0.
+  const TensorMap* factors;
+  int first_plane;
+  int group_shift;  // from a stage to its group, where that is longer than a stage
+  int columns, slabs;
+  int repeat, count;  // each of `count` matrices serves `repeat` batches in turn
+
+  template <class Operand>
+  __device__ void prefetch(int) const {
+    cute::prefetch_tma_descriptor(factors);
+  }
+};
+
+// Run columns, by 128 along K. Groups that are longer than that have a Group of 128.
+template <class Element_, int Bits, int Group, int Run>
+struct QuantizedOperand {
+  using Element = Element_;
+  using Matrix = QuantizedMatrix;
+  static constexpr bool kQuantized = true;
+  static constexpr int kDepth = 128, kGroup = Group, kSlabs = Bits / 4, kPairs = 16 / Bits;  // of codes, in a word
+  static constexpr int kInner = Run, kOuter = kDepth / Group;                                // the factors' box
+
+  struct alignas(128) Stage {
+    uint4 codes[kSlabs][Run][4];
+    Element factors[kOuter][3][Run];
+  };
+
+  static __device__ int loaded_bytes(int inside) {
+    return inside > 0 ? kSlabs * slab_bytes(inside) + sizeof(Stage::factors) : 0;
+  }
+
+  // Loads stage `k` of one matrix from this column on, for the blocks in `mask`.
+  template <bool Multicast>
+  static __device__ void load(const Matrix& b, int matrix, int column, int inside, int k, Stage& stage, uint64_t* full,
+                              uint16_t mask) {
+    constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+    const int group = kOuter > 1 ? k * kOuter : k >> b.group_shift;
+    CUTE_UNROLL
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      const char* source = b.codes + ((int64_t(matrix) * b.slabs + k * kSlabs + slab) * b.columns + column) * 64;
+      if constexpr (Multicast) {
+        asm volatile(
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+            " [%0], [%1], %2, [%3], %4;" ::"r"(cute::cast_smem_ptr_to_uint(stage.codes[slab])),
+            "l"(source), "r"(slab_bytes(inside)), "r"(cute::cast_smem_ptr_to_uint(full)), "h"(mask)
+            : "memory");
+      } else {
+        cute::SM90_BULK_COPY_G2S::copy(source, full, stage.codes[slab], slab_bytes(inside));
+      }
+    }
+    if constexpr (Multicast) {
+      cute::SM90_TMA_LOAD_MULTICAST_4D::copy(b.factors, full, mask, kHint, stage.factors, column, -b.first_plane, group,
+                                             matrix);
+    } else {
+      cute::SM90_TMA_LOAD_4D::copy(b.factors, full, kHint, stage.factors, column, -b.first_plane, group, matrix);
+    }
+  }
+
+  // One thread's share of a column, which it reads from front to back.
+  class Reader {
+   public:
+    // A part is 32 along K, of which a thread has four pairs. The subtraction is exact, so a weight is rounded once.
+    __device__ void read(const Stage& stage, int column, int part, uint32_t (&pairs)[4]) {
+      if (part * kSlabs % 4 == 0) codes_ = stage.codes[part * kSlabs / 4][column][lane_index() % 4];
+      if (part * 32 % Group == 0) {
+        const auto& factors = stage.factors[part * 32 / Group];
+        zero_ = twice(factors[0][column]), scale_ = twice(factors[1][column]), offset_ = twice(factors[2][column]);
+        if constexpr (Bits == 8) zero_ = __hsub2(zero_, twice(Element(128.0f)));  // as the codes are stored
+      }
+      CUTE_UNROLL
+      for (int i = 0; i < kSlabs; ++i) {
+        alignas(16) Pair values[kPairs];
+        widen((&codes_.x)[(part * kSlabs + i) % 4], values);
+        CUTE_UNROLL
+        for (int j = 0; j < kPairs; ++j) {
+          reinterpret_cast<Pair&>(pairs[i * kPairs + j]) = __hfma2(__hsub2(values[j], zero_), scale_, offset_);
+        }
+      }
+    }
+
+   private:
+    using Pair = cute::conditional_t<cute::is_same_v<Element, half_t>, __half2, __nv_bfloat162>;
+    using Code = cute::conditional_t<Bits == 4, cutlass::uint4b_t, int8_t>;
+
+    static __device__ Pair twice(Element x) {
+      const auto& half = reinterpret_cast<const decltype(Pair::x)&>(x);
+      return Pair(half, half);
+    }
+
+    // A word has the first codes of its pairs in its lower half, which is the order that CUTLASS converts quickest.
+    static __device__ void widen(uint32_t word, Pair (&values)[kPairs]) {
+      using namespace cute;
+      cutlass::LayoutAwareConvert(
+          make_tensor(recast_ptr<Code>(&word), Layout<Shape<_2, Int<kPairs>>, Stride<Int<kPairs>, _1>>{}),
+          make_tensor(recast_ptr<Element>(&values[0]), Layout<Int<2 * kPairs>>{}));
+    }
+
+    uint4 codes_;
+    Pair zero_, scale_, offset_;
+  };
+
+ private:
+  static __device__ int slab_bytes(int inside) { return 64 * ::min(inside, Run); }
+};
+
+}  // namespace codegen::sm90

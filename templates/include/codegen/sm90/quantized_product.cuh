@@ -1,0 +1,78 @@
+// Multiplies by a quantized B, which is converted in registers and never expanded in memory. A stage goes in chunks
+// along K, and each is converted while tensor cores multiply the one before.
+#pragma once
+
+#include <codegen/sm90/quantized_operand.cuh>
+#include <codegen/sm90/turned_product.cuh>
+
+namespace codegen::sm90 {
+
+template <class TileShape, class WarpLayout, class Instruction, class A, class B, int Stages, bool Gated>
+struct QuantizedProduct : TurnedProduct<TileShape, WarpLayout, Instruction, A, B, Stages, Gated, false> {
+  using Base = typename QuantizedProduct::TurnedProduct;
+  static constexpr int kBands = Base::kBands, kColumns = Base::WarpStrip::kColumns;
+  // A chunk's parts of 32. Narrow instructions are short, so more of them go between two waits.
+  static constexpr int kParts = Base::kTileM * kBands <= 64 && kBands == 1 ? 2 : 1;
+  static_assert(Base::kTileK == B::kDepth && Base::kRun == B::kInner);
+
+  struct alignas(128) Storage {
+    cute::array<typename A::Element, Stages * Base::kTileM * Base::kTileK> smem_A;
+    typename B::Stage smem_B[Stages][Base::kSums];
+  };
+
+  // The last chunk is still running on return.
+  template <class Accumulators>
+  static __device__ void multiply(typename Base::Pipeline& pipeline, typename Base::PipelineState state,
+                                  Storage& storage, Accumulators& accumulators, int k_count, int thread) {
+    using namespace cute;
+    const auto mma = make_tiled_mma(Instruction{});
+    const Tensor a = Base::template descriptors<Stages>(storage.smem_A.data());
+    const int first_column = Base::strip_column(uniform(thread / 32)) + fragment_row();
+    auto released = state;
+    clear(accumulators);
+    warpgroup_fence_operand(accumulators);
+
+    CUTE_NO_UNROLL
+    for (int k = 0; k < k_count; ++k, ++state) {
+      typename B::Reader readers[2 * kBands];
+      pipeline.consumer_wait(state);
+      CUTE_UNROLL
+      for (int chunk = 0; chunk < 4 / kParts; ++chunk) {
+        uint32_t words[2 * kParts][kBands][4];  // by step of 16
+        CUTE_UNROLL
+        for (int i = 0; i < kParts * 2 * kBands; ++i) {
+          const int part = i / (2 * kBands), half = i % (2 * kBands);
+          uint32_t pairs[4];
+          readers[half].read(storage.smem_B[state.index()][8 * half / kColumns], first_column + 8 * half % kColumns,
+                             chunk * kParts + part, pairs);
+          CUTE_UNROLL
+          for (int j = 0; j < 4; ++j) {
+            warpgroup_fence_operand(words[2 * part + j / 2][half / 2][j % 2 * 2 + half % 2] = pairs[j]);
+          }
+        }
+        const Tensor b = make_tensor(make_rmem_ptr(reinterpret_cast<typename B::Element*>(words)),
+                                     Shape<_8, Int<kBands>, Int<2 * kParts>>{});
+        warpgroup_arrive();
+        CUTE_UNROLL
+        for (int step = 0; step < 2 * kParts; ++step) {
+          gemm(mma, b(_, _, step), a(_, _, 2 * kParts * chunk + step, state.index()), accumulators);
+        }
+        warpgroup_commit_batch();
+        warpgroup_wait<1>();
+        // Halfway, because ptxas serialises the instructions if three chunks follow each other without a branch.
+        if (chunk == 2 / kParts - 1 && k > 0) pipeline.consumer_release(released), ++released;
+      }
+    }
+  }
+
+  template <class Accumulators>
+  static __device__ void drain(typename Base::Pipeline& pipeline, typename Base::PipelineState state,
+                               Accumulators& accumulators, int k_count) {
+    cute::warpgroup_wait<0>();
+    cute::warpgroup_fence_operand(accumulators);
+    pipeline.consumer_release(state.advance(k_count - 1));
+    Base::turn(accumulators);
+  }
+};
+
+}  // namespace codegen::sm90

@@ -1,0 +1,29 @@
+"""Checkpoints packed one integer at a time, as AutoAWQ's and AutoGPTQ's sources define their layouts."""
+
+import numpy
+
+
+def words(fields, bits):
+    """Each row as one little-endian integer, cut into int32."""
+    rows = (
+        sum(int(x) << bits * i for i, x in enumerate(row)).to_bytes(len(row) * bits // 8, "little") for row in fields
+    )
+    return numpy.stack([numpy.frombuffer(row, "<i4") for row in rows])
+
+
+def awq(values):
+    return words(values.reshape(len(values), -1, 8)[..., [0, 2, 4, 6, 1, 3, 5, 7]].reshape(values.shape), 4)
+
+
+def gptq(codes, zeros, bits, checkpoint_format):
+    return words(codes.T, bits).T, words((zeros - (checkpoint_format == "gptq")) % 2**bits, bits)
+
+
+def layer(depth, columns, bits, group_size, shuffled=False):
+    """Random codes, zeros, scales and groups, and the weights that they stand for."""
+    random = numpy.random.default_rng(0)
+    groups = numpy.arange(depth, dtype="int32") // (group_size or depth)
+    groups = random.permutation(groups) if shuffled else groups
+    codes, zeros = (random.integers(2**bits, size=(rows, columns)) for rows in (depth, groups.max() + 1))
+    scales = random.uniform(0.01, 0.02, zeros.shape).astype("float16")
+    return codes, zeros, scales, groups, ((codes - zeros[groups]) * scales[groups].astype(float)).astype("float16")
