@@ -141,7 +141,7 @@ def budget(geometry: Geometry) -> Budget:
         # Each stage has two barriers and the teams have two more. With the scheduler, they are padded to 128 bytes.
         rest = -(-(16 * (stages + 1) + SCHEDULER_BYTES) // 128) * 128
         rest += tile_m * geometry.gather.row_bytes if geometry.gather else 0
-        rest += 2 * geometry.consumer_groups * tile_m * tile_k * size * geometry.format.split  # A's remainders
+        rest += 2 * tile_m * tile_k * size * geometry.format.split  # A's remainders
         return buffers * buffer_bytes + stages * stage_bytes + rest
 
     boxes = geometry.bands * geometry.strip_columns // store.inner

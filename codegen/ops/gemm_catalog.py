@@ -97,7 +97,7 @@ def shortlist(request: GemmRequest, specs: Sequence[Spec]) -> tuple[int, ...]:
     """The indices of the kernels that together serve this layer best. M plays no part in the choice."""
     _, n, k, batch, out_bytes, (_, b, _), *_ = request.problem
     k, batch = (1 << round(math.log2(max(size, 1))) for size in (k, batch))  # so that near layers share the work
-    layer = Problem.of(0, n, k, batch, out_bytes, (b, b, n * out_bytes))
+    layer = Problem.of(0, max(n, 1), k, batch, out_bytes, (b, b, n * out_bytes))
     return _shortlist(layer, request.device, request.sms, tuple((spec.tiling, spec.choice(None)) for spec in specs))
 
 

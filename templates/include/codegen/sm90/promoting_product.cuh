@@ -1,7 +1,7 @@
-// Tensor cores keep only about 14 bits of a sum of fp8 products. So each stage is summed on its own, and added in fp32.
+// Tensor cores keep only about 14 bits of a sum of fp8 products. So each 128 are summed on their own, and added in
+// fp32.
 #pragma once
 
-#include <codegen/sm90/relay.cuh>
 #include <codegen/sm90/shared_product.cuh>
 
 namespace codegen::sm90 {
@@ -17,35 +17,32 @@ struct PromotingProduct : SharedProduct<TileShape, WarpLayout, Instruction, A, B
                                   int thread) {
     using namespace cute;
     using Collective = typename Base::Collective;
-    constexpr int kBands = Base::WarpStrip::kBands;
+    constexpr int kBands = Base::WarpStrip::kBands, kSteps = Base::kTileK / 32, kRuns = kBands * ((kSteps + 3) / 4);
     typename Base::TiledMma mma;
-    const int group = uniform(thread / 128);
-    const auto slice = mma.get_slice(group * 128);
+    const auto slice = mma.get_slice(uniform(thread / 128) * 128);
     const Tensor a = slice.partition_fragment_A(
         make_tensor(make_smem_ptr(storage.smem_A.data()), typename Collective::SmemLayoutA{}));
     const Tensor b = slice.partition_fragment_B(
         make_tensor(make_smem_ptr(storage.smem_B.data()), typename Collective::SmemLayoutB{}));
-    const Relay<Base::kWarps / 4> relay(group);
     auto sums = make_tensor_like(accumulators(_, 0, 0));
     clear(accumulators);
     CUTE_NO_UNROLL
     for (int k = 0; k < k_count; ++k, ++state) {
       pipeline.consumer_wait(state);
       CUTE_UNROLL
-      for (int band = 0; band < kBands; ++band) {
-        relay.take();
+      for (int run = 0; run < kRuns; ++run) {
+        const int band = run % kBands, first = run / kBands * 4;
         warpgroup_fence_operand(sums);
         warpgroup_arrive();
         CUTE_UNROLL
-        for (int step = 0; step < size<2>(a); ++step) {
-          mma.accumulate_ = step ? GMMA::ScaleOut::One : GMMA::ScaleOut::Zero;
+        for (int step = first; step < cute::min(first + 4, kSteps); ++step) {
+          mma.accumulate_ = step > first ? GMMA::ScaleOut::One : GMMA::ScaleOut::Zero;
           gemm(mma, a(_, band, step, state.index()), b(_, 0, step, state.index()), sums);
         }
         warpgroup_commit_batch();
-        relay.pass(band + 1 < kBands || k + 1 < k_count);
         warpgroup_wait<0>();
         warpgroup_fence_operand(sums);
-        if (band + 1 == kBands) pipeline.consumer_release(state);
+        if (run + 1 == kRuns) pipeline.consumer_release(state);
         CUTE_UNROLL
         for (int i = 0; i < size(sums); ++i) accumulators(i, band, 0) += sums(i);
       }

@@ -24,6 +24,8 @@ struct QuantizedMatrix {
   int columns, slabs;
   int repeat, count;  // each of `count` matrices serves `repeat` batches in turn
 
+  __device__ int matrix(unsigned batch) const { return count == 1 ? 0 : batch / repeat % count; }
+
   template <class Operand>
   __device__ void prefetch(int) const {
     cute::prefetch_tma_descriptor(factors);
@@ -84,7 +86,7 @@ struct QuantizedOperand {
       if (part * 32 % Group == 0) {
         const auto& factors = stage.factors[part * 32 / Group];
         zero_ = twice(factors[0][column]), scale_ = twice(factors[1][column]), offset_ = twice(factors[2][column]);
-        if constexpr (Bits == 8) zero_ = __hsub2(zero_, twice(Element(128.0f)));  // as the codes are stored
+        zero_ = __hadd2(zero_, twice(Element(kBias)));
       }
       CUTE_UNROLL
       for (int i = 0; i < kSlabs; ++i) {
@@ -99,19 +101,29 @@ struct QuantizedOperand {
 
    private:
     using Pair = cute::conditional_t<cute::is_same_v<Element, half_t>, __half2, __nv_bfloat162>;
-    using Code = cute::conditional_t<Bits == 4, cutlass::uint4b_t, int8_t>;
+    static constexpr bool kHalf = cute::is_same_v<Element, half_t>;
+    static constexpr float kBias = Bits == 8 ? -128 : kHalf ? 1024 : 128;  // of what widen() gives
 
     static __device__ Pair twice(Element x) {
       const auto& half = reinterpret_cast<const decltype(Pair::x)&>(x);
       return Pair(half, half);
     }
 
-    // A word has the first codes of its pairs in its lower half, which is the order that CUTLASS converts quickest.
+    // A word has the first codes of its pairs in its lower half. Nibbles become the last bits of a power of two, as in
+    // CUTLASS's converter, but that power is left to be subtracted with the zero point.
     static __device__ void widen(uint32_t word, Pair (&values)[kPairs]) {
       using namespace cute;
-      cutlass::LayoutAwareConvert(
-          make_tensor(recast_ptr<Code>(&word), Layout<Shape<_2, Int<kPairs>>, Stride<Int<kPairs>, _1>>{}),
-          make_tensor(recast_ptr<Element>(&values[0]), Layout<Int<2 * kPairs>>{}));
+      if constexpr (Bits == 8) {
+        cutlass::LayoutAwareConvert(make_tensor(recast_ptr<int8_t>(&word), Layout<Shape<_2, _2>, Stride<_2, _1>>{}),
+                                    make_tensor(recast_ptr<Element>(&values[0]), Layout<_4>{}));
+      } else {
+        CUTE_UNROLL
+        for (int j = 0; j < kPairs; ++j) {
+          asm("lop3.b32 %0, %1, 0x000F000F, %2, 0xEA;"  // a & b | c
+              : "=r"(reinterpret_cast<uint32_t&>(values[j]))
+              : "r"(word >> 4 * j), "n"(kHalf ? 0x64006400 : 0x43004300));
+        }
+      }
     }
 
     uint4 codes_;

@@ -22,12 +22,16 @@ struct RegisterOperand {
     for (int i = 0; i < kWords; i += 4) {
       const int step = i / (4 * kBands), own = i / 4 % kBands * 16;
       if constexpr (kInterleaved) {
-        read_bytes(stage, column(warp, own), 32 * step, words + i);
+        read_bytes(down(stage, step), column(warp, own), words + i);
+      } else if constexpr (B::kKMajor) {  // ldmatrix gives each thread 4 adjacent bytes, whatever they hold
+        const unsigned lane = lane_index(), n = column(warp, own + (lane & 8)) + lane % 8;
+        cute::SM75_U32x4_LDSM_N::copy(at<cute::uint128_t>(stage, n, 8 * step + lane / 16 * 4), words[i], words[i + 1],
+                                      words[i + 2], words[i + 3]);
       } else {
         CUTE_UNROLL
         for (int j = 0; j < 4; ++j) {
           const unsigned n = column(warp, own + j % 2 * 8) + fragment_row();
-          words[i + j] = at<uint32_t>(stage, n, 8 * step + j / 2 * 4 + lane_index() % 4);
+          words[i + j] = at<uint32_t>(down(stage, step), n, j / 2 * 4 + lane_index() % 4);
         }
       }
     }
@@ -38,6 +42,9 @@ struct RegisterOperand {
 
   static __device__ unsigned column(int warp, int own) { return own / Columns * Run + warp * Columns + own % Columns; }
 
+  // The swizzle of a row-major B repeats with every step, so one step's addresses serve them all.
+  static __device__ Element* down(Element* stage, int step) { return stage + step * kTileK / 4 * B::kInner; }
+
   template <class T>
   static __device__ T& at(Element* stage, unsigned n, unsigned k) {
     if constexpr (B::kKMajor) return swizzled<T, kRowBytes>(stage, n, k * sizeof(Element));
@@ -47,9 +54,9 @@ struct RegisterOperand {
   // A word is 4 bytes along K. ldmatrix transposes pairs of bytes, so each of its words has 2 along K for 2 columns,
   // and two of them are shuffled into one for each column. Its rows 4 to 7 take their pairs along K in the other
   // order, which keeps a matrix's rows in different banks.
-  static __device__ void read_bytes(Element* stage, unsigned n, unsigned k, uint32_t* words) {
+  static __device__ void read_bytes(Element* stage, unsigned n, uint32_t* words) {
     const unsigned lane = lane_index(), matrix = lane / 8, row = lane % 8;
-    k += matrix / 2 * 16 + row / 2 * 4 + (matrix % 2 ^ row / 4) * 2 + row % 2;
+    const unsigned k = matrix / 2 * 16 + row / 2 * 4 + (matrix % 2 ^ row / 4) * 2 + row % 2;
     uint32_t pairs[4];
     cute::SM75_U16x8_LDSM_T::copy(at<cute::uint128_t>(stage, n, k), pairs[0], pairs[1], pairs[2], pairs[3]);
     const unsigned even = lane % 4 < 2 ? 0x6420 : 0x2064;

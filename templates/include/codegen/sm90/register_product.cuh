@@ -3,7 +3,6 @@
 #pragma once
 
 #include <codegen/sm90/register_operand.cuh>
-#include <codegen/sm90/relay.cuh>
 #include <codegen/sm90/turned_product.cuh>
 //
 #include <cutlass/numeric_conversion.h>
@@ -32,12 +31,12 @@ struct RegisterProduct
   using PipelineState = typename Base::PipelineState;
   using Wide = RegisterOperand<B, Base::kRun, Base::WarpStrip::kColumns, Base::kSums>;
   static constexpr int kTileM = Base::kTileM, kTileN = Base::kTileN, kTileK = Base::kTileK;
-  static constexpr int kGroups = Base::kWarps / 4, kBands = Base::kBands, kWords = Wide::kWords;
+  static constexpr int kThreads = 32 * Base::kWarps, kBands = Base::kBands, kWords = Wide::kWords;
   static constexpr bool kSplit = How == Summing::kSplit, kPromotes = How != Summing::kPlain;
   static_assert(kTileK * sizeof(typename A::Element) == 128);
 
-  // A warpgroup has two buffers for A's remainders, because its warps finish reading one at different times.
-  static constexpr int kRemainders = kSplit ? 2 * kGroups : 0;
+  // The team shares two buffers for A's remainders, because its warps finish reading one at different times.
+  static constexpr int kRemainders = kSplit ? 2 : 0;
   struct alignas(128) Storage {
     cute::array<typename A::Element, (Stages + kRemainders) * kTileM * kTileK> smem_A;
     cute::array<typename B::Element, Stages * kTileN * kTileK> smem_B;
@@ -50,18 +49,17 @@ struct RegisterProduct
     auto mma = make_tiled_mma(Instruction{});
     const Tensor a = Base::template descriptors<Stages + kRemainders>(storage.smem_A.data());
     const int warp = uniform(thread / 32);
-    const Relay<kGroups> relay(warp / 4);
     auto stage_sums = Base::make_accumulators();
     auto& sums = kPromotes ? stage_sums : accumulators;
     clear(accumulators);
 
     CUTE_NO_UNROLL
     for (int k = 0; k < k_count; ++k, ++state) {
-      const int spare = Stages + warp / 4 * 2 + state.count() % 2;
+      const int spare = Stages + state.count() % 2;
       uint32_t parts[kWords], remainders[kWords];
       pipeline.consumer_wait(state);
       Wide::read(storage.smem_B.data() + state.index() * kTileN * kTileK, warp, parts);
-      if constexpr (kSplit) split_a(storage, state.index(), spare, thread % 128);
+      if constexpr (kSplit) split_a(storage, state.index(), spare, thread);
       CUTE_UNROLL
       for (int i = 0; i < kWords; ++i) {
         if constexpr (kSplit) {
@@ -69,7 +67,7 @@ struct RegisterProduct
         }
         warpgroup_fence_operand(parts[i]);
       }
-      relay.take();  // after which the whole warpgroup has read B, and written A's remainders
+      if constexpr (kSplit) cutlass::arch::NamedBarrier::sync(kThreads, 0);
 
       const auto start = [&](uint32_t* words, int buffer, bool afresh) {
         using Element = typename B::Element;
@@ -89,7 +87,6 @@ struct RegisterProduct
       }
       start(parts, state.index(), How == Summing::kPromoted);
       warpgroup_commit_batch();
-      relay.pass(k + 1 < k_count);
       warpgroup_wait<0>();
       warpgroup_fence_operand(sums);
       pipeline.consumer_release(state);
@@ -110,8 +107,9 @@ struct RegisterProduct
   static __device__ void split_a(Storage& storage, int stage, int spare, int thread) {
     constexpr int kVectors = kTileM * kTileK / 4;
     auto* vectors = reinterpret_cast<uint4*>(storage.smem_A.data()) + thread;
-#pragma unroll 4
-    for (int i = 0; i < kVectors; i += 128) {
+    CUTE_UNROLL
+    for (int i = 0; i < kVectors; i += kThreads) {
+      if (i + kThreads > kVectors && i + thread >= kVectors) break;
       const uint4 x = vectors[stage * kVectors + i];
       vectors[spare * kVectors + i] = {remainder_of(x.x), remainder_of(x.y), remainder_of(x.z), remainder_of(x.w)};
     }

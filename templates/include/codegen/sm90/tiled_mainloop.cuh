@@ -72,8 +72,9 @@ struct TiledMainloop : Product {
   // Every caller runs `load_a` for each stage. The one that `leads` announces TMA's bytes, and loads B.
   template <class LoadA>
   static __device__ void fill_stages(const Arguments& in, Pipeline& pipeline, PipelineState& state, Storage& storage,
-                                     const TileWork& work, int a_bytes, bool leads, LoadA load_a) {
+                                     TileWork work, int a_bytes, bool leads, LoadA load_a) {
     const int bytes = a_bytes + kSums * b_bytes(in.n - work.column);
+    if constexpr (B::kQuantized) work.batch = in.b.matrix(work.batch);
     CUTE_NO_UNROLL
     for (int k = work.k_begin; k < work.k_begin + work.k_count; ++k, ++state) {
       pipeline.producer_acquire(state);
@@ -96,10 +97,9 @@ struct TiledMainloop : Product {
                                 int k) {
     if constexpr (B::kQuantized) {  // the blocks that share it take whole stages in turn
       if (work.column >= in.n || unsigned(k) % kClusterM != block_m()) return;
-      const int matrix = unsigned(work.batch) / in.b.repeat % in.b.count;
       CUTE_UNROLL
       for (int sum = 0; sum < kSums; ++sum) {
-        B::template load<(kClusterM > 1)>(sum ? in.b_up : in.b, matrix, work.column, in.n - work.column, k,
+        B::template load<(kClusterM > 1)>(sum ? in.b_up : in.b, work.batch, work.column, in.n - work.column, k,
                                           storage.smem_B[stage][sum], full, same_column());
       }
     } else {
