@@ -16,6 +16,7 @@ MAX_CLUSTER = 8
 MAX_INSTRUCTION_N = 256
 MAX_BOX = 256
 MAX_AUTO_STAGES = 16
+CODE_BYTES_IN_FLIGHT = 70_000  # more would delay the first stage, and conversion is too slow to catch up
 MAX_STAGES = SHARED_BYTES // ((64 + 8) * 16 * 2)  # of the smallest tile
 STORE_ROWS = 16
 SCHEDULER_BYTES = 48
@@ -147,9 +148,8 @@ def budget(geometry: Geometry) -> Budget:
     boxes = geometry.bands * geometry.strip_columns // store.inner
     stages = geometry.stages
     if stages == "auto":  # two buffers let a warp fill one while TMA reads the other
-        stages = max(
-            n for n in range(2, MAX_AUTO_STAGES + 1) if n == 2 or shared_bytes(n, min(2, boxes)) <= SHARED_BYTES
-        )
+        most = min(max(CODE_BYTES_IN_FLIGHT // b_bytes, 4), 7) if geometry.format.bits else MAX_AUTO_STAGES
+        stages = max(n for n in range(2, most + 1) if n == 2 or shared_bytes(n, min(2, boxes)) <= SHARED_BYTES)
     if stages < 2:
         raise RuleError("stages", f"the pipeline needs at least 2 stages, not {stages}.")
     if shared_bytes(stages, 1) > SHARED_BYTES:

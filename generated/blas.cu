@@ -40,16 +40,16 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) g
     float* d_data, int64_t d_stride, int64_t d_batch_stride,
     int m, int n, int k,
     int tiles_m, int tiles_n, int batches, int band, int along_n, int k_tiles,
-    int whole_tiles, int splits, int head, int tail_workers,
-    uint64_t* counters, float* partials, int finishers,
+    int whole_tiles, int splits, int head, int tail_workers, int finishers,
+    uint64_t* counters, float* partials,
     float x_alpha,
     float x_beta,
     const float* x_c, int64_t stride_c, int64_t batch_stride_c) {
   Skeleton<BlasGemm>::run(
       {{&a, &a_edge, a_batched}, {&b, &b_edge, b_batched}, {}, m, n, k},
       {&d, d_mapped, d_data, d_stride, d_batch_stride, m, n},
-      {Raster{tiles_m, tiles_n, batches, band, along_n}, k_tiles, whole_tiles, splits, head, tail_workers},
-      Scratch{counters, partials, finishers},
+      {Raster{tiles_m, tiles_n, batches, band, along_n}, k_tiles, whole_tiles, splits, head, tail_workers, finishers},
+      Scratch{counters, partials},
       Scalar{x_alpha},
       Scalar{x_beta},
       PerElement<float, /* lookahead */ 4>{x_c, stride_c, batch_stride_c, x_beta != 0});

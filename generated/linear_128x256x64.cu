@@ -40,13 +40,13 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) g
     bfloat16_t* d_data, int64_t d_stride, int64_t d_batch_stride,
     int m, int n, int k,
     int tiles_m, int tiles_n, int batches, int band, int along_n, int k_tiles,
-    int whole_tiles, int splits, int head, int tail_workers,
-    uint64_t* counters, float* partials, int finishers) {
+    int whole_tiles, int splits, int head, int tail_workers, int finishers,
+    uint64_t* counters, float* partials) {
   Skeleton<LinearGemm>::run(
       {{&a, &a_edge, a_batched}, {&b, &b_edge, b_batched}, {}, m, n, k},
       {&d, d_mapped, d_data, d_stride, d_batch_stride, m, n},
-      {Raster{tiles_m, tiles_n, batches, band, along_n}, k_tiles, whole_tiles, splits, head, tail_workers},
-      Scratch{counters, partials, finishers});
+      {Raster{tiles_m, tiles_n, batches, band, along_n}, k_tiles, whole_tiles, splits, head, tail_workers, finishers},
+      Scratch{counters, partials});
 }
 
 }  // namespace codegen::sm90::kernels

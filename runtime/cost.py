@@ -36,10 +36,15 @@ class Rates(NamedTuple):
     all_partial_bytes: float = 5.77e6
     tail_misses: float = 0.195  # the share of the tails' operands that must come from memory
     sharpness: float = 3.61  # of `_slowest`
+    # These were read from the times of single stages, where B goes through registers.
+    fewest_rows: float = 28  # that an instruction costs as much as
+    nibbles: float = 9.0e4  # converted by one SM
+    bytes_converted: float = 5.8e4
+    splits: float = 3.5e4  # of fp32 elements
+    lone_warpgroup: float = 0.05  # of latency in each stage, that no other hides
 
 
 RATES = Rates()
-CONVERSIONS = 7.0e4  # of quantized weights, by one SM in a µs
 GATHER_BYTES = 5.4e4  # that one SM's threads copy in a µs: a quarter of L1's rate. This one is not fitted.
 
 
@@ -58,6 +63,13 @@ def best_schedule(
 ) -> tuple[float, Schedule]:
     model = Model(problem, tiling, device)
     return min((model.estimate(schedule), schedule) for schedule in dict.fromkeys(model.schedules(workers, choice)))
+
+
+def most_splits(tile: Problem, tiling: Tiling, device: Device) -> int:
+    """The most parts that are worth cutting one tile into: each takes as long as it then takes to add them up."""
+    model, k_tiles = Model(tile, tiling, device), -(-tile.k // tiling.tile[2])
+    adding = RATES.handover + RATES.spread + model._exchange(1)
+    return max(1, min(int(k_tiles * model._iteration(1) / adding), k_tiles, 16))
 
 
 class Model:
@@ -82,14 +94,13 @@ class Model:
         # Each wgmma reads 64 rows of A and all its columns of B.
         shared: float = m * (tiling.warps[1] + 1) + n * (m // 64 + 1)
         if tiling.warps[0] == 1:  # B goes through registers, and every wgmma reads all of A
-            shared = 2 * n * b_share + m * (1 + products * n // 64 + (products - 1) * tiling.warps[1] // 4)
+            shared = 2 * n * b_share + m * (products + products * n // 64)
         self._own_iteration = self._slowest(
-            m * n * k * products * size / 2 / rates.multiplies + rates.iteration * (math.prod(tiling.warps) == 4),
-            n * k * bool(tiling.format.bits) / CONVERSIONS,
+            self._arithmetic(products),
             size * k * shared / rates.shared_bytes,
             size * k * m * problem.gathered / GATHER_BYTES,
             size * k * (fed_a * (not problem.gathered) / cluster_n + fed_b * b_share / cluster_m) / rates.feed_bytes,
-            rates.latency / (tiling.stages - 1),
+            rates.latency / (tiling.stages - (1.5 if tiling.format.bits else 1)),  # which release theirs late
         )
         self._iteration_bytes = size * k * (rows * a * cluster_m + columns * b * b_share * cluster_n)  # of one worker
         self._store_bytes = rows * n / sums * problem.out_bytes * (1 + rates.split_store * (problem.alignments[2] < 32))
@@ -141,6 +152,16 @@ class Model:
             busy = mainloop + storing
         start = rates.launch + rates.cluster * (self._blocks > 1) + rates.wide_cluster * (self._blocks > 2)
         return start + self._slowest(busy, memory) + reduction
+
+    def _arithmetic(self, products: int) -> float:
+        """Of one iteration. Preparing operands in registers overlaps so little with the products that the two add."""
+        (m, n, k), form, rates = self._tiling.tile, self._tiling.format, self._rates
+        alone = math.prod(self._tiling.warps) == 4
+        if form.bits:
+            converting = n * k / (rates.nibbles if form.bits == 4 else rates.bytes_converted)
+            return max(m, rates.fewest_rows) * n * k / rates.multiplies + converting + rates.lone_warpgroup * alone
+        splitting = (m + n) * k * form.split / rates.splits
+        return m * n * k * products * form.size / 2 / rates.multiplies + splitting + rates.iteration * alone
 
     def _slowest(self, *times: float) -> float:
         """A soft maximum: units that are both near their limits get in each other's way, and share a power budget."""

@@ -46,11 +46,11 @@ class Tiling(NamedTuple):
     raster: str
     format: Format = Format("bf16", "bf16")
 
-    def scratch_bytes(self, schedule: "Schedule") -> dict[str, int]:
+    def scratch_bytes(self, shared_tiles: int, slots: int) -> dict[str, int]:
         """A counter for each warp of each shared tile, and a tile of fp32 for each slot."""
         blocks = math.prod(self.cluster)
-        counters = 8 * schedule.shared_tiles * blocks * math.prod(self.warps)
-        return {"counters": counters, "partials": 4 * schedule.slots * blocks * self.tile[0] * self.tile[1]}
+        counters = 8 * shared_tiles * blocks * math.prod(self.warps)
+        return {"counters": counters, "partials": 4 * slots * blocks * self.tile[0] * self.tile[1]}
 
 
 class Schedule(NamedTuple):

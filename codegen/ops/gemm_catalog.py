@@ -53,9 +53,10 @@ TURNED_POOL = (
 
 
 QUANTIZED_POOL = (
-    *(Choices((m, n, 64), (1, 1)) for m in (16, 32) for n in (64, 128, 256)),
-    *(Choices((m, n, 64), (1, 2)) for m in (64, 128) for n in (128, 256)),
-    Choices((256, 128, 64), (1, 2)),
+    *(Choices((m, n, 64), (1, 1)) for m in (16, 32, 64) for n in (64, 128)),
+    *(Choices((m, 256, 64), (1, 1)) for m in (16, 32)),
+    *(Choices((m, 128, 64), (1, 2)) for m in (96, 128, 192, 256)),
+    *(Choices((m, 256, 64), (1, 2)) for m in (64, 128)),
 )
 
 

@@ -102,7 +102,7 @@ def _schedule(design: Design, geometry: hopper.Geometry, shape: dict[str, int], 
         "kind": schedule.kind,
         "estimated_us": round(time, 1),
         "cluster_tile": [spec.tile[0] * spec.cluster[0], spec.tile[1] * spec.cluster[1], spec.tile[2]],
-        "scratch_bytes": sum(spec.tiling.scratch_bytes(schedule).values()),
+        "scratch_bytes": sum(spec.tiling.scratch_bytes(schedule.shared_tiles, schedule.slots).values()),
         **schedule._asdict(),
         "work": [
             {

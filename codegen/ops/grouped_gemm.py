@@ -27,6 +27,7 @@ POOL = (
     Choices((128, 256, 64), (2, 1)),
     *(Choices((64, n, 64), (1, 1)) for n in (128, 64)),
 )
+_LEFT_TO_THE_DEVICE = (None, "auto", "stream_k", "data_parallel")
 
 
 class GroupedShapes(Section):
@@ -45,21 +46,12 @@ class Config(SkeletonConfig):
     """A product whose rows fall into groups, each with its own B."""
 
     OP: ClassVar = "grouped_gemm"
-    SWEEPABLE: ClassVar = (
-        "dtype",
-        "precision",
-        "group_size",
-        "layout",
-        "tile",
-        "warps",
-        "cluster",
-        "stages",
-        "pingpong",
-    )
+    SWEEPABLE: ClassVar = tuple(key for key in gemm.Config.SWEEPABLE if key not in ("splits", "raster"))
     TEMPLATE: ClassVar = "grouped_gemm.cu.j2"
     GATHER: ClassVar = Gather(row_bytes=8, rows=16)
     DIALECT: ClassVar = epilogue.GROUPED
-    SCHEDULE_PARAMETERS: ClassVar = ("height", "tiles_n", "k_tiles")
+    SCHEDULE_PARAMETERS: ClassVar = ("height", "tiles_n", "k_tiles", "workers")
+    SHARING_PARAMETERS: ClassVar = ("most_splits", "sorted")
 
     layout: Annotated[
         dict[str, str],
@@ -79,8 +71,10 @@ class Config(SkeletonConfig):
 
 
 def design(config: Config, family: str) -> Design:
-    if extra := [x for x in ("schedule", "splits", "raster") if getattr(config, x) not in ("auto", None)]:
-        raise RuleError(extra[0], "a grouped kernel's tiles are listed on the device, and are never cut along K.")
+    if extra := [x for x in ("schedule", "splits", "raster") if getattr(config, x) not in _LEFT_TO_THE_DEVICE]:
+        raise RuleError(
+            extra[0], "a grouped kernel's tiles are listed, and cut along K, on the device. Use schedule: auto."
+        )
 
     def parameters(signature: Signature) -> None:
         signature.pointer("sources", "const int").pointer("a_data", "const void").scalars("int64", "a_stride")
@@ -88,7 +82,7 @@ def design(config: Config, family: str) -> Design:
         signature.pointer("targets", "const int").pointer("table", "const Band").pointer("entries", "const int").line()
 
     keys = {"shapes": common.problems(config.shapes)}
-    return skeleton.design(config.model_copy(update={"schedule": "data_parallel"}), family, config.OP, keys, parameters)
+    return skeleton.design(config, family, config.OP, keys, parameters)
 
 
 def fault(spec: dict[str, Any], shape: dict[str, int]) -> str:

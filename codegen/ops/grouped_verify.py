@@ -14,10 +14,11 @@ _KEYS = ("tokens", "experts", "k", "n")
 
 
 def verify(library: Library, kernel: Kernel, shapes: Sequence[dict[str, int]], device: Device) -> Iterator[Check]:
-    """Tiny; unaligned; mostly empty experts; a few long groups; and more tiles than SMs."""
+    """Tiny; unaligned; mostly empty experts; a few long groups; few tiles with a long K; and more tiles than SMs."""
     spec = spec_of(kernel)
     m, n, k = spec.tile
     sizes = [(3, 2, 7, 10), (2 * m + 1, 3, 3 * k + 1, 2 * n + 2), (40, 300, k, 32), (23 * m, 3, k + 16, n + 32)]
+    sizes += [(m + 9, 2, 2048, n + 16), (20, 3, 8192, 48)]
     sizes.append((12 * device.sms, device.sms, (spec.stages + 1) * k, 2 * n + 32))
     for shape in shapes or spec.shapes or (dict(zip(_KEYS, size, strict=True)) for size in sizes):
         yield _check(library, kernel, shape)

@@ -60,6 +60,7 @@ class SkeletonConfig(KernelConfig):
     GATHER: ClassVar[Gather | None] = None
     DIALECT: ClassVar = epilogue.EPILOGUE
     SCHEDULE_PARAMETERS: ClassVar[tuple[str, ...]] = ("tiles_m", "tiles_n", "batches", "band", "along_n", "k_tiles")
+    SHARING_PARAMETERS: ClassVar[tuple[str, ...]] = ("whole_tiles", "splits", "head", "tail_workers", "finishers")
 
     dtype: Annotated[
         dict[str, str],
@@ -248,8 +249,8 @@ def _signature(
     signature.scalars("int32", "m", "n", "k").line()
     signature.scalars("int32", *config.SCHEDULE_PARAMETERS).line()
     if geometry.shares_tiles:
-        signature.scalars("int32", "whole_tiles", "splits", "head", "tail_workers").line()
-        signature.pointer("counters", "uint64_t").pointer("partials", "float").scalars("int32", "finishers").line()
+        signature.scalars("int32", *config.SHARING_PARAMETERS).line()
+        signature.pointer("counters", "uint64_t").pointer("partials", "float").line()
     return add_operands(signature, geometry.epilogue, geometry.operands, "stride", "batch_stride")
 
 

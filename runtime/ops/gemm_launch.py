@@ -54,8 +54,7 @@ def launch(
     workers = workers_of(planner, kernel)
     time, work = cost.best_schedule(problem, spec.tiling, planner.device, workers, spec.choice(choice))
     values: dict[str, Value] = {"m": problem.m, "n": problem.n, "k": problem.k, **work._asdict(), **(mainloop or {})}
-    for key, size in spec.tiling.scratch_bytes(work).items():
-        values[key] = planner.scratch(key, (size // 4,), (1,), "fp32") if size else None
+    values |= scratch_values(planner, spec.tiling.scratch_bytes(work.shared_tiles, work.slots))
 
     out = arguments.out
     direct = merges(out) and (out.shape[-1] == 1 or out.strides[-1] == 1)
@@ -72,6 +71,10 @@ def launch(
     if not direct:
         repack.copy(planner, staged, out)
     return planner.report(kernel, work.kind, work.workers * blocks, time)
+
+
+def scratch_values(planner: Planner, sizes: Mapping[str, int]) -> dict[str, Value]:
+    return {key: planner.scratch(key, (size // 4,), (1,), "fp32") if size else None for key, size in sizes.items()}
 
 
 def workers_of(planner: Planner, kernel: Kernel) -> int:

@@ -11,7 +11,7 @@ from ..errors import ArgumentError, ArgumentTypeError, no_kernel
 from ..launch import HostScalar, Launch, Value
 from ..manifest import Kernel
 from ..plan import AnyKernel, Planner, Report
-from ..schedule import Problem
+from ..schedule import Choice, Problem, data_parallel
 from ..views import View, broadcasts_to
 from . import gemm_launch, repack
 from .gemm_launch import usable
@@ -93,12 +93,12 @@ class Product:
 
         def rank(kernel: Kernel) -> tuple[int, bool, float]:
             ranks = [
-                gemm_launch.rank(planner, kernel, x, None)
-                for x in _likely(rows, w, formula, types, op != "grouped_gemm")
+                (share, *gemm_launch.rank(planner, kernel, x, _choice(planner, kernel, x)))
+                for share, x in _likely(rows, w, formula, types, op != "grouped_gemm")
             ]
             copied = sum(x.elements * x.size for x in _parts(w, formula, kernel) if not usable(x))
-            time = sum(time for _, time in ranks) / len(ranks) + cost.copy_us(copied, planner.device)
-            return ranks[0][0], planner.avoid_repacks and copied > 0, time
+            time = sum(share * time for share, _, time in ranks) + cost.copy_us(copied, planner.device)
+            return ranks[0][1], planner.avoid_repacks and copied > 0, time
 
         (*_, time), kernel = min(((rank(kernel), kernel) for kernel in kernels), key=lambda pair: pair[0])
         return Product(kernel, time, rows, w, formula, types, quantized)
@@ -169,11 +169,23 @@ class Product:
 
         staged = out if repack.is_rows(out, contiguous=True) else repack.packed_like(planner, out)
         values |= gemm_launch.output_values(repack.as_rows(planner, staged))
-        workers = min(gemm_launch.workers_of(planner, self.kernel), self.most_entries * tiles_n)
+        workers = gemm_launch.workers_of(planner, self.kernel)
+        values |= self._cutting(planner, workers, tiles_n, bool(routing.get("sources") or routing.get("targets")))
         planner.launches.append(Launch(self.kernel, workers * self.kernel.launch.cluster, values, boxes))
         if staged is not out:
             repack.copy(planner, staged, out)
         return planner.report(self.kernel, "grouped", workers * self.kernel.launch.cluster, self.time)
+
+    def _cutting(self, planner: Planner, workers: int, tiles_n: int, is_sorted: bool) -> dict[str, Value]:
+        """How finely the device may cut tiles along K, and scratch for a part from each worker."""
+        spec = spec_of(self.kernel)
+        problem = Problem(spec.tile[0], spec.tile[1], self.w.shape[1], 1, self.types.out_bytes)
+        most = cost.most_splits(problem, spec.tiling, planner.device)
+        if spec.schedule == "data_parallel" or (is_sorted and 2 * -(-self.rows // self.height) * tiles_n > workers):
+            most = 1
+        values: dict[str, Value] = {"workers": workers, "most_splits": most, "sorted": int(is_sorted)}
+        parts = min(workers, most * self.most_entries * tiles_n) * (most > 1)
+        return values | gemm_launch.scratch_values(planner, spec.tiling.scratch_bytes(parts, parts))
 
 
 def arrays(planner: Planner, names: Sequence[str], indices: str) -> list[View]:
@@ -238,13 +250,21 @@ def _parts(w: View, formula: Epilogue, kernel: Kernel) -> list[View]:
     return [part.transposed() for part in parts] if spec_of(kernel).layout["b"] == "col" else parts
 
 
-def _likely(rows: int, w: View, formula: Epilogue, types: Types, gathered: bool) -> list[Problem]:
-    """The host does not know the groups' sizes. These stand for a balanced routing, a random one and a skewed one."""
+def _choice(planner: Planner, kernel: Kernel, problem: Problem) -> Choice | None:
+    """Sorted rows are cut along K only where all of them are."""
+    spec = spec_of(kernel)
+    workers = cost.likely_workers(planner.sms, spec.cluster)
+    whole = problem.gathered and 2 * data_parallel(problem, spec.tiling, workers).tiles > workers
+    return ("data_parallel", None) if whole else None
+
+
+def _likely(rows: int, w: View, formula: Epilogue, types: Types, gathered: bool) -> list[tuple[float, Problem]]:
+    """The host does not know the groups' sizes. These shares of them mix balanced, random and skewed routings."""
     groups, depth, columns = w.shape
     busy = max(1, min(groups, rows))
     mean = rows / busy
-    sizes = (mean, mean, mean - math.sqrt(mean), mean + math.sqrt(mean), 0.6 * mean, 1.4 * mean)
+    sizes = ((0.3, mean), (0.2, mean - mean**0.5), (0.2, mean + mean**0.5), (0.27, 0.55 * mean), (0.03, 5 * mean))
     pitch = math.gcd(*(stride * w.size for stride in w.strides[1:] if stride != 1))
     n, out_bytes = max(1, columns // (1 + formula.gated)), types.out_bytes
     problem = Problem.of(0, n, depth, busy, out_bytes, (depth * w.size, pitch, n * out_bytes))
-    return [problem._replace(m=max(1, round(size)), gathered=gathered) for size in sizes]
+    return [(share, problem._replace(m=max(1, round(size)), gathered=gathered)) for share, size in sizes]

@@ -22,7 +22,7 @@ from .configs import kernel
         ("gemm", "int8", "layout: {a: col}", ["layout: ", "needs a: row"]),
         ("gemm", "fp32", "pingpong: true", ["pingpong: ", "one team"]),
         ("gemm", "bf16", "epilogue: acc * s[e]", ["epilogue: ", "unknown index"]),
-        ("grouped_gemm", "bf16", "schedule: stream_k", ["schedule: ", "never cut along K"]),
+        ("grouped_gemm", "bf16", "schedule: split_k", ["schedule: ", "on the device"]),
         ("moe_gemm", "bf16", "tile: 128x128x32", ["tile: ", "its K is 64"]),
         ("moe_gemm", "bf16", "layout: {a: col}", ["layout: ", "unknown key 'a'"]),
         ("moe_gemm", "bf16", "shapes: [{tokens: 1, experts: 5000, k: 8, n: 8}]", ["shapes: ", "4,095"]),

@@ -8,7 +8,7 @@ struct Case {
   int slots;
 
   CODEGEN_HOST_DEVICE codegen::StreamK scheduler() const {
-    return {{tiles_m, tiles_n, batches, band, along_n}, k_tiles, whole_tiles, splits, head, tail_workers};
+    return {{tiles_m, tiles_n, batches, band, along_n}, k_tiles, whole_tiles, splits, head, tail_workers, finishers};
   }
 };
 

@@ -82,6 +82,21 @@ def test_int8_weights_are_exact_either_way_round(jit, torch, order):
     assert (jit.moe_gemm(x, w, chosen) == (x.double() @ w.double())[chosen, torch.arange(300)]).all()
 
 
+@pytest.mark.parametrize("rows", [150, 17_200])
+def test_a_last_wave_is_cut_along_k_and_gives_the_same_bits_on_every_run(torch, tmp_path, rows):
+    kernels = library_of(tmp_path, *(design(op, op, tile="128x128x64") for op in ("grouped_gemm", "moe_gemm")))
+    x, w, chosen = randn(rows, 4096), randn(2, 4096, 72, order="col"), torch.randint(3, (rows,), device="cuda")
+    ends = chosen.bincount()[:2].cumsum(0)
+    for call, indices, groups in (
+        (kernels.grouped_gemm, ends, chosen.sort().values),
+        (kernels.moe_gemm, chosen, chosen),
+    ):
+        out = call(x, w, indices, out=poisoned(rows, 72)[0])
+        assert_routed(out, x, w, groups)
+        assert all(torch.equal(call(x, w, indices), out) for _ in range(20))
+    assert kernels.plan("grouped_gemm", x, w, ends).scratch_bytes > 128 * 128 * 4
+
+
 def test_a_hundred_thousand_tokens_need_scratch_for_tokens_alone(jit, torch):
     x, w = randn(100_000, 16), randn(1024, 16, 16)
     chosen = (1024 * torch.rand(len(x), device="cuda") ** 4).int()

@@ -14,14 +14,21 @@ def covers(library, seed):
     draw = random.Random(seed)
     counts = [draw.choice([0, 0, 1, 63, 64, 65, 512, 513, 1500]) for _ in range(draw.choice([1, 3, 40]))]
     ends, height, columns = [*itertools.accumulate(counts)], draw.choice([16, 64, 256]), draw.choice([1, 5])
-    tiles = numpy.empty((50_000, 4), numpy.int32)
-    table = numpy.array(ends, numpy.int32)
-    count = library.list_tiles(table.ctypes, len(ends), height, columns, draw.choice([1, 66, 132]), tiles.ctypes)
+    workers, splits, is_sorted = draw.choice([1, 66, 132]), draw.choice([1, 2, 5]), draw.randrange(2)
+    pieces, table = numpy.empty((50_000, 7), numpy.int32), numpy.array(ends, numpy.int32)
+    count = library.list_pieces(table.ctypes, len(ends), height, columns, 7, workers, splits, is_sorted, pieces.ctypes)
+    pieces = pieces[:count].tolist()
+    done = sorted([*tile, k] for *tile, begin, length, _ in pieces for k in range(begin, begin + length))
     rows = [(group, row, end) for group, end in enumerate(ends) for row in range(end - counts[group], end, height)]
-    return sorted(tiles[:count].tolist()) == [[*row, column] for row in rows for column in range(columns)]
+    slots = [slot for *_, slot in pieces if slot >= 0]
+    return (
+        done == [[*row, column, k] for row in rows for column in range(columns) for k in range(7)]
+        and len(slots) == len({*slots} & {*range(workers)})
+        and (not is_sorted or len(slots) in (0, count))
+    )
 
 
-def test_every_tile_is_done_once_and_an_off_by_one_is_caught(tmp_path):
+def test_every_iteration_is_done_once_and_an_off_by_one_is_caught(tmp_path):
     right = build(tmp_path / "right", "grouped_tiles.cpp", "grouped.hpp")
     wrong = build(
         tmp_path / "wrong", "grouped_tiles.cpp", "grouped.hpp", ("? left : Band::kRows", "? left : Band::kRows - 1")

@@ -44,17 +44,49 @@ struct GroupTile {
   int group, row, end, n;
 };
 
+// With Cuts, the tiles of a last wave that would leave most workers idle are cut along K into equal parts.
+template <bool Cuts>
 struct Grouped {
-  static constexpr bool kSharesTiles = false, kGrouped = true;
+  static constexpr bool kSharesTiles = Cuts, kGrouped = true;
   const Band* table;
   const int* entries;
   int height, tiles_n, k_tiles;  // a tile here is the cluster's
+  int workers, most_splits;
+  // Sorted rows land in a different tile on each run. To round alike on all, they are cut in every tile or in none.
+  int sorted;
 
-  // The rows of no group are only cleared, for which one iteration is enough.
-  CODEGEN_HOST_DEVICE Work work(int worker, int workers, int step) const {
-    const unsigned tile = worker + step * workers, entry = tile / tiles_n;
-    return {int(tile), 0, entry >= unsigned(*entries) ? 0 : table[entry].group < 0 ? 1 : k_tiles, -1};
+  struct Cut {
+    unsigned whole, shared, splits;
+  };
+
+  CODEGEN_HOST_DEVICE Cut cut() const {
+    const unsigned tiles = *entries * tiles_n;
+    if (!Cuts || (sorted && tiles > unsigned(workers))) return {tiles, 0, 1};
+    const unsigned last = tiles % workers, room = last ? workers / last : 1;
+    const unsigned splits = room < unsigned(most_splits) ? room : most_splits;
+    return splits > 1 ? Cut{tiles - last, last, splits} : Cut{tiles, 0, 1};
   }
+
+  // The rows of no group are only cleared, for which one iteration is enough. A part is always a worker's last work.
+  CODEGEN_HOST_DEVICE Work work(int worker, int, int step) const {
+    const auto [whole, shared, splits] = cut();
+    const unsigned item = worker + step * workers, piece = item - whole;
+    if (item < whole) return {int(item), 0, cleared(item) ? 1 : k_tiles, -1};
+    if (piece >= shared * splits) return {};
+    const int tile = whole + piece % shared, part = splits - 1 - piece / shared;
+    if (cleared(tile)) return {tile, 0, part == 0, -1};
+    const Shares cuts(k_tiles, splits);
+    return {tile, cuts.begin(part), cuts.begin(part + 1) - cuts.begin(part), part};
+  }
+
+  CODEGEN_HOST_DEVICE int shared_index(int tile) const { return tile - cut().whole; }
+
+  CODEGEN_HOST_DEVICE SharedTile shared_tile(int tile) const {
+    const auto [whole, shared, splits] = cut();
+    return {tile - int(whole), int(splits), int(splits), 0, splits > 2 ? int(splits) : 1};
+  }
+
+  CODEGEN_HOST_DEVICE bool cleared(unsigned tile) const { return table[tile / tiles_n].group < 0; }
 
   CODEGEN_HOST_DEVICE GroupTile place(unsigned tile) const {
     const Band band = table[tile / tiles_n];

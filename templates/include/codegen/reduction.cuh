@@ -19,7 +19,6 @@ namespace codegen {
 struct Scratch {
   uint64_t* counters;  // [shared tile][strip]
   float* partials;     // [slot][strip][fragment][lane][4]
-  int finishers;       // 1, or the scheduler's splits if no worker has more than one of their pieces
 };
 
 // A tile has Strips strips, each with Sums accumulators for every element of the output. A thread has
@@ -36,7 +35,7 @@ class Reduction {
   __device__ bool collect(const SharedTile& tile, int part, Fragment* sums) const {
     const Arrivals counter = arrivals(tile.index);
     counter.open(seen_, tile.parts);
-    if (!collects(part) || counter.wait(tile.parts - 1).count() != tile.parts - 1) return false;
+    if (!collects(tile, part) || counter.wait(tile.parts - 1).count() != tile.parts - 1) return false;
     counter.close();
     add_others(tile, sums);
     return true;
@@ -49,10 +48,10 @@ class Reduction {
     float4* own = partials(tile.slot(part));
     CUTE_UNROLL
     for (int i = 0; i < kSums; ++i) __stcg(own + 32 * i, reinterpret_cast<const float4&>(sums[i]));
-    const Duty duty = arrive(arrivals(tile.index), tile.parts, part, collects(part));
+    const Duty duty = arrive(tile, part);
     if (duty == kNothing) return;
 
-    const int shares = duty == kAll ? 1 : scratch_.finishers, share = duty == kAll ? 0 : part;
+    const int shares = duty == kAll ? 1 : tile.finishers, share = duty == kAll ? 0 : part;
     const int first = Strip::kFragments * share / shares, last = Strip::kFragments * (share + 1) / shares;
     constexpr int kLoads = Registers >= 200 ? 16 : 8;
     if (tile.parts <= 8) {
@@ -66,7 +65,7 @@ class Reduction {
   static constexpr int kSums = Strip::kFragments * Sums;
   enum Duty { kNothing, kOwnShare, kAll };
 
-  __device__ bool collects(int part) const { return part == 0 && scratch_.finishers == 1; }
+  static __device__ bool collects(const SharedTile& tile, int part) { return part == 0 && tile.finishers == 1; }
 
   __device__ Arrivals arrivals(int shared_tile) const {
     return Arrivals(scratch_.counters + int64_t(shared_tile) * Strips + strip_);
@@ -76,8 +75,10 @@ class Reduction {
     return reinterpret_cast<float4*>(scratch_.partials) + (int64_t(slot) * Strips + strip_) * kSums * 32 + lane_index();
   }
 
-  __device__ Duty arrive(const Arrivals& counter, int parts, int part, bool gave_up) const {
-    const bool finishes = part < scratch_.finishers && !gave_up;
+  __device__ Duty arrive(const SharedTile& tile, int part) const {
+    const Arrivals counter = arrivals(tile.index);
+    const int parts = tile.parts;
+    const bool gave_up = collects(tile, part), finishes = part < tile.finishers && !gave_up;
     Arrivals::State state = counter.arrive(parts, gave_up);
     if (state.count() == parts - 1) return state.abandoned() || gave_up ? kAll : finishes ? kOwnShare : kNothing;
     if (!finishes) return kNothing;

@@ -76,6 +76,7 @@ struct SharedTile {
   int index;  // among the shared tiles
   int parts;
   int splits, first_tail_slot;
+  int finishers;  // 1, or `splits` if no worker has more than one of those parts
 
   CODEGEN_HOST_DEVICE int slot(int part) const {
     return part < splits ? index * splits + part : first_tail_slot + part - splits;
@@ -94,9 +95,10 @@ struct StreamK {
   static constexpr bool kSharesTiles = true, kGrouped = false;
   Raster raster;
   int k_tiles;
-  int whole_tiles, splits, head, tail_workers;
+  int whole_tiles, splits, head, tail_workers, finishers;
 
   CODEGEN_HOST_DEVICE int shared_tiles() const { return raster.tiles() - whole_tiles; }
+  CODEGEN_HOST_DEVICE int shared_index(int tile) const { return tile - whole_tiles; }
 
   CODEGEN_HOST_DEVICE Work work(int worker, int workers, int step) const {
     const int item = worker + step * workers;
@@ -122,11 +124,11 @@ struct StreamK {
 
   CODEGEN_HOST_DEVICE SharedTile shared_tile(int tile) const {
     const int index = tile - whole_tiles, tail = k_tiles - head;
-    if (tail_workers == 0) return {index, splits, splits, 0};
+    if (tail_workers == 0) return {index, splits, splits, 0, finishers};
     // Along the tails either the tile or the worker advances, so their sum never repeats.
     const Shares tails(shared_tiles() * tail, tail_workers);
     const int first = tails.owner(index * tail), last = tails.owner((index + 1) * tail - 1);
-    return {index, splits + last - first + 1, splits, shared_tiles() * splits + index + first};
+    return {index, splits + last - first + 1, splits, shared_tiles() * splits + index + first, finishers};
   }
 };
 

@@ -41,6 +41,8 @@ struct GroupStrip : Plain {
   const int* order;  // which row of the output each one is, unless they are in order
 
   __device__ int output_row(int row) const { return order ? order[row] : row; }
+
+  __device__ GroupStrip<Strip<1, 0, 8>> only(int fragment) const { return {Plain::only(fragment), order}; }
 };
 
 }  // namespace codegen

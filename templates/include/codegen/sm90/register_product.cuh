@@ -51,45 +51,47 @@ struct RegisterProduct
     const int warp = uniform(thread / 32);
     auto stage_sums = Base::make_accumulators();
     auto& sums = kPromotes ? stage_sums : accumulators;
+    const auto spare = [](const PipelineState& at) { return Stages + at.count() % 2; };
+    const auto await = [&](const PipelineState& at) {
+      pipeline.consumer_wait(at);
+      if constexpr (kSplit) split_a(storage, at.index(), spare(at), thread);
+    };
+    const auto start = [&](uint32_t (&words)[kWords], int buffer, bool afresh) {
+      using Element = typename B::Element;
+      const Tensor b = make_tensor(make_rmem_ptr(reinterpret_cast<Element*>(&words[0])),
+                                   Shape<Int<16 / sizeof(Element)>, Int<kBands>, _4>{});
+      warpgroup_arrive();
+      CUTE_UNROLL
+      for (int step = 0; step < 4; ++step) {
+        mma.accumulate_ = afresh && step == 0 ? GMMA::ScaleOut::Zero : GMMA::ScaleOut::One;
+        gemm(mma, b(_, _, step), a(_, _, step, buffer), sums);
+      }
+      warpgroup_commit_batch();
+    };
     clear(accumulators);
+    await(state);
 
     CUTE_NO_UNROLL
-    for (int k = 0; k < k_count; ++k, ++state) {
-      const int spare = Stages + state.count() % 2;
+    for (int k = 0; k < k_count; ++k) {
+      const PipelineState now = state;
       uint32_t parts[kWords], remainders[kWords];
-      pipeline.consumer_wait(state);
-      Wide::read(storage.smem_B.data() + state.index() * kTileN * kTileK, warp, parts);
-      if constexpr (kSplit) split_a(storage, state.index(), spare, thread);
+      Wide::read(storage.smem_B.data() + now.index() * kTileN * kTileK, warp, parts);
       CUTE_UNROLL
-      for (int i = 0; i < kWords; ++i) {
-        if constexpr (kSplit) {
-          warpgroup_fence_operand(remainders[i] = remainder_of(parts[i]));
-        }
-        warpgroup_fence_operand(parts[i]);
-      }
-      if constexpr (kSplit) cutlass::arch::NamedBarrier::sync(kThreads, 0);
-
-      const auto start = [&](uint32_t* words, int buffer, bool afresh) {
-        using Element = typename B::Element;
-        const Tensor b = make_tensor(make_rmem_ptr(reinterpret_cast<Element*>(words)),
-                                     Shape<Int<16 / sizeof(Element)>, Int<kBands>, _4>{});
-        CUTE_UNROLL
-        for (int step = 0; step < 4; ++step) {
-          mma.accumulate_ = afresh && step == 0 ? GMMA::ScaleOut::Zero : GMMA::ScaleOut::One;
-          gemm(mma, b(_, _, step), a(_, _, step, buffer), sums);
-        }
-      };
+      for (uint32_t& part : parts) warpgroup_fence_operand(part);
       warpgroup_fence_operand(sums);
-      warpgroup_arrive();
-      if constexpr (kSplit) {  // small terms first
-        start(remainders, state.index(), true);
-        start(parts, spare, false);
+      if constexpr (kSplit) {  // Small terms go first. B is split under the first product, and the next A under the
+                               // rest.
+        cutlass::arch::NamedBarrier::sync(kThreads, 0);
+        start(parts, spare(now), true);
+        CUTE_UNROLL
+        for (int i = 0; i < kWords; ++i) warpgroup_fence_operand(remainders[i] = remainder_of(parts[i]));
+        start(remainders, now.index(), false);
       }
-      start(parts, state.index(), How == Summing::kPromoted);
-      warpgroup_commit_batch();
+      start(parts, now.index(), How == Summing::kPromoted);
+      if (k + 1 < k_count) ++state, await(state);
       warpgroup_wait<0>();
       warpgroup_fence_operand(sums);
-      pipeline.consumer_release(state);
+      pipeline.consumer_release(now);
       if constexpr (kPromotes) {
         CUTE_UNROLL
         for (int i = 0; i < size(sums); ++i) accumulators(i) += sums(i);

@@ -167,6 +167,16 @@ class Skeleton {
     if constexpr (kBlocks > 1 || Gathers) pipeline.producer_tail(state);
   }
 
+  // For a warpgroup that has none of a group's last rows, which leaves the tensor cores to the others.
+  static __device__ void pass_stages(Pipeline& pipeline, typename Mainloop::PipelineState state, int count, int group) {
+    CUTE_NO_UNROLL
+    for (; count > 0; --count, ++state) {
+      pipeline.consumer_wait(state);
+      cutlass::arch::NamedBarrier::sync(128, 1 + group);  // one thread releases the stage for all
+      pipeline.consumer_release(state);
+    }
+  }
+
   template <class... Operands>
   static __device__ void consume(const typename Store::Arguments& output, const Scratch& scratch, Turns& turns,
                                  Shared& shared, int warp, int team, const Operands&... operands) {
@@ -181,15 +191,17 @@ class Skeleton {
     for (int step = 0;; ++step) {
       const Work work = uniform_work(work_at(scheduler, step));
       if (work.k_count == 0) break;
-      if (step % kTeams == team) {
-        const TileWork tile = own_part(scheduler, work);
+      const TileWork tile = own_part(scheduler, work);
+      if (kGrouped && kTeams == 1 && uniform(tile.row + Mainloop::strip_row(warp / 4 * 4) >= tile.end)) {
+        pass_stages(pipeline, state, work.k_count, warp / 4);
+      } else if (step % kTeams == team) {
         const WarpStrip strip = strip_of(tile, warp_row, warp_column, output);
 
         const bool shared_strip = Scheduler::kSharesTiles && work.part >= 0 && !strip.outside();
         Reduction<WarpStrip, kSums, kBlocks * 4 * kTeamGroups, Kernel::kConsumerRegisters, Mainloop::kIntegerSums>
             reduction(scratch, blockIdx.x % kBlocks * 4 * kTeamGroups + team_warp);
         if constexpr (Scheduler::kSharesTiles) {
-          if (shared_strip) reduction.prepare(work.tile - scheduler.whole_tiles);
+          if (shared_strip) reduction.prepare(scheduler.shared_index(work.tile));
         }
 
         // The readers are arguments so that their loads start before the mainloop does.

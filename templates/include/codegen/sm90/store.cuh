@@ -59,14 +59,15 @@ class TmaStore {
     CUTE_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = strip.row + 8 * half + fragment_row();
-      if (row >= output_.rows || column >= output_.columns) continue;
-      Element* target = output_.data + strip.batch * output_.batch_stride + row * output_.stride + column;
+      if (row >= strip.rows || column >= strip.columns) continue;
+      Element* target =
+          output_.data + strip.batch * output_.batch_stride + strip.output_row(row) * output_.stride + column;
       if (output_.mapped) {
         using Pair = cute::uint_byte_t<2 * sizeof(Element)>;
         *reinterpret_cast<Pair*>(target) = reinterpret_cast<const Pair*>(&packed)[half];
       } else {
         target[0] = packed[2 * half];
-        if (column + 1 < output_.columns) target[1] = packed[2 * half + 1];
+        if (column + 1 < strip.columns) target[1] = packed[2 * half + 1];
       }
     }
   }
