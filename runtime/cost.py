@@ -81,6 +81,8 @@ class Model:
 
         b_share = tiling.format.b_size / size  # of the bytes that B would have if it were like A
 
+        if problem.grouped and tiling.warps[0] > 1 and m == 16 * tiling.warps[0] and not tiling.pingpong:
+            m = min(m, 64 * -(-problem.m // 64))
         # The mean rows and columns of a block's tile that are in bounds.
         rows, columns = (
             extent / (-(-extent // (side * blocks)) * blocks)
@@ -96,7 +98,7 @@ class Model:
         if tiling.warps[0] == 1:  # B goes through registers, and every wgmma reads all of A
             shared = 2 * n * b_share + m * (products + products * n // 64)
         self._own_iteration = self._slowest(
-            self._arithmetic(products),
+            self._arithmetic(m, products),
             size * k * shared / rates.shared_bytes,
             size * k * m * problem.gathered / GATHER_BYTES,
             size * k * (fed_a * (not problem.gathered) / cluster_n + fed_b * b_share / cluster_m) / rates.feed_bytes,
@@ -127,7 +129,7 @@ class Model:
         waves, last = divmod(schedule.whole_tiles, workers)
         mainloop = schedule.k_tiles * (waves * self._iteration(workers) + bool(last) * self._iteration(last))
         stores = [(waves, self._epilogue(workers)), (bool(last), self._epilogue(last))]
-        m, n, k, batch, out_bytes, _, a_share, _ = self._problem
+        m, n, k, batch, out_bytes, _, a_share, *_ = self._problem
         # The more clusters read a line, the likelier it is that they sit on both halves of L2.
         a, b = (1 + rates.both_halves * (1 - 2.0 ** (1 - readers)) for readers in (schedule.tiles_n, schedule.tiles_m))
         form = self._tiling.format
@@ -153,9 +155,9 @@ class Model:
         start = rates.launch + rates.cluster * (self._blocks > 1) + rates.wide_cluster * (self._blocks > 2)
         return start + self._slowest(busy, memory) + reduction
 
-    def _arithmetic(self, products: int) -> float:
+    def _arithmetic(self, m: int, products: int) -> float:
         """Of one iteration. Preparing operands in registers overlaps so little with the products that the two add."""
-        (m, n, k), form, rates = self._tiling.tile, self._tiling.format, self._rates
+        (_, n, k), form, rates = self._tiling.tile, self._tiling.format, self._rates
         alone = math.prod(self._tiling.warps) == 4
         if form.bits:
             converting = n * k / (rates.nibbles if form.bits == 4 else rates.bytes_converted)

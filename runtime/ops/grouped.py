@@ -267,4 +267,4 @@ def _likely(rows: int, w: View, formula: Epilogue, types: Types, gathered: bool)
     pitch = math.gcd(*(stride * w.size for stride in w.strides[1:] if stride != 1))
     n, out_bytes = max(1, columns // (1 + formula.gated)), types.out_bytes
     problem = Problem.of(0, n, depth, busy, out_bytes, (depth * w.size, pitch, n * out_bytes))
-    return [(share, problem._replace(m=max(1, round(size)), gathered=gathered)) for share, size in sizes]
+    return [(share, problem._replace(m=max(1, round(size)), gathered=gathered, grouped=True)) for share, size in sizes]

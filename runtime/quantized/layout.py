@@ -64,7 +64,11 @@ class Layout(NamedTuple):
     def pack(self, codes: Array) -> Array:
         """A slab's rows go by word, pair, thread and half. A column has them by thread, word, half and pair."""
         xp, pairs = arrays.namespace(codes=codes), 16 // self.width
-        codes = arrays.padded(codes, -2, STAGE) ^ self._sign
+        if extra := -self.shape[-2] % STAGE:  # these meet zeros, and must be finite as the last row is
+            codes = xp.concat(
+                [codes, xp.broadcast_to(codes[..., -1:, :], (*self.shape[:-2], extra, self.shape[-1]))], axis=-2
+            )
+        codes = codes ^ self._sign
         rows = xp.reshape(codes, (math.prod(self.words_shape[:-2]), 4, pairs, 4, 2, self.shape[-1]))
         fields = (rows[:, :, pair, :, half] for half, pair in itertools.product(range(2), range(pairs)))
         return arrays.dense(xp.permute_dims(arrays.joined(fields, self.width), (0, 3, 2, 1)), self.words_shape)

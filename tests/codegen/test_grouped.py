@@ -15,7 +15,7 @@ from .configs import kernel
     [
         ("gemm", "bf16", "precision: tf32", ["precision: ", "must be 'full'"]),
         ("gemm", "fp32", "layout: {a: col}", ["layout: ", "needs a: row"]),
-        ("gemm", "e4m3", "tile: 128x256x128", ["tile: ", "256 registers", "[128, 192, 128]"]),
+        ("gemm", "e4m3", "tile: 192x256x128", ["tile: ", "registers", "nearest that works"]),
         ("gemm", "int8", "tile: 128x72x128", ["tile: ", "multiple of 16", "[128, 80, 128]"]),
         ("gemm", "int8", "tile: 128x128x16", ["tile: ", "multiple of 32"]),
         ("gemm", "fp32", "warps: 8x1", ["warps: ", "through registers", "[1, 4]"]),

@@ -46,6 +46,15 @@ def test_a_constant_group_comes_back_and_a_nan_is_refused(jit, torch):
         assert torch.equal(restored[128:, 1], w[128:, 1])
 
 
+def test_the_ends_of_fp16s_range_stay_finite(jit, torch):
+    x, w = randn(1, 100, dtype="fp16", scale=0.01), randn(100, 8, dtype="fp16")
+    w[0], w[1, ::2] = 65504, -65504
+    steep = QuantizedWeight.from_codes(torch.full_like(w, 129).int(), w[:1] * 0 + 600, zeros=w[:1] * 0 + 128, bits=8)
+    for weight in (jit.quantize(w), steep):
+        assert weight.dequantize().isfinite().all()
+        assert_matches(jit.gemm(x, weight), x, weight.dequantize())
+
+
 @pytest.mark.parametrize(("depth", "group_size", "total"), [(256, 32, 1152), (512, 256, 768), (256, None, 256)])
 def test_each_group_has_its_own_scale(jit, torch, depth, group_size, total):
     scales = (1 + torch.arange(depth // (group_size or depth), device="cuda"))[:, None].expand(-1, 24).bfloat16()

@@ -67,11 +67,13 @@ __device__ __forceinline__ void write_codes(const Weights& w, const Factors& fac
     const int column = inner / 16, thread = inner / 4 % 4, first = (slab * 4 + inner % 4) * 8 * pairs + 2 * thread;
     const int64_t at = factors.scale_at(matrix, min(first / factors.group_size, factors.groups - 1), column);
     const double scale = w.type.read(factors.data, at), offset = w.type.read(factors.data, at + factors.pitch);
+    // The scale may have been rounded up, which must not carry the greatest weight out of fp16's range.
+    const int most = w.type.code == AnyType::kFp16 ? fmin(double(levels), (65504 - offset) / scale) : levels;
     unsigned word = 0;
     for (int i = 0; i < 2 * pairs; ++i) {
       const int row = first + i % pairs * 8 + i / pairs;
       const int code = row < w.rows && scale > 0 ? __double2int_rn((w(matrix, row, column) - offset) / scale) : 0;
-      word |= unsigned(min(code, levels)) << i * codes.width;
+      word |= unsigned(min(code, most)) << i * codes.width;
     }
     codes.words[index] = codes.width == 8 ? word ^ 0x80808080 : word;
   });

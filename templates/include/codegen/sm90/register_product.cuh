@@ -69,6 +69,7 @@ struct RegisterProduct
       warpgroup_commit_batch();
     };
     clear(accumulators);
+    if constexpr (kSplit) cutlass::arch::NamedBarrier::sync(kThreads, 0);  // the last tile may have used either buffer
     await(state);
 
     CUTE_NO_UNROLL
