@@ -12,10 +12,10 @@ pytestmark = needs_compiler
 
 def covers(library, seed):
     draw = random.Random(seed)
-    counts = [draw.choice([0, 0, 1, 63, 64, 65, 512, 513, 1500]) for _ in range(draw.choice([1, 3, 40]))]
+    counts = [draw.choice([0, 0, 1, 63, 64, 65, 512, 513, 2500]) for _ in range(draw.choice([1, 3, 40]))]
     ends, height, columns = [*itertools.accumulate(counts)], draw.choice([16, 64, 256]), draw.choice([1, 5])
     workers, splits, is_sorted = draw.choice([1, 66, 132]), draw.choice([1, 2, 5]), draw.randrange(2)
-    pieces, table = numpy.empty((50_000, 7), numpy.int32), numpy.array(ends, numpy.int32)
+    pieces, table = numpy.empty((100_000, 7), numpy.int32), numpy.array(ends, numpy.int32)
     count = library.list_pieces(table.ctypes, len(ends), height, columns, 7, workers, splits, is_sorted, pieces.ctypes)
     pieces = pieces[:count].tolist()
     done = sorted([*tile, k] for *tile, begin, length, _ in pieces for k in range(begin, begin + length))
@@ -31,7 +31,10 @@ def covers(library, seed):
 def test_every_iteration_is_done_once_and_an_off_by_one_is_caught(tmp_path):
     right = build(tmp_path / "right", "grouped_tiles.cpp", "grouped.hpp")
     wrong = build(
-        tmp_path / "wrong", "grouped_tiles.cpp", "grouped.hpp", ("? left : Band::kRows", "? left : Band::kRows - 1")
+        tmp_path / "wrong",
+        "grouped_tiles.cpp",
+        "grouped.hpp",
+        ("band.end - band.row, height", "band.end - band.row + 1, height"),
     )
     assert all(covers(right, seed) for seed in range(200))
     assert not all(covers(wrong, seed) for seed in range(200))

@@ -10,7 +10,7 @@ namespace codegen {
 // A group's rows of tiles go in bands, which are walked column by column so that they share the group's weights in L2.
 // Every row of a band has the same entry.
 struct alignas(16) Band {
-  static constexpr int kRows = 8;  // of tiles, at most
+  static constexpr unsigned kRows = 2048;  // at most, which makes a wave about square
 
   int group;     // -1 for the rows that belong to none
   int first;     // its first entry
@@ -19,11 +19,16 @@ struct alignas(16) Band {
 
 CODEGEN_HOST_DEVICE int entries_for(unsigned rows, unsigned height) { return (rows + height - 1) / height; }
 
+// The entries of the next band, when a group has `left` more. Each band reads all of the weights, so none is short.
+CODEGEN_HOST_DEVICE int band_entries(unsigned left, unsigned height) {
+  return entries_for(left, entries_for(left, Band::kRows / height));
+}
+
 // Writes a group's entries, from `first` on.
 CODEGEN_HOST_DEVICE void list_group(Band* table, int first, int group, int begin, int end, int height) {
-  for (int index = 0; index < entries_for(end - begin, height); ++index) {
-    const int start = index / Band::kRows * Band::kRows;
-    table[first + index] = {group, first + start, begin + start * height, end};
+  for (int start = 0, entries = entries_for(end - begin, height); start < entries;) {
+    const Band band{group, first + start, begin + start * height, end};
+    for (int count = band_entries(entries - start, height); count > 0; --count) table[first + start++] = band;
   }
 }
 
@@ -90,7 +95,7 @@ struct Grouped {
 
   CODEGEN_HOST_DEVICE GroupTile place(unsigned tile) const {
     const Band band = table[tile / tiles_n];
-    const unsigned left = entries_for(band.end - band.row, height), rows = left < Band::kRows ? left : Band::kRows;
+    const unsigned rows = band_entries(entries_for(band.end - band.row, height), height);
     const unsigned in_band = tile - band.first * tiles_n, n = in_band / rows;
     return {band.group, band.row + int(in_band - n * rows) * height, band.end, int(n)};
   }
