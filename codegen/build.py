@@ -11,6 +11,10 @@ from typing import NamedTuple
 from runtime import CompileError, ToolchainError, cache, toolchain
 from runtime.toolchain import Binary, Program
 
+from . import cluster
+
+RETRIES = 3
+
 
 class Outcome(NamedTuple):
     program: Program
@@ -21,7 +25,11 @@ class Outcome(NamedTuple):
 
 
 def compile_all(
-    programs: Sequence[Program], jobs: int | None = None, ptx: bool = False, cache_dir: Path | None = None
+    programs: Sequence[Program],
+    jobs: int | None = None,
+    ptx: bool = False,
+    cache_dir: Path | None = None,
+    ray: str | None = None,
 ) -> Iterator[Outcome]:
     """Yields each as it finishes. A program that does not compile costs only itself."""
     missing = []
@@ -30,6 +38,9 @@ def compile_all(
             yield Outcome(program, binary)
         else:
             missing.append(program)
+    if ray:
+        yield from _on_cluster(ray, missing, ptx, cache_dir)
+        return
     workers = min(jobs or len(os.sched_getaffinity(0)), len(missing))
     if workers <= 1:
         yield from (_compile(program, ptx, cache_dir) for program in missing)
@@ -42,6 +53,35 @@ def compile_all(
         raise ToolchainError("a compiler process died, perhaps for lack of memory. Try fewer --jobs.") from None
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _on_cluster(address: str, programs: Sequence[Program], ptx: bool, cache_dir: Path | None) -> Iterator[Outcome]:
+    """Ray runs a task again if its worker dies. The results also go into this machine's cache."""
+    ray = cluster.connect(address)
+    task = ray.remote(num_cpus=1, max_retries=RETRIES)(_compile_alike)
+    pending = {task.remote(program, ptx, toolchain.cache_key(program)): program for program in programs}
+    try:
+        while pending:
+            (done,), _ = ray.wait(list(pending))
+            program = pending.pop(done)
+            try:
+                outcome: Outcome = ray.get(done)
+            except ray.exceptions.RayError as error:
+                outcome = Outcome(
+                    program, None, error=f"kernel '{program.name}' was not compiled: {getattr(error, 'cause', error)}"
+                )
+            if outcome.binary:
+                cache.store(program, outcome.binary, cache_dir)
+            yield outcome
+    finally:
+        for reference in pending:
+            ray.cancel(reference, force=True)
+
+
+def _compile_alike(program: Program, ptx: bool, key: str) -> Outcome:
+    if toolchain.cache_key(program) != key:
+        raise ToolchainError("a node of the cluster has another NVRTC or other headers than this machine.")
+    return _compile(program, ptx, None)
 
 
 def _compile(program: Program, ptx: bool, cache_dir: Path | None) -> Outcome:

@@ -7,7 +7,7 @@ import typer
 
 import runtime
 
-from .commands import bench, build, config, doctor, emit, explain, verify
+from .commands import bench, build, config, doctor, emit, explain, export, tune, verify
 from .errors import CheckError
 
 app = typer.Typer(
@@ -24,6 +24,8 @@ for command in (
     explain.explain,
     verify.verify,
     bench.bench,
+    tune.tune,
+    export.export,
     config.schema,
     doctor.doctor,
 ):

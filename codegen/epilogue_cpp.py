@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from runtime.epilogue import COMPARISONS, FUNCTIONS, INDICES, Epilogue, Node
+from runtime.epilogue import COMPARISONS, FUNCTIONS, INDICES, PRECEDENCE, Epilogue, Node
 
 _CALLS = {"/": "divide", "**": "pow"}
 
@@ -12,6 +12,11 @@ def expression(epilogue: Epilogue, sixteen_bit_output: bool) -> str:
     if sixteen_bit_output and tree.op == "gelu_tanh":
         return f"fn::gelu_tanh_16bit({_write(epilogue, tree.args[0])})"
     return _write(epilogue, tree)
+
+
+def stored(text: str, out_dtype: str) -> str:
+    """An int32 result travels as its bits."""
+    return f"__int_as_float(__float2int_rn({text}))" if out_dtype == "int32" else text
 
 
 def needed(epilogue: Epilogue, name: str) -> str:
@@ -42,6 +47,8 @@ def _write(epilogue: Epilogue, node: Node) -> str:
     args = [_write(epilogue, arg) for arg in node.args]
     if node.op in FUNCTIONS or node.op in _CALLS:
         return f"fn::{_CALLS.get(node.op, node.op)}({', '.join(args)})"
+    if node.op not in PRECEDENCE:
+        return f"own_{node.op}({', '.join(args)})"
     args = [f"({arg})" if wrap else arg for arg, wrap in zip(args, node.brackets(), strict=True)]
     if node.op == "neg":
         return "-" + args[0]

@@ -2,14 +2,19 @@
 
 import functools
 import importlib
+import traceback
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jinja2
+import jinja2.sandbox
 
 from runtime.manifest import Kernel, Parameter
 from runtime.toolchain import Program
+
+from .errors import RuleError
 
 TEMPLATES = Path(str(importlib.import_module("codegen.templates").__file__)).parent
 CPP_TYPES = {
@@ -35,6 +40,7 @@ class Design:
     template: str
     signature: tuple[tuple[str, ...], ...]
     context: dict[str, Any]
+    headers: Mapping[str, bytes] | None = None  # if there are more than ours
 
 
 class Signature:
@@ -73,14 +79,15 @@ _parameter = functools.lru_cache(maxsize=4096)(Parameter)
 
 
 @functools.cache
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(TEMPLATES),
+def _environment(own: Path | None = None) -> jinja2.Environment:
+    """A template of the config's also finds those in its `own` folder, and cannot reach into Python."""
+    environment = (jinja2.sandbox.SandboxedEnvironment if own else jinja2.Environment)(
+        loader=jinja2.FileSystemLoader([TEMPLATES, own] if own else TEMPLATES, "utf-8-sig"),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
-        auto_reload=False,
+        auto_reload=bool(own),
     )
     environment.filters["cpp_type"] = CPP_TYPES.__getitem__
     environment.filters["static"] = _static_integers
@@ -101,6 +108,26 @@ def headers() -> dict[str, bytes]:
 
 def render(design: Design) -> Program:
     kernel = design.kernel
-    template = _environment().get_template(design.template)
-    source = template.render(kernel=kernel, signature=design.signature, **design.context)
-    return Program(kernel.name, kernel.arch, source.encode(), headers())
+    values = {"kernel": kernel, "signature": design.signature, **design.context}
+    own = Path(design.template) if "template" in kernel.spec else None
+    source = _render_own(own, values).encode() if own else render_file(design.template, values)
+    return Program(kernel.name, kernel.arch, source, design.headers or headers(), template=kernel.template)
+
+
+def render_file(template: str, values: Mapping[str, Any]) -> bytes:
+    return _environment().get_template(template).render(values).encode()
+
+
+def _render_own(path: Path, values: dict[str, Any]) -> str:
+    try:  # by its path, since one of ours may have its name
+        template = jinja2.FileSystemLoader(path.parent, "utf-8-sig").load(
+            _environment(path.parent), path.name, _environment().globals
+        )
+        return template.render(values)
+    except Exception as error:  # a template is a program, and may fail in any way
+        frames = [x for x in traceback.extract_tb(error.__traceback__) if Path(x.filename).parent == path.parent]
+        place = f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else path.name
+        reason = (
+            f"there is no template named {error.name}" if isinstance(error, jinja2.TemplateNotFound) else str(error)
+        )
+        raise RuleError("template", f"{place}: {reason.rstrip('.')}.") from None

@@ -3,6 +3,9 @@
 Importing this package starts no CUDA. It imports itself relatively, so it can be vendored under another name.
 """
 
+import importlib
+from typing import Any
+
 from .errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -40,3 +43,10 @@ __all__ = [
     "load_weights",
     "save_weights",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`runtime.torch` imports torch, so it waits to be asked for."""
+    if name != "torch":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(".torch", __name__)

@@ -46,7 +46,9 @@ class Bundle:
 
     def program(self, kernel: Kernel) -> Program:
         headers = {file: self._require(file) for file in self._header_paths}
-        program = Program(kernel.name, kernel.arch, self._require(kernel.source_file), headers)
+        program = Program(
+            kernel.name, kernel.arch, self._require(kernel.source_file), headers, template=kernel.template
+        )
         self._check_unchanged()
         return program
 

@@ -8,6 +8,8 @@ import warnings
 from pathlib import Path
 
 from . import cubins, toolchain
+from .errors import CompileError
+from .files import write_atomically
 from .toolchain import Binary, Program
 
 ENVIRONMENT = "CUTLASS_CODEGEN_CACHE"
@@ -35,6 +37,14 @@ def lookup(program: Program, folder: Path | None = None) -> Binary | None:
     return cubins.read(folder, key, key) if folder else None
 
 
+def store(program: Program, binary: Binary, folder: Path | None = None) -> None:
+    """For what was compiled elsewhere."""
+    key = toolchain.cache_key(program)
+    with contextlib.suppress(OSError):
+        if folder := folder or default_folder():
+            cubins.write(folder, key, key, binary)
+
+
 def compile_cached(program: Program, folder: Path | None = None) -> Binary:
     """Compiles unless the cache has the result. A cache that cannot be used costs a warning, never the call."""
     import filelock  # a built bundle never gets here, and starts sooner without it
@@ -55,7 +65,7 @@ def compile_cached(program: Program, folder: Path | None = None) -> Binary:
             return _compile(program)
         if binary := cubins.read(folder, key, key):
             return binary
-        binary = _compile(program)
+        binary = _compile(program, folder / f"{key}.log")
         try:
             cubins.write(folder, key, key, binary)
         except OSError as error:
@@ -63,9 +73,17 @@ def compile_cached(program: Program, folder: Path | None = None) -> Binary:
         return binary
 
 
-def _compile(program: Program) -> Binary:
+def _compile(program: Program, log_file: Path | None = None) -> Binary:
+    log.info("%s is not in the cache; compiling it", program.name)
     start = time.perf_counter()
-    binary = toolchain.compile_program(program)
+    try:
+        binary = toolchain.compile_program(program)
+    except CompileError as error:
+        with contextlib.suppress(OSError):
+            if log_file:
+                write_atomically(log_file, error.log.encode())
+                raise CompileError(f"{error}\n  The whole log is in {log_file}.", error.log) from None
+        raise
     log.info("compiled %s in %.1f s", program.name, time.perf_counter() - start)
     return binary
 

@@ -41,6 +41,7 @@ class Dialect(NamedTuple):
     kinds: tuple[str, ...]
     reserved: tuple[str, ...]  # an operand is also a keyword argument, so it cannot share a name with an option
     indices: str  # for an error
+    functions: tuple[tuple[str, int], ...] = ()  # a config's own, and the arguments of each
 
 
 _OPTIONS = ("out", "stream", "sms", "operands")
@@ -99,7 +100,7 @@ class Node(NamedTuple):
     def __str__(self) -> str:
         if not self.args:
             return self.text + INDICES.get(self.op, "")
-        if self.op in FUNCTIONS:
+        if self.op not in PRECEDENCE:
             return f"{self.op}({', '.join(map(str, self.args))})"
         parts = [f"({arg})" if wrap else str(arg) for arg, wrap in zip(self.args, self.brackets(), strict=True)]
         return "-" + parts[0] if self.op == "neg" else f" {self.op} ".join(parts)
@@ -126,10 +127,8 @@ class Epilogue(NamedTuple):
         return None
 
 
-@functools.lru_cache(maxsize=1024)
-def parse(source: str | None, dialect: Dialect = EPILOGUE) -> Epilogue:
-    """Raises ArgumentError for anything outside the language. None means `acc`, or `s`."""
-    source = dialect.terms[0] if source is None else source.strip()
+def parse_tree(source: str, dialect: Dialect) -> Node:
+    source = source.strip()
     if len(source) > MAX_LENGTH:
         raise ArgumentError(f"the expression has {len(source):,} characters, and the limit is {MAX_LENGTH:,}.")
     if stray := re.search(r"[^A-Za-z0-9_ \t+\-*/<>=!().,\[\]]", source):
@@ -144,7 +143,13 @@ def parse(source: str | None, dialect: Dialect = EPILOGUE) -> Epilogue:
         if isinstance(error, SyntaxError) and "nested" not in error.msg:
             raise ArgumentError(f"{source!r} is not an expression: {error.msg}.") from None
         raise _too_deep() from None
-    tree = _convert(body, dialect, 1)
+    return _convert(body, dialect, 1)
+
+
+@functools.lru_cache(maxsize=1024)
+def parse(source: str | None, dialect: Dialect = EPILOGUE) -> Epilogue:
+    """Raises ArgumentError for anything outside the language. None means `acc`, or `s`."""
+    tree = parse_tree(dialect.terms[0] if source is None else source, dialect)
     nodes = list(tree.walk())
     if len(nodes) > MAX_NODES:
         raise ArgumentError(f"the expression has {len(nodes)} terms and operations, and the limit is {MAX_NODES}.")
@@ -196,9 +201,10 @@ def _convert(node: ast.expr, dialect: Dialect, depth: int) -> Node:
         case ast.Compare(left=left, ops=[test], comparators=[right]) if type(test) in _COMPARISONS:
             return branch(_COMPARISONS[type(test)], left, right)
         case ast.Call(func=ast.Name(id=name), args=args, keywords=[]):
-            if name not in FUNCTIONS:
-                raise ArgumentError(f"unknown function '{name}'. {suggestion(name, FUNCTIONS)}")
-            fewest, most = FUNCTIONS[name]
+            known = FUNCTIONS | {own: (count, count) for own, count in dialect.functions}
+            if name not in known:
+                raise ArgumentError(f"unknown function '{name}'. {suggestion(name, known)}")
+            fewest, most = known[name]
             if not fewest <= len(args) <= most:
                 count = str(most) if fewest == most else f"{fewest} or {most}"
                 raise ArgumentError(f"{name} takes {count} argument{'s' * (most > 1)}, not {len(args)}.")

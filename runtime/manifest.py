@@ -15,7 +15,7 @@ from .errors import BundleError
 FORMAT = "cutlass-codegen bundle"
 VERSION = 1
 NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
-_HEADER = re.compile(r"include(/[A-Za-z0-9_][A-Za-z0-9_.-]*)+")
+HEADER = re.compile(r"include(/[A-Za-z0-9_][A-Za-z0-9_.-]*)+")
 
 T = TypeVar("T")
 
@@ -52,6 +52,12 @@ class Kernel:
     def source_file(self) -> str:
         return f"{self.name}.cu"
 
+    @property
+    def template(self) -> str:
+        """That its source was rendered from."""
+        ours = "depthwise" if self.spec.get("depthwise") else {"moe_gemm": "grouped_gemm"}.get(self.op, self.op)
+        return str(self.spec.get("template", f"{ours}.cu.j2"))
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -84,7 +90,7 @@ def loads(data: bytes, where: str) -> Manifest:
         if not NAME.fullmatch(kernel.name) or kernel.source_file not in manifest.files:
             raise BundleError(f"{where} is damaged: kernel {kernel.name!r} has no source.")
     for file in manifest.files:  # these paths are read, replaced and removed, so none may leave the folder
-        if not (_HEADER.fullmatch(file) or (file.endswith(".cu") and NAME.fullmatch(file[:-3]))):
+        if not (HEADER.fullmatch(file) or (file.endswith(".cu") and NAME.fullmatch(file[:-3]))):
             raise BundleError(f"{where} is damaged: {file!r} is not a path inside a bundle.")
     return manifest
 

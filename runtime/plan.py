@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from . import driver
+from . import driver, tuning
 from .errors import ArgumentError, ArgumentTypeError
 from .launch import ArgumentBlock, HostScalar, Launch
 from .manifest import Kernel
+from .schedule import Choice
 from .views import View, dense_strides, share_memory
 
 _SCRATCH_ALIGNMENT = 256
@@ -42,6 +43,7 @@ class Report:
     scratch_bytes: int
     repacks: tuple[str, ...]  # the arguments that are copied
     estimated_us: float
+    sizes: tuple[int, ...] = ()  # by which a tuning knows the problem
 
 
 @dataclass
@@ -61,6 +63,7 @@ class Planner:
     launches: list[Launch] = field(default_factory=list)
     repacks: list[str] = field(default_factory=list)
     scratch_bytes: int = 0
+    sizes: tuple[int, ...] = ()
 
     @property
     def out(self) -> View | None:
@@ -87,9 +90,20 @@ class Planner:
         self.scratch_bytes += -(-(view.span()[1] if view.elements else 1) // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         return view
 
+    def tuned(self, kernels: Sequence[Kernel], *sizes: int) -> tuple[Kernel, Choice | None] | None:
+        """Which of the kernels won on this GPU, for a problem of about these sizes."""
+        self.sizes = sizes
+        return tuning.nearest(kernels, self.device.name, sizes) if self.sms == self.device.sms else None
+
     def report(self, kernel: Kernel, schedule: str, sms: int, time: float) -> Report:
         return Report(
-            kernel.name, schedule, sms, self.scratch_bytes, tuple(dict.fromkeys(self.repacks)), round(time, 1)
+            kernel.name,
+            schedule,
+            sms,
+            self.scratch_bytes,
+            tuple(dict.fromkeys(self.repacks)),
+            round(time, 1),
+            self.sizes,
         )
 
 

@@ -39,6 +39,7 @@ class KernelStore:
         for kernel in operations:
             for name in {kernel.name, kernel.family}:
                 self._named.setdefault(name, []).append(kernel)
+        self.names = tuple(self._named)
         self.families = tuple(dict.fromkeys(kernel.family for kernel in operations))
 
     def named(self, name: str) -> Sequence[Kernel]:

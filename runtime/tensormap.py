@@ -42,6 +42,37 @@ class Im2col(NamedTuple):
         return all(-128 <= x < 128 for x in (*self.lower, *self.upper)) and max(self.strides) <= 8 and span <= 256
 
 
+class Description(NamedTuple):
+    """What the driver encodes. Lists start with the innermost axis, and strings name its constants."""
+
+    dtype: str
+    swizzle: str
+    promotion: str
+    small: bool  # it does not start with enough dense bytes for the unsafe bit
+    extents: list[int]
+    strides: list[int]  # in bytes, from the second axis on
+    box: tuple[int, ...]
+
+
+def describe(parameter: Parameter, view: View) -> Description:
+    if not (parameter.box and parameter.dtype and parameter.dtype in _TYPES):
+        raise BundleError(f"the manifest does not describe the tensor map '{parameter.name}'.")
+    # An axis that repeats one element has extent 1; the kernel keeps its coordinate at 0.
+    extents = [extent if stride else 1 for extent, stride in zip(view.shape, view.strides, strict=True)][::-1]
+    strides = [stride * view.size or ALIGNMENT for stride in view.strides[-2::-1]]
+    # Fetching a second line ahead helps a stream from memory, unless rows already straddle lines.
+    promotion = 256 if strides[0] % 256 == 0 else 128
+    return Description(
+        f"CU_TENSOR_MAP_DATA_TYPE_{_TYPES[parameter.dtype]}",
+        f"CU_TENSOR_MAP_SWIZZLE_{f'{parameter.swizzle}B' if parameter.swizzle else 'NONE'}",
+        f"CU_TENSOR_MAP_L2_PROMOTION_L2_{promotion}B",
+        _dense_bytes(extents, strides, view.size) < _SAFE_BYTES,
+        extents,
+        strides,
+        parameter.box,
+    )
+
+
 class TensorMap:
     """One thread's descriptor. Until it is encoded it is zero, and the kernel must not use it."""
 
@@ -54,15 +85,10 @@ class TensorMap:
 
     def encode(self, parameter: Parameter, view: View, address: int, walk: Im2col | None = None) -> Any:
         """Returns a cell whose `value` is the descriptor's address, for later calls to set."""
-        if not (parameter.box and parameter.dtype and parameter.dtype in _TYPES):
-            raise BundleError(f"the manifest does not describe the tensor map '{parameter.name}'.")
-        # An axis that repeats one element has extent 1; the kernel keeps its coordinate at 0.
-        extents = [extent if stride else 1 for extent, stride in zip(view.shape, view.strides, strict=True)][::-1]
-        strides = [stride * view.size or ALIGNMENT for stride in view.strides[-2::-1]]
-        swizzle = f"{parameter.swizzle}B" if parameter.swizzle else "NONE"
-        box = (walk.lower, walk.upper, *parameter.box[:2]) if walk else ([*map(cuda.cuuint32_t, parameter.box)],)
+        dtype, swizzle, promotion, small, extents, strides, sides = describe(parameter, view)
+        box = (walk.lower, walk.upper, *sides[:2]) if walk else ([*map(cuda.cuuint32_t, sides)],)
         encoded = (cuda.cuTensorMapEncodeIm2col if walk else cuda.cuTensorMapEncodeTiled)(
-            getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_TYPES[parameter.dtype]}"),
+            getattr(cuda.CUtensorMapDataType, dtype),
             len(extents),
             address,
             [cuda.cuuint64_t(extent) for extent in extents],
@@ -70,8 +96,8 @@ class TensorMap:
             *box,
             [cuda.cuuint32_t(step) for step in ((1, *walk.strides, 1) if walk else [1] * len(extents))],
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-            _promotion(strides[0]),
+            getattr(cuda.CUtensorMapSwizzle, swizzle),
+            getattr(cuda.CUtensorMapL2promotion, promotion),
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
         ctypes.memmove(self.pointer, driver.check(encoded, f"describing {view.name}").getPtr(), _BYTES)
@@ -81,7 +107,7 @@ class TensorMap:
         before = self._words[:]
         self.value = other = address ^ _PROBE_BITS
         plain = before[0] == address and self._words[:] == [other, *before[1:]]
-        if driver.start() <= _LAST_FAULTY_DRIVER and _dense_bytes(extents, strides, view.size) < _SAFE_BYTES:
+        if driver.start() <= _LAST_FAULTY_DRIVER and small:
             self._mask = _ALL_BITS ^ _UNSAFE_BIT
         self.value = address
         return ctypes.c_uint64.from_address(self.pointer) if plain else self
@@ -94,12 +120,6 @@ class TensorMap:
     def value(self, address: int) -> None:
         driver.check(cuda.cuTensorMapReplaceAddress(self._map, address), "addressing a tensor map")
         self._words[1] &= self._mask
-
-
-def _promotion(pitch: int) -> Any:
-    """Fetching a second line ahead helps a stream from memory, unless rows already straddle lines."""
-    size = 256 if pitch % 256 == 0 else 128
-    return getattr(cuda.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{size}B")
 
 
 def _dense_bytes(extents: Sequence[int], strides: Sequence[int], size: int) -> int:

@@ -33,6 +33,7 @@ class Program:
     source: bytes
     headers: Mapping[str, bytes]  # by their path in the bundle
     flags: tuple[str, ...] = ()
+    template: str = ""  # for errors
 
     @property
     def digest(self) -> str:
@@ -138,5 +139,6 @@ def _run(program: Program, product: str) -> tuple[bytes, str]:
         nvrtc.nvrtcDestroyProgram(handle)
     if not result:
         first = next((line for line in log.splitlines() if re.search(r"\b(error|fatal)\b", line)), status.name)
-        raise CompileError(f"kernel '{program.name}' does not compile: {first[:500]}", log)
+        origin = f", from the template {program.template}," * bool(program.template)
+        raise CompileError(f"kernel '{program.name}'{origin} does not compile: {first[:500]}", log)
     return result, log

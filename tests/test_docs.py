@@ -69,3 +69,24 @@ def test_a_pretrained_model_survives_quantization():
     plain, eight, four = map(float, re.findall(r"perplexity ([\d.]+)", "\n".join(lines)))
     assert eight == pytest.approx(plain, rel=0.02)
     assert plain < four < 2 * plain
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "package", "arguments", "limits"),
+    [("llama", "transformers", ["--layers", "2"], [0.03, 0.5, 0.03, 0.5]), ("resnet", "timm", [], [0.01])],
+)
+def test_a_model_from_a_bundle_agrees_with_torch(tmp_path, name, package, arguments, limits):
+    pytest.importorskip(package)
+    codegen(tmp_path, "emit", "--config", ROOT / "examples/models.yaml", "--out", "models")
+    codegen(tmp_path, "build", "models")
+    output = subprocess.check_output(
+        [sys.executable, ROOT / f"examples/{name}.py", *arguments], cwd=tmp_path, text=True
+    )
+    errors = map(float, re.findall(r"off by (\S+)", output))
+    assert all(error < limit for error, limit in zip(errors, limits, strict=True))
+
+
+@pytest.mark.parametrize("config", sorted(ROOT.glob("examples/**/*.yaml")), ids=lambda path: path.stem)
+def test_an_example_config_is_accepted(config):
+    assert loader.load(config).skipped == []

@@ -10,12 +10,13 @@ from runtime import CompileError, cubins
 from runtime.bundle import CUBINS, Bundle
 from runtime.files import write_atomically
 
-from .common import BundleArgument, compile_with_progress, print_table
+from .common import BundleArgument, JobsOption, RayOption, compile_with_progress, print_table
 
 
 def build(
     path: BundleArgument = Path("generated"),
-    jobs: Annotated[int | None, typer.Option("--jobs", "-j", min=1, help="The default is one for each core.")] = None,
+    jobs: JobsOption = None,
+    ray: RayOption = None,
     lineinfo: Annotated[bool, typer.Option("--lineinfo", help="Keep source lines, for profilers.")] = False,
     ptx: Annotated[bool, typer.Option("--ptx", help="Also write each kernel's PTX.")] = False,
 ) -> None:
@@ -24,11 +25,11 @@ def build(
     flags = ("-lineinfo",) * lineinfo
     programs = [dataclasses.replace(bundle.program(kernel), flags=flags) for kernel in bundle.kernels]
     binaries, errors = {}, []
-    for program, binary, text, error, log in compile_with_progress(programs, jobs, ptx):
+    for program, binary, text, error, log in compile_with_progress(programs, jobs, ptx, ray):
         log_file = path / CUBINS / f"{program.name}.log"
         if binary is None:
             write_atomically(log_file, log.encode())
-            errors.append(f"{error}\n  The whole log is in {log_file}.")
+            errors.append(f"{error.splitlines()[0]}\n  The whole log is in {log_file}.")
             continue
         log_file.unlink(missing_ok=True)
         cubins.write(path / CUBINS, program.name, program.digest, binary)

@@ -2,15 +2,16 @@
 
 import importlib.util
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import rich.console
 import rich.progress
 import rich.table
 import typer
 
+from runtime.driver import Device
 from runtime.errors import suggestion
 from runtime.manifest import Kernel
 from runtime.toolchain import Program
@@ -27,7 +28,18 @@ SHAPE_HELP = (
     " batch=2,heads=8,queries=3328,keys=4096."
 )
 ShapesOption = Annotated[list[str] | None, typer.Option("--shape", help=f"{SHAPE_HELP} May be repeated.")]
+KernelsOption = Annotated[list[str] | None, typer.Option("--kernel", help="A kernel or family. May be repeated.")]
+JobsOption = Annotated[int | None, typer.Option("--jobs", "-j", min=1, help="The default is one for each core.")]
+RayOption = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Use this Ray cluster instead of local processes.")
+]
+T = TypeVar("T")
 _SIZE = r"\s*([1-9][0-9]{0,8})\s*"
+
+
+def h100(sms: int) -> Device:
+    """To plan for, where no GPU need be present."""
+    return Device(0, "H100", (9, 0), sms, bytes_per_us=3.35e6)
 
 
 def parse_shape(text: str) -> tuple[str, dict[str, int]]:
@@ -63,6 +75,14 @@ def serving(kernels: Sequence[Kernel], text: str) -> tuple[list[Kernel], dict[st
     return [kernel for kernel, fault in faults.items() if not fault], sizes
 
 
+def shapes_by_kernel(kernels: Sequence[Kernel], texts: Sequence[str]) -> dict[Kernel, list[dict[str, int]]]:
+    chosen: dict[Kernel, list[dict[str, int]]] = {}
+    for able, sizes in (serving(kernels, text) for text in texts):
+        for kernel in able:
+            chosen.setdefault(kernel, []).append(sizes)
+    return chosen
+
+
 def print_table(headers: Sequence[str], rows: Sequence[Sequence[Any]], title: str | None = None) -> None:
     """Columns whose cells all start with a digit go to the right. Nothing is cut to fit a narrow terminal."""
     table = rich.table.Table(title=title, title_justify="left", box=None, pad_edge=False)
@@ -77,12 +97,18 @@ def print_table(headers: Sequence[str], rows: Sequence[Sequence[Any]], title: st
     print("\n".join(line.rstrip() for line in captured.get().splitlines() if line.strip()))
 
 
-def compile_with_progress(programs: Sequence[Program], jobs: int | None = None, ptx: bool = False) -> Iterator[Outcome]:
+def track(items: Iterable[T], doing: str, total: int) -> Iterator[T]:
+    """A progress bar, on a terminal."""
     console = rich.console.Console(stderr=True)
-    outcomes = compile_all(programs, jobs, ptx)
     yield from rich.progress.track(
-        outcomes, "Compiling", len(programs), console=console, transient=True, disable=not console.is_terminal
+        items, doing, total, console=console, transient=True, disable=not console.is_terminal
     )
+
+
+def compile_with_progress(
+    programs: Sequence[Program], jobs: int | None = None, ptx: bool = False, ray: str | None = None
+) -> Iterator[Outcome]:
+    return track(compile_all(programs, jobs, ptx, ray=ray), "Compiling", len(programs))
 
 
 def check_output(path: Path) -> None:

@@ -6,16 +6,14 @@ from typing import Annotated, Any
 
 import typer
 
-from runtime.driver import Device
 from runtime.errors import suggestion
 
 from ..config import loader
 from ..errors import UsageError
 from ..ops import OPERATIONS, gemm_drawing
-from .common import SHAPE_HELP, ConfigOption, check_image, serving
+from .common import SHAPE_HELP, ConfigOption, check_image, h100, serving
 
 VERSION = 1
-_H100_BYTES_PER_US = 3.35e6
 
 
 def explain(
@@ -42,7 +40,7 @@ def explain(
             raise UsageError("--image draws GEMM kernels only.")
         if len(chosen) > 1 or not shape:
             raise UsageError(f"--image needs --shape and the name of one kernel, such as {chosen[0].kernel.name}.")
-    device = Device(0, "H100", (9, 0), sms, _H100_BYTES_PER_US)
+    device = h100(sms)
     kernels: list[dict[str, Any]] = [
         {"name": x.kernel.name, "op": x.kernel.op, "spec": x.kernel.spec}
         | OPERATIONS[x.kernel.op].explain(x, sizes, device)

@@ -1,24 +1,20 @@
 """`codegen verify`."""
 
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 import runtime
 from runtime import driver
 from runtime.bundle import Bundle
 from runtime.errors import suggestion
-from runtime.manifest import Kernel
 
 from ..errors import CheckError, UsageError
 from ..ops import OPERATIONS
-from .common import BundleArgument, ShapesOption, compile_with_progress, print_table, serving
+from .common import BundleArgument, KernelsOption, ShapesOption, compile_with_progress, print_table, shapes_by_kernel
 
 
 def verify(
     path: BundleArgument = Path("generated"),
-    names: Annotated[list[str] | None, typer.Option("--kernel", help="A kernel or family. May be repeated.")] = None,
+    names: KernelsOption = None,
     shapes: ShapesOption = None,
 ) -> None:
     """Run each kernel on the GPU against a float64 reference."""
@@ -27,10 +23,7 @@ def verify(
         if name not in library:
             raise UsageError(f"--kernel: {path} has no kernel named {name!r}. {suggestion(name, library)}")
     kernels = [x for x in bundle.kernels if x.op in OPERATIONS and (not names or {x.name, x.family} & set(names))]
-    chosen: dict[Kernel, list[dict[str, int]]] = {}
-    for able, sizes in (serving(kernels, shape) for shape in shapes or ()):
-        for kernel in able:
-            chosen.setdefault(kernel, []).append(sizes)
+    chosen = shapes_by_kernel(kernels, shapes or ())
     kernels = list(chosen or kernels)
     device = driver.device(0)
     for _ in compile_with_progress([bundle.program(x) for x in kernels if not bundle.built(x)]):

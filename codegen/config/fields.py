@@ -164,6 +164,7 @@ class KernelConfig(Section):
     """The keys that every operation has."""
 
     SWEEPABLE: ClassVar[tuple[str, ...]] = ()
+    TILING: ClassVar[tuple[str, ...]] = ()  # those that change a kernel's speed, and not the calls that it serves
 
     name: Name
     """What the kernel is called, in Python and on disk."""
@@ -172,3 +173,11 @@ class KernelConfig(Section):
     """Overrides the file's architecture."""
     sweep: dict[str, list[Any]] = {}
     """Lists of values for other keys. Each legal combination becomes a kernel."""
+    template: StrictStr | None = None
+    """Your own Jinja template, relative to the config. It may extend ours."""
+    params: dict[str, Any] = {}
+    """Values for that template."""
+
+    def fixes(self, key: str) -> bool:
+        """Whether the config gives it a value, which the tuner then leaves alone."""
+        return key in self.model_fields_set and getattr(self, key) != "auto"

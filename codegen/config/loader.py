@@ -3,21 +3,25 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError, create_model
+from pydantic import BaseModel, StrictStr, ValidationError, create_model
 
-from runtime.errors import suggestion
+from runtime import epilogue
+from runtime.errors import ArgumentError, suggestion
+from runtime.schedule import choice_of
 
 from ..errors import ConfigError, RuleError
 from ..ops import ALIASES, OPERATIONS, Operation, helper_kernels
 from ..render import Design
-from . import document
+from . import document, functions, tuned
 from .document import MAX_KERNELS, Item
-from .fields import ARCHS, Arch, KernelConfig, Section, choice, show
+from .fields import ARCHS, Arch, KernelConfig, Name, Section, choice, show
+from .functions import Function
+from .own import Own, read_headers
 
 VERSION = 1
 MAX_PROBLEMS = 200_000  # the manifest repeats `shapes` for each member of a sweep
@@ -32,12 +36,35 @@ class File(Section):
     """The version of this format."""
     arch: Arch = "sm_90a"
     """The GPU architecture of every kernel that does not name its own."""
+    include_dirs: tuple[StrictStr, ...] = ()
+    """Folders of your own headers, relative to the config. They are copied into the bundle."""
+    functions: dict[Name, Function] = {}
+    """Your own functions, for epilogues and scores."""
+    tuning: StrictStr | None = None
+    """The file that `codegen tune` writes and `codegen emit` reads, relative to the config."""
     kernels: list[Any]
+
+
+@dataclass(frozen=True)
+class Member:
+    """One kernel of the config."""
+
+    design: Design
+    config: KernelConfig
+    make: Callable[[KernelConfig], Design]
+
+    def variant(self, keys: dict[str, Any]) -> Design:
+        """With other values, which have been checked, for some keys. Raises RuleError."""
+        labels = [_label(key, value) for key, value in keys.items() if value is not False]
+        name = "_".join([self.config.name, *(labels or ["tuned"])])
+        return self.make(self.config.model_copy(update={**keys, "name": name})) if keys else self.design
 
 
 @dataclass
 class Config:
-    designs: list[Design] = field(default_factory=list)
+    designs: list[Design] = field(default_factory=list)  # the members', and the winners of tuning
+    members: dict[str, Member] = field(default_factory=dict)
+    tuning: Path | None = None
     skipped: list[str] = field(default_factory=list)  # the illegal members of sweeps, each with its reason
 
 
@@ -83,7 +110,7 @@ class Place:
 
 def _nested_keys(model: type[BaseModel], key: str) -> Sequence[str]:
     annotation: Any = model.model_fields[key].annotation
-    return list(annotation.__args__[0].model_fields)
+    return list(next(x for x in annotation.__args__ if hasattr(x, "model_fields")).model_fields)
 
 
 def load(path: Path) -> Config:
@@ -102,14 +129,15 @@ def load(path: Path) -> Config:
         if total > MAX_KERNELS:
             raise place.error(["sweep"] * bool(sweep), f"this makes {total:,} kernels; the limit is {MAX_KERNELS:,}.")
 
-    config = Config()
+    config, own = Config(), _own(top, file)
     lines: dict[str, int] = {}  # by lower-case name, since names become files
     helpers = {make(arch).kernel.name for make in helper_kernels.ALL.values() for arch in ARCHS}
     problems = 0
     for place, operation, sweep in entries:
         designs = []
-        for design in _members(place, operation, sweep, file.arch, config.skipped):
-            designs.append(design)
+        for member in _members(place, operation, sweep, file.arch, own, config.skipped):
+            designs.append(design := member.design)
+            config.members[design.kernel.name] = member
             problems += len(design.kernel.spec.get("shapes", ()))
             if problems > MAX_PROBLEMS:
                 raise place.error(["shapes"], f"over all kernels, this passes the limit of {MAX_PROBLEMS:,} problems.")
@@ -120,7 +148,57 @@ def load(path: Path) -> Config:
                 raise place.error(["name"], f"'{name}' is already a kernel's name, on line {lines[name.lower()]}.")
             lines[name.lower()] = place.item.line_of(["name"])
         config.designs += designs
+    if file.tuning:
+        config.tuning = path.parent / file.tuning
+        _add_winners(config, config.tuning)
     return config
+
+
+def _own(top: Place, file: File) -> Own:
+    for name, function in file.functions.items():
+        try:
+            if name in (*epilogue.FUNCTIONS, *epilogue.INDICES, *epilogue.PRECEDENCE, "term", "number"):
+                raise ArgumentError(f"'{name}' is taken. Choose another name.")
+            function.tree()
+        except ArgumentError as error:
+            raise top.error(["functions", name], str(error)) from None
+    try:
+        return Own(top.path.parent, read_headers(top.path.parent, file.include_dirs), file.functions)
+    except RuleError as error:
+        raise top.error([error.key], error.reason) from None
+
+
+def _add_winners(config: Config, path: Path) -> None:
+    """Each joins its kernel's family. An entry that no longer fits the config is skipped."""
+    designs, wins = {design.kernel.name: design for design in config.designs}, dict[str, list[dict[str, Any]]]()
+    for gpu, entry in ((gpu, entry) for gpu, entries in tuned.read(path).items() for entry in entries):
+        try:
+            if not (member := config.members.get(entry.kernel)):
+                raise ValueError("the config no longer has it.")
+            if extra := entry.keys.keys() - {*member.config.TILING}:
+                raise ValueError(f"'{min(extra)}' cannot be tuned.")
+            if fixed := [key for key in entry.keys if member.config.fixes(key)]:
+                raise ValueError(f"the config now sets its {fixed[0]}.")
+            if entry.schedule or entry.splits:
+                choice_of(entry.schedule, entry.splits)
+            model = type(member.config)
+            design = member.variant(
+                {key: getattr(_one_key(model, key)(**{key: x}), key) for key, x in entry.keys.items()}
+            )
+            if entry.keys and design.kernel.name in config.members:
+                raise ValueError(f"the config has its own '{design.kernel.name}'.")
+        except (ValueError, RuleError) as error:
+            reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+            config.skipped.append(f"{path}: skipped '{entry.kernel}' on {show(entry.shape)}: {reason}")
+            continue
+        designs.setdefault(design.kernel.name, design)
+        wins.setdefault(design.kernel.name, []).append(
+            {"gpu": gpu, **entry.model_dump(include={"sizes", "schedule", "splits"})}
+        )
+    for name, found in wins.items():
+        kernel = designs[name].kernel
+        designs[name] = replace(designs[name], kernel=replace(kernel, spec=kernel.spec | {"tuned": found}))
+    config.designs = list(designs.values())
 
 
 def _entry(path: Path, item: Item) -> tuple[Place, Operation, dict[str, list[Any]]]:
@@ -144,22 +222,32 @@ def _entry(path: Path, item: Item) -> tuple[Place, Operation, dict[str, list[Any
 
 
 def _members(
-    place: Place, operation: Operation, sweep: dict[str, list[Any]], arch: str, skipped: list[str]
-) -> Iterator[Design]:
+    place: Place, operation: Operation, sweep: dict[str, list[Any]], arch: str, own: Own, skipped: list[str]
+) -> Iterator[Member]:
     required = {key: values[0] for key, values in sweep.items() if key not in place.item.value}
     axes = {key: _axis(place, operation.Config, key, values) for key, values in sweep.items()}
-    base = place.validate(operation.Config, {**place.item.value, **required, "sweep": {}})
+    data, key = {**place.item.value, **required, "sweep": {}}, "score" if "score" in place.item.value else "epilogue"
+    try:
+        if calls := functions.parse(data.get(key), own.functions):
+            data[key] = str(functions.expanded(calls, own.functions))
+    except ArgumentError as error:
+        raise place.error([key], str(error)) from None
+    base = place.validate(operation.Config, data)
+
+    def make(config: KernelConfig) -> Design:
+        return own.apply(operation.design(config, base.name), config, calls)
+
     failures: list[tuple[KernelConfig, RuleError]] = []
     for values in itertools.product(*axes.values()):
         swept = dict(zip(axes, values, strict=True))
         name = "_".join([base.name, *(_label(key, swept[key]) for key in base.SWEEPABLE if key in swept)])
         member = base.model_copy(update={**swept, "name": name, "arch": base.arch or arch})
         try:
-            design = operation.design(member, base.name)
+            design = make(member)
             for shape in design.kernel.spec["shapes"]:
                 if fault := operation.fault(design.kernel.spec, shape):
                     raise RuleError("shapes", fault)
-            yield design
+            yield Member(design, member, make)
         except RuleError as error:
             failures.append((member, error))
             skipped.append(Place(place.path, place.item).describe(["sweep"], f"skipped '{name}': {error}"))

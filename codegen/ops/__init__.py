@@ -9,6 +9,7 @@ from runtime.manifest import Kernel
 from ..config.fields import KernelConfig, Section
 from ..render import Design
 from . import attention, conv2d, gemm, grouped_gemm, helper_kernels, moe_gemm
+from .calls import Call
 
 
 class Operation(Protocol):
@@ -35,6 +36,14 @@ class Operation(Protocol):
     @property
     def candidates(self) -> Callable[[Any], Iterable[Design]]:
         """What the JIT offers for a request."""
+
+    @property
+    def tunings(self) -> Callable[[Any], Iterable[dict[str, Any]]]:
+        """Values of a Config's keys that the tuner may try. The rules have not seen them."""
+
+    @property
+    def call(self) -> Callable[[dict[str, Any], dict[str, int]], Call]:
+        """The arguments with which a kernel with this spec runs a problem of these sizes."""
 
     @property
     def verify(self) -> Callable[..., Iterable[Any]]:

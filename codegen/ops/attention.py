@@ -21,7 +21,7 @@ from ..config.fields import Counts, KernelConfig, Section, Stages
 from ..errors import RuleError
 from ..hopper_attention import Budget, Geometry
 from ..render import CPP_TYPES, Design, Signature
-from . import common
+from . import calls, common
 from .attention_explain import describe as describe
 from .attention_explain import explain as explain
 from .attention_verify import verify as verify
@@ -75,6 +75,7 @@ Shapes = AttentionShapes
 class Config(KernelConfig):
     """Fused attention, forward."""
 
+    TILING: ClassVar = ("tile", "warps", "stages")
     SWEEPABLE: ClassVar = ("dtype", "head_dim", "head_dim_v", "layout", "tile", "warps", "stages", "causal")
 
     dtype: Annotated[str, PlainValidator(fields.dtype), WithJsonSchema(fields.DTYPE_SCHEMA)]
@@ -109,6 +110,9 @@ class Config(KernelConfig):
     """The types of the score's arrays. The default is dtype."""
     shapes: tuple[AttentionShapes, ...] = ()
     """The problems that `codegen verify` runs."""
+
+
+call = calls.attention
 
 
 def design(config: Config, family: str) -> Design:
@@ -155,6 +159,10 @@ def advice(config: Config, key: str) -> str:
         "warps": [(8, 1), (12, 1), (4, 1)],
     }
     return common.advice(config, key, _fit, options, hopper_attention.MAX_STAGES)
+
+
+def tunings(config: Config) -> list[dict[str, Any]]:
+    return [{"tile": tile} for tile in itertools.product((64, 128, 192), range(32, 257, 16))]
 
 
 def candidates(request: AttentionRequest) -> list[Design]:

@@ -17,12 +17,13 @@ from ..config.fields import Counts, Flag, Section
 from ..errors import RuleError
 from ..hopper import Gather
 from ..render import CPP_TYPES, Design, Signature
-from . import common, gemm_catalog, gemm_drawing, gemm_explain, helper_kernels, skeleton
+from . import calls, common, gemm_catalog, gemm_drawing, gemm_explain, helper_kernels, skeleton
 from .conv2d_verify import axes_of
 from .conv2d_verify import verify as verify
 from .gemm_catalog import Choices
 from .skeleton import SkeletonConfig
 from .skeleton import advice as advice
+from .skeleton import tunings as tunings
 
 DEPTHWISE_THREADS = 128
 
@@ -69,6 +70,9 @@ class Config(SkeletonConfig):
     """An expression over acc, such as relu(acc + bias[n]). n is the channel, and m the pixel."""
     shapes: tuple[ConvShapes, ...] = ()
     """The problems that `codegen verify` runs."""
+
+
+call = calls.conv2d
 
 
 def design(config: Config, family: str) -> Design:

@@ -11,13 +11,14 @@ from runtime.ops.gemm_spec import spec_of
 from ..config import fields
 from ..config.fields import Counts, Section
 from ..render import Design
-from . import common, gemm_catalog, skeleton
+from . import calls, common, gemm_catalog, skeleton
 from .common import helpers as helpers
 from .gemm_drawing import describe as describe
 from .gemm_explain import explain as explain
 from .gemm_verify import verify as verify
 from .skeleton import SkeletonConfig
 from .skeleton import advice as advice
+from .skeleton import tunings as tunings
 
 _LAYOUT_KEYS = ("a", "b")
 
@@ -47,6 +48,9 @@ class Config(SkeletonConfig):
 
     def orders(self) -> dict[str, str]:
         return super().orders() | self.layout
+
+
+call = calls.gemm
 
 
 def design(config: Config, family: str) -> Design:

@@ -13,12 +13,13 @@ from ..config.fields import Counts, Section
 from ..errors import RuleError
 from ..hopper import Gather
 from ..render import Design, Signature
-from . import common, gemm, gemm_catalog, gemm_explain, helper_kernels, skeleton
+from . import calls, common, gemm, gemm_catalog, gemm_explain, helper_kernels, skeleton
 from .gemm_catalog import Choices
 from .gemm_drawing import describe as describe
 from .grouped_verify import verify as verify
 from .skeleton import SkeletonConfig
 from .skeleton import advice as advice
+from .skeleton import tunings as tunings
 
 # A pair along M would waste up to two tiles' rows of each group.
 POOL = (
@@ -68,6 +69,9 @@ class Config(SkeletonConfig):
 
     def orders(self) -> dict[str, str]:
         return super().orders() | self.layout
+
+
+call = calls.grouped_gemm
 
 
 def design(config: Config, family: str) -> Design:

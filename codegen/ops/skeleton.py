@@ -155,6 +155,15 @@ def advice(config: SkeletonConfig, key: str) -> str:
     return common.advice(config, key, _fit, options, hopper.MAX_STAGES)
 
 
+def tunings(config: SkeletonConfig) -> list[dict[str, Any]]:
+    form = types_of(config)[0]
+    turned = hopper.product_for(form, config.orders()["b"] == "col") in hopper.TURNED
+    rows, columns = (16, 32, 48, 96) * turned + (64, 128, 192, 256), (*range(32, 257, 32), 112)
+    tiles = itertools.product(rows, columns, dict.fromkeys(hopper.tile_depth(form, k) for k in (64, 128)))
+    choices = itertools.product(tiles, itertools.product((1, 2), repeat=2), (False, True))
+    return [dict(zip(("tile", "cluster", "pingpong"), values, strict=True)) for values in choices]
+
+
 def _fit(config: SkeletonConfig) -> tuple[Geometry, Budget]:
     """Fills in the tile and warps that the config leaves out, with the first that pass the rules."""
     form, out_dtype, formula, operands = types_of(config)
@@ -197,11 +206,10 @@ def types_of(config: SkeletonConfig) -> tuple[Format, str, Epilogue, dict[str, s
 
 
 def epilogue_context(formula: Epilogue, form: Format, out_dtype: str) -> dict[str, Any]:
-    """What a template needs to write the epilogue. An int32 result travels as its bits, and a bare sum is `exact`."""
+    """What a template needs to write the epilogue. A bare int32 sum is `exact`."""
     expression = epilogue_cpp.expression(formula, DTYPES[out_dtype].size < 4)
     exact = form.integer and (out_dtype, formula.text) == ("int32", "acc")
-    if out_dtype == "int32" and not exact:
-        expression = f"__int_as_float(__float2int_rn({expression}))"
+    expression = expression if exact else epilogue_cpp.stored(expression, out_dtype)
     needed = functools.partial(epilogue_cpp.needed, formula)
     return {"formula": formula, "expression": expression, "exact": exact, "needed": needed}
 

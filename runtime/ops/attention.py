@@ -119,6 +119,9 @@ def plan(
     if not arguments.out.elements:
         return Report(None, None, 0, 0, (), 0.0), ()
 
+    alike = [kernel for kernel in kernels if spec_of(kernel).layout == request.layout]
+    if won := planner.tuned(alike, *q.shape[:3], arguments.keys, problem.group, 1 + bool(causal)):
+        kernels = [won[0]]
     time, division, kernel = _choose(planner, arguments, problem, kernels, causal)
     _launch(planner, arguments, kernel, division, {**values, **problem.window._asdict(), "group": problem.group})
     return planner.report(kernel, division.kind, division.workers, time), ()

@@ -109,6 +109,8 @@ def plan(
         product = gemm_arguments.Arguments(a, parts, out, formula, operands)
         problem = _problem(given, x, product, loader)
         kernel = min(implicit, key=lambda kernel: gemm_launch.rank(planner, kernel, problem, choice))
+        if (won := planner.tuned(implicit, *problem[:4], given.w.shape[3])) and not choice:
+            kernel, choice = won
         values = _image_values(given, x, groups) | {"loader": LOADERS.index(loader)}
         if loader != "tiled":
             values |= {"a": x if walk else None, "a_edge": None, "a_batched": 0}

@@ -75,7 +75,8 @@ def plan(
     kernels, choice = with_schedule(kernels, schedule, splits)
     if not arguments.out.elements:
         return Report(None, None, 0, 0, (), 0.0), ()
-    kernel = _choose(planner, arguments, problem, kernels, choice)
+    won = planner.tuned([x for x in kernels if spec_of(x).layout == layout], *problem[:4])
+    kernel, choice = won if won and not choice else (_choose(planner, arguments, problem, kernels, choice), choice)
     mainloop = None
     if quantized:
         mainloop = quantized.values(planner, formula.gated, repeat := quantized.repeat(arguments.b[0]))

@@ -100,6 +100,8 @@ class Product:
             time = sum(share * time for share, _, time in ranks) + cost.copy_us(copied, planner.device)
             return ranks[0][1], planner.avoid_repacks and copied > 0, time
 
+        if won := planner.tuned([x for x in kernels if spec_of(x).layout["b"] == layout["b"]], rows, *w.shape):
+            kernels = [won[0]]
         (*_, time), kernel = min(((rank(kernel), kernel) for kernel in kernels), key=lambda pair: pair[0])
         return Product(kernel, time, rows, w, formula, types, quantized)
 

@@ -71,7 +71,7 @@ def test_a_second_request_is_served_from_the_cache(tmp_path, compiles):
     assert len(compiles) == 1
 
 
-def test_four_processes_of_two_threads_compile_once(start, cubin):
+def test_eight_processes_of_two_threads_compile_once(start, cubin):
     source = """
         from concurrent.futures import ThreadPoolExecutor
         def slow_compile(program):
@@ -85,11 +85,11 @@ def test_four_processes_of_two_threads_compile_once(start, cubin):
         for binary in ThreadPoolExecutor(2).map(cache.compile_cached, [program] * 2, [folder] * 2):
             print(sha256(binary.cubin))
     """
-    children = start(source, 4)
+    children = start(source, 8)
     for child in children:
         print(file=child.stdin, flush=True)
     lines = [line for child in children for line in child.communicate(timeout=120)[0].split()]
-    assert sorted(lines) == sorted(["compiled", *[sha256(cubin)] * 8])
+    assert sorted(lines) == sorted(["compiled", *[sha256(cubin)] * 16])
 
 
 DAMAGE = {

@@ -1,0 +1,42 @@
+"""`codegen export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from runtime.errors import suggestion
+from runtime.files import read_if_present, write_atomically
+
+from ..config import loader
+from ..errors import UsageError
+from ..export import files
+from .common import ConfigOption, ShapesOption, h100, shapes_by_kernel
+
+
+def export(
+    name: Annotated[str, typer.Argument(help="One kernel of the config.")],
+    out: Annotated[Path, typer.Option("--out", "-o", help="The folder to write.")],
+    config: ConfigOption = Path("tiles.yaml"),
+    shapes: ShapesOption = None,
+    sms: Annotated[int, typer.Option(min=1, max=1024, help="Of the GPU that it will run on.")] = 132,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite files that differ.")] = False,
+) -> None:
+    """Write a kernel with a C++ launcher for its shapes, and a CMake file."""
+    designs = {design.kernel.name: design for design in loader.load(config).designs}
+    if name not in designs:
+        members = [x for x, design in designs.items() if design.kernel.family == name]
+        raise UsageError(
+            f"{config} has no single kernel named {name!r}. {suggestion('' if members else name, members or designs)}"
+        )
+    kernel = designs[name].kernel
+    if not (sizes := shapes_by_kernel([kernel], shapes or ()).get(kernel) or kernel.spec["shapes"]):
+        raise UsageError(
+            f"a launcher is planned for given shapes. Give '{name}' `shapes` in the config, or pass --shape."
+        )
+    written = files(designs[name], sizes, h100(sms))
+    if not force and (differ := [x for x, data in written.items() if read_if_present(out / x) not in (None, data)]):
+        raise UsageError(f"{out / differ[0]} is in the way. Choose another folder, or pass --force.")
+    for path, data in written.items():
+        write_atomically(out / path, data)
+    print(f"Wrote '{name}' to {out}, for {len(sizes)} shape{'s' * (len(sizes) != 1)}.")

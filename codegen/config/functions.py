@@ -1,0 +1,59 @@
+"""A config's own functions. A kernel calls their CUDA, and everything else sees their reference expression."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, StrictStr
+
+from runtime import epilogue
+from runtime.epilogue import Dialect, Node
+from runtime.errors import ArgumentError
+
+from .fields import Name, Section
+
+
+def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
+    if not names or len({*names}) < len(names):
+        raise ValueError("expected one or more different names.")
+    return names
+
+
+class Function(Section):
+    """A function of fp32 values, for epilogues and scores."""
+
+    args: Annotated[tuple[Name, ...], AfterValidator(_distinct)] = ("x",)
+    cuda: StrictStr
+    """An expression, or statements that return."""
+    reference: StrictStr
+    """The same in the language of epilogues, which `codegen verify` compares with."""
+
+    @property
+    def body(self) -> str:
+        return self.cuda.strip() if re.search(r"\breturn\b", self.cuda) else f"return {self.cuda.strip().rstrip(';')};"
+
+    def tree(self) -> Node:
+        """Raises ArgumentError."""
+        return epilogue.parse_tree(self.reference, Dialect("reference", self.args, (), (), "only its args"))
+
+
+def parse(source: Any, functions: Mapping[str, Function]) -> Node | None:
+    """The tree of an epilogue or a score, if it calls any of the functions."""
+    if not isinstance(source, str) or not any(re.search(rf"\b{name}\s*\(", source) for name in functions):
+        return None
+    own = tuple((name, len(function.args)) for name, function in functions.items())
+    dialect = epilogue.ANY if re.search(r"\b(acc|gate)\b", source) else epilogue.SCORE
+    return epilogue.parse_tree(source, dialect._replace(functions=own))
+
+
+def expanded(node: Node, functions: Mapping[str, Function], values: Mapping[str, Node] | None = None) -> Node:
+    """With each call replaced by its reference."""
+    if values and node.op == "term":
+        return values[node.text]
+    args = tuple(expanded(arg, functions, values) for arg in node.args)
+    if args and (function := functions.get(node.op)):
+        node = expanded(function.tree(), {}, dict(zip(function.args, args, strict=True)))
+        if any(count > epilogue.MAX_NODES for count, _ in enumerate(node.walk())):
+            raise ArgumentError(f"with its references, the expression is over the limit of {epilogue.MAX_NODES} terms.")
+        return node
+    return node._replace(args=args)

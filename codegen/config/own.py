@@ -1,0 +1,71 @@
+"""What a config brings of its own: templates, headers and functions."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from runtime import epilogue, manifest
+from runtime.epilogue import Node
+
+from .. import epilogue_cpp, render
+from ..errors import RuleError
+from ..render import Design
+from .fields import KernelConfig
+from .functions import Function
+
+HEADER_SUFFIXES = (".h", ".hpp", ".cuh", ".inl")
+MAX_HEADER_BYTES = 16 << 20
+
+
+def read_headers(folder: Path, include_dirs: Sequence[str]) -> dict[str, bytes]:
+    """Ours and the config's, by their paths in a bundle. As with -I, the first folder that has a file wins."""
+    found, size = dict[str, bytes](), 0
+    for name in include_dirs:
+        if not (root := folder / name).is_dir():
+            raise RuleError("include_dirs", f"{root} is not a folder.")
+        for file in sorted(x for x in root.rglob("*") if x.suffix in HEADER_SUFFIXES and x.is_file()):
+            path = f"include/{file.relative_to(root).as_posix()}"
+            if any((parent / "manifest.json").exists() for parent in file.parents if root in parent.parents):
+                continue  # a bundle
+            if path.startswith("include/codegen/") or not manifest.HEADER.fullmatch(path):
+                reason = "a header's path is letters, digits, '_', '.' and '-', and does not start with codegen/"
+                raise RuleError("include_dirs", f"{file} cannot go into a bundle: {reason}.")
+            if (size := size + file.stat().st_size) > MAX_HEADER_BYTES:
+                raise RuleError(
+                    "include_dirs",
+                    f"the headers are copied into the bundle, and the limit is {MAX_HEADER_BYTES >> 20} MiB.",
+                )
+            found.setdefault(path, file.read_bytes())
+    return render.headers() | found if found else render.headers()
+
+
+@dataclass(frozen=True)
+class Own:
+    folder: Path
+    headers: Mapping[str, bytes]
+    functions: Mapping[str, Function]
+
+    def apply(self, design: Design, config: KernelConfig, calls: Node | None) -> Design:
+        """`calls` is the kernel's expression, if it uses the config's functions."""
+        context, kernel, template = design.context | {"params": config.params}, design.kernel, design.template
+        if calls:
+            text = epilogue_cpp.expression(epilogue.Epilogue(calls, "", (), False), sixteen_bit_output=False)
+            out_dtype = "" if isinstance(dtype := kernel.spec["dtype"], str) else dtype["out"]
+            used = {node.op for node in calls.walk() if node.args}
+            context["functions"] = {name: function for name, function in self.functions.items() if name in used}
+            context["expression"] = epilogue_cpp.stored(text, out_dtype)
+        if config.params and not config.template:
+            raise RuleError("params", "these are for a template, and there is none.")
+        if config.template:
+            if not (path := self.folder / config.template).is_file():
+                raise RuleError("template", f"{path} is not a file.")
+            template, kernel = (
+                str(path.absolute()),
+                dataclasses.replace(kernel, spec=kernel.spec | {"template": config.template}),
+            )
+            context["base"] = design.template
+        design = dataclasses.replace(design, kernel=kernel, template=template, context=context, headers=self.headers)
+        if config.template:
+            render.render(design)  # so that its faults come with their place in the config
+        return design

@@ -1,0 +1,1 @@
+"""`codegen tune`: finds the quickest kernel for each shape of a config."""

@@ -1,0 +1,174 @@
+"""Prunes each shape's candidates by the model, compiles the rest, and races them."""
+
+import functools
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from runtime.toolchain import Program
+
+from ..build import Outcome
+from ..config import tuned
+from ..errors import CheckError
+from ..ops import helpers_of
+from ..render import Design, render
+from . import trials
+from .journal import Journal
+from .subjects import Subject
+from .trials import Built, Race, Ranking
+from .workers import Worker
+
+FINALISTS = 3
+NOISE = 0.01  # the least gain for which the default is given up
+
+T = TypeVar("T")
+
+
+class _OutOfTimeError(Exception):
+    pass
+
+
+@dataclass
+class Search:
+    workers: Sequence[Worker]
+    compile: Callable[[Sequence[Program]], Iterable[Outcome]]
+    path: Path
+    most: int  # candidates for a shape
+    budget: float  # in seconds, as is the next
+    timeout: float
+    warn: Callable[[str], None]
+    finished: bool = False
+    _built: dict[str, Outcome] = field(default_factory=dict)
+
+    def run(self, subjects: Sequence[Subject]) -> Iterator[tuple[Subject, tuned.Entry | None]]:
+        """Yields each subject once its winner is in the file, until the budget is spent."""
+        self._deadline, self._writing = time.monotonic() + self.budget, threading.Lock()
+        self._journal = Journal(self.path.with_name(f"{self.path.name}.partial"))
+        try:
+            self._build([helper for x in subjects for helper in helpers_of(x.members[0].kernel)])
+            rankings = dict(zip(map(id, subjects), self._each(subjects, self._rank), strict=True))
+            self._build([x.candidates[name].design for x in subjects for name in self._shortlist(rankings[id(x)])])
+            yield from zip(
+                subjects, self._each(subjects, lambda worker, x: self._tune(worker, x, rankings[id(x)])), strict=True
+            )
+        except _OutOfTimeError:
+            return
+        finally:
+            for worker in self.workers:
+                worker.stop()
+        self._journal.finish()
+        self.finished = True
+
+    def _each(self, subjects: Sequence[Subject], work: Callable[[Worker, Subject], T]) -> Iterator[T]:
+        """A subject keeps to one worker, so that its times come from one GPU."""
+        idle = queue.SimpleQueue[Worker]()
+        for worker in self.workers:
+            idle.put(worker)
+
+        def borrow(subject: Subject) -> T:
+            worker = idle.get()
+            try:
+                return work(worker, subject)
+            finally:
+                idle.put(worker)
+
+        with ThreadPoolExecutor(len(self.workers)) as threads:
+            try:
+                yield from threads.map(borrow, subjects)
+            except BaseException:
+                self._deadline = 0  # so that the other threads stop at their next call
+                raise
+
+    def _call(self, worker: Worker, function: Callable[..., T], *arguments: Any) -> T:
+        if time.monotonic() > self._deadline:
+            raise _OutOfTimeError
+        return worker.call(self.timeout, function, *arguments)
+
+    def _build(self, designs: Sequence[Design]) -> None:
+        for outcome in self.compile([render(x) for x in {x.kernel.name: x for x in designs}.values()]):
+            self._built[outcome.program.name] = outcome
+            if time.monotonic() > self._deadline:
+                raise _OutOfTimeError
+
+    def _ready(self, design: Design) -> Built:
+        if (outcome := self._built[design.kernel.name]).binary is None:
+            raise CheckError(outcome.error)
+        return Built(design.kernel, outcome.binary)
+
+    def _helpers(self, subject: Subject) -> list[Built]:
+        return [self._ready(helper) for helper in helpers_of(subject.members[0].kernel)]
+
+    def _rank(self, worker: Worker, subject: Subject) -> Ranking | None:
+        members, candidates = (
+            [x.kernel for x in subject.members],
+            [x.design.kernel for x in subject.candidates.values()],
+        )
+        try:
+            return self._call(worker, trials.rank, members, candidates, self._helpers(subject), subject.shape)
+        except CheckError as error:
+            self.warn(f"{members[0].family} on {subject.shape}: {error}")
+            return None
+
+    def _shortlist(self, ranking: Ranking | None) -> list[str]:
+        if ranking is None:
+            return []
+        return [*dict.fromkeys([ranking.default, *sorted(ranking.estimates, key=ranking.estimates.__getitem__)])][
+            : 1 + self.most
+        ]
+
+    def _tune(self, worker: Worker, subject: Subject, ranking: Ranking | None) -> tuned.Entry | None:
+        if ranking is None:
+            return None
+        helpers, shape = self._helpers(subject), subject.shape
+
+        def ready(name: str) -> Built:
+            return self._ready(subject.candidates[name].design)
+
+        def attempt(names: Sequence[str], on: object, find: Callable[[], Any]) -> Any:
+            """A failure is remembered too, so that a resumed run does not hang on it again."""
+
+            def guarded() -> Any:
+                try:
+                    return {"found": find()}
+                except CheckError as error:
+                    self.warn(f"'{names[0]}' is left out: {error}")
+                    return {"found": None}
+
+            digests = [self._built[name].program.digest for name in names]
+            return self._journal.once((ranking.gpu, digests, on), guarded)["found"]
+
+        def verify(name: str) -> bool:
+            return self._call(worker, trials.verify, ready(name), helpers) is None
+
+        def race(entrants: Sequence[tuple[str, Any]], final: bool = False) -> Race:
+            built = [(ready(name), options) for name, options in entrants]
+            return self._call(worker, trials.race, ready(ranking.default), built, helpers, shape, final)
+
+        heats = []
+        for name in self._shortlist(ranking):
+            right = attempt([name], "verify", functools.partial(verify, name))
+            if heat := right and attempt([name, ranking.default], shape, functools.partial(race, [(name, None)])):
+                heats += [(us / heat[0], *run) for us, *run in heat[2]]
+            elif name == ranking.default:  # there is nothing to compare the others with
+                return None
+        finalists = [(name, options) for _, name, options in sorted(heats, key=lambda heat: heat[0])[:FINALISTS]]
+        if not (
+            found := attempt([name for name, _ in finalists], (shape, finalists), lambda: race(finalists, final=True))
+        ):
+            return None
+        final = Race(*found)
+        us, name, options = min(final.times, key=lambda run: run[0])
+        if us > final.default_us * (1 - NOISE):
+            us, name, options = final.default_us, ranking.default, {}
+        _, member, keys = subject.candidates[name]
+        times = {"us": us, "default_us": final.default_us, "peer_us": final.peer_us}
+        rounded: dict[str, Any] = {key: x and round(x, 1) for key, x in times.items()}
+        entry = tuned.Entry(kernel=member, shape=shape, keys=keys, sizes=ranking.sizes, **options, **rounded)
+        with self._writing:
+            tuned.record(self.path, ranking.gpu, entry, rivals=[x.kernel.name for x in subject.members])
+        return entry
