@@ -64,11 +64,11 @@ class _Method:
             raise ArgumentError("under torch.compile there is no stream=, and quantize has no out=.")
         if isinstance(out, torch.Tensor) and self._method in ("gemm", "grouped_gemm", "moe_gemm", "conv2d"):
             options["out_dtype"] = options.get("out_dtype") or out.dtype
-        tensors, ints, floats = list[Any](), list[Any](), list[Any]()
-        call = flatten((arrays, options), tensors, ints, floats)
-        if torch.is_grad_enabled() and any([x.requires_grad for x in tensors]):  # noqa: C419
+        lists: tuple[list[Any], ...] = ([], [], [])  # of tensors, ints and floats
+        call = flatten((arrays, options), *lists)
+        if torch.is_grad_enabled() and any([x.requires_grad for x in lists[0]]):  # noqa: C419
             raise ArgumentError("an input needs a gradient, and these kernels have no autograd. Use torch.no_grad().")
-        outs = _OPS[self._method](self._key, self._name, call, tensors, ints, floats)
+        outs = _OPS[self._method](self._key, self._name, call, *lists)
         if out is not None:
             outs = [x.copy_(y) for x, y in zip((out,) if isinstance(out, torch.Tensor) else out, outs, strict=True)]
         if self._method == "quantize":

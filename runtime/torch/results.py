@@ -1,4 +1,7 @@
-"""Empty results for each operation, from sizes that may be symbolic. The real op fills in these same tensors."""
+"""Empty results for each operation, from sizes that may be symbolic. The real op fills in these same tensors.
+
+Packed results start as zeros, because their padding is never written.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,20 +19,20 @@ from ..quantized.layout import Layout
 Specs = Sequence[dict[str, Any]]  # of the kernels that a call names
 
 
-def gemm(named: Specs, a: Any, b: Any, **options: Any) -> list[Any]:
+def gemm(named: Specs, a: Any, b: Any, /, **options: Any) -> list[Any]:
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     return [_product(named, a, (*batch, a.shape[-2]), b.shape[-1], options)]
 
 
-def grouped_gemm(named: Specs, x: Any, w: Any, ends: Any, **options: Any) -> list[Any]:
+def grouped_gemm(named: Specs, x: Any, w: Any, ends: Any, /, **options: Any) -> list[Any]:
     return [_product(named, x, x.shape[:1], w.shape[-1], options)]
 
 
-def moe_gemm(named: Specs, x: Any, w: Any, experts: Any, **options: Any) -> list[Any]:
+def moe_gemm(named: Specs, x: Any, w: Any, experts: Any, /, **options: Any) -> list[Any]:
     return [_product(named, x, (*experts.shape, *x.shape[1:-1]), w.shape[-1], options)]
 
 
-def moe(named: Specs, x: Any, w_in: Any, w_out: Any, *routing: Any, **options: Any) -> list[Any]:
+def moe(named: Specs, x: Any, w_in: Any, w_out: Any, /, *routing: Any, **options: Any) -> list[Any]:
     return [x.new_empty((x.shape[0], w_out.shape[-1]))]
 
 
@@ -37,6 +40,7 @@ def conv2d(
     named: Specs,
     x: Any,
     w: Any,
+    /,
     *,
     stride: Any = 1,
     padding: Any = 0,
@@ -65,7 +69,7 @@ def conv2d(
 
 
 def attention(
-    named: Specs, q: Any, k: Any, v: Any, *, layout: str = "bhsd", out_layout: str | None = None, **options: Any
+    named: Specs, q: Any, k: Any, v: Any, /, *, layout: str = "bhsd", out_layout: str | None = None, **options: Any
 ) -> list[Any]:
     rows = tuple(q.shape[:-1])
     if options.get("cu_seqlens_q") is not None:
@@ -77,14 +81,14 @@ def attention(
     return [out, q.new_empty(lse, dtype=torch.float32)] if options.get("return_lse") else [out]
 
 
-def pack_filter(named: Specs, w: Any, *, layout: str = "oihw", dtype: object = None, **options: Any) -> list[Any]:
+def pack_filter(named: Specs, w: Any, /, *, layout: str = "oihw", dtype: object = None, **options: Any) -> list[Any]:
     packing = Packing.of(w.shape, layout, dtype_name(dtype or w.dtype))
-    return [w.new_empty(torch.sym_max(packing.filter_elements + packing.tap_elements, 1), dtype=_torch(packing.dtype))]
+    return [w.new_zeros(torch.sym_max(packing.filter_elements + packing.tap_elements, 1), dtype=_torch(packing.dtype))]
 
 
-def quantize(named: Specs, w: Any, *, bits: int = 4, group_size: int | None = 128, **options: Any) -> list[Any]:
+def quantize(named: Specs, w: Any, /, *, bits: int = 4, group_size: int | None = 128, **options: Any) -> list[Any]:
     layout = Layout(tuple(w.shape), bits, group_size, TERMS)
-    return [w.new_empty(layout.words_shape, dtype=torch.int32), w.new_empty(layout.factors_shape)]
+    return [w.new_empty(layout.words_shape, dtype=torch.int32), w.new_zeros(layout.factors_shape)]
 
 
 def _product(named: Specs, x: Any, rows: Sequence[Any], columns: Any, options: dict[str, Any]) -> Any:

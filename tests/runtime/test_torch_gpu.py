@@ -79,11 +79,7 @@ def test_an_operation_compiles_once_for_all_sizes_and_passes_opcheck(jit, torch,
         torch.testing.assert_close(compiled(kernels, *given), function(jit, *given), rtol=0, atol=0)
     assert len(graphs) == 1
     for op, arguments in calls[: len(calls) // 3]:
-        if "quantize" in str(op):  # the padding of its factors is never written, so two runs may differ there
-            tests = ("test_schema", "test_autograd_registration", "test_faketensor")
-            assert {*torch.library.opcheck(op, arguments, test_utils=tests).values()} == {"SUCCESS"}
-        else:
-            assert {*torch.library.opcheck(op, arguments).values()} == {"SUCCESS"}
+        assert {*torch.library.opcheck(op, arguments).values()} == {"SUCCESS"}
 
 
 def test_a_named_kernel_goes_through_inductor(torch, tmp_path):
