@@ -24,7 +24,7 @@ class Cache:
     def __init__(self, config: Any, tokens: int) -> None:
         self.held = torch.zeros(2, 1, config.num_key_value_heads, tokens + 1, config.head_dim, device="cuda").bfloat16()
 
-    def update(self, keys: Any, values: Any, *_: Any) -> tuple[Any, Any]:
+    def update(self, keys: Any, values: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
         decoding = keys.shape[2] == 1
         places = slice(-1, None) if decoding else slice(-1)
         self.held[0, :, :, places], self.held[1, :, :, places] = keys, values
