@@ -10,7 +10,9 @@ from typing import Any
 
 import jinja2
 import jinja2.sandbox
+from jinja2 import nodes
 
+from runtime.errors import suggestion
 from runtime.manifest import Kernel, Parameter
 from runtime.toolchain import Program
 
@@ -88,6 +90,7 @@ def _environment(own: Path | None = None) -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
         auto_reload=bool(own),
+        finalize=(lambda value: str(value).lower() if isinstance(value, bool) else value) if own else None,
     )
     environment.filters["cpp_type"] = CPP_TYPES.__getitem__
     environment.filters["static"] = _static_integers
@@ -118,16 +121,33 @@ def render_file(template: str, values: Mapping[str, Any]) -> bytes:
     return _environment().get_template(template).render(values).encode()
 
 
+def _check_extension(path: Path, base: str) -> None:
+    """Jinja silently drops whatever the template that is extended has no place for."""
+    body = _environment().parse(path.read_text("utf-8-sig")).body
+    if not any(isinstance(x, nodes.Extends) and getattr(x.template, "name", None) == "base" for x in body):
+        return
+    known = {*_environment().get_template(base).blocks}
+    known |= {*_environment().get_template("gemm.cu.j2").blocks} if "mainloop" in known else set()
+    for node in body:
+        if isinstance(node, nodes.Block) and node.name not in known:
+            raise ValueError(f"{base} has no block '{node.name}'. {suggestion(node.name, sorted(known))}")
+        if isinstance(node, nodes.Output) and any(getattr(x, "data", "x").strip() for x in node.nodes):
+            raise ValueError(f"the text on line {node.lineno} is outside every block, and would be dropped")
+
+
 def _render_own(path: Path, values: dict[str, Any]) -> str:
     try:  # by its path, since one of ours may have its name
         template = jinja2.FileSystemLoader(path.parent, "utf-8-sig").load(
             _environment(path.parent), path.name, _environment().globals
         )
-        return template.render(values)
+        _check_extension(path, values["base"])
+        if f"{(symbol := values['kernel'].launch.symbol)}(" not in (source := template.render(values)):
+            raise ValueError(f"it defines no kernel {symbol}. Start it with {{% extends base %}}")
+        return source
     except Exception as error:  # a template is a program, and may fail in any way
         frames = [x for x in traceback.extract_tb(error.__traceback__) if Path(x.filename).parent == path.parent]
         place = f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else path.name
         reason = (
             f"there is no template named {error.name}" if isinstance(error, jinja2.TemplateNotFound) else str(error)
         )
-        raise RuleError("template", f"{place}: {reason.rstrip('.')}.") from None
+        raise RuleError("template", f"{place}: {reason}{'.' * (not reason.endswith(('.', '?')))}") from None

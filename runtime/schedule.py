@@ -28,7 +28,7 @@ class Problem(NamedTuple):
     alignments: tuple[int, ...] = (_LINE,) * 3
     a_share: float = 1.0  # of A's elements that are distinct in memory
     gathered: bool = False  # threads copy A, and not TMA
-    grouped: bool = False  # warpgroups with none of a group's rows are idle
+    grouped: bool = False  # a group's rows beyond its last warpgroup cost next to nothing
 
     @staticmethod
     def of(m: int, n: int, k: int, batch: int, out_bytes: int, row_bytes: Sequence[int]) -> "Problem":

@@ -11,7 +11,7 @@ from runtime import bundle_writer
 
 from ..config import loader
 from ..emit import bundle_files
-from ..errors import CheckError
+from ..errors import CheckError, UsageError
 from .common import ConfigOption
 
 
@@ -24,6 +24,11 @@ def emit(
     loaded = loader.load(config)
     for line in loaded.skipped:
         print(line, file=sys.stderr)
+    for header in loaded.headers.values():
+        if header.resolve().is_relative_to((out / "include").resolve()):
+            raise UsageError(
+                f"{header} is your own, and {out / 'include'} would be the bundle's. Choose another --out."
+            )
     files = bundle_files(loaded.designs)
     if check:
         if stale := bundle_writer.stale(out, files):

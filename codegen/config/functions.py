@@ -30,7 +30,8 @@ class Function(Section):
 
     @property
     def body(self) -> str:
-        return self.cuda.strip() if re.search(r"\breturn\b", self.cuda) else f"return {self.cuda.strip().rstrip(';')};"
+        code = re.sub(r"//.*|/\*(?s:.*?)\*/", "", self.cuda).strip()
+        return self.cuda.strip() if re.search(r"\breturn\b", code) else f"return {code.rstrip(';')};"
 
     def tree(self) -> Node:
         """Raises ArgumentError."""
@@ -39,11 +40,12 @@ class Function(Section):
 
 def parse(source: Any, functions: Mapping[str, Function]) -> Node | None:
     """The tree of an epilogue or a score, if it calls any of the functions."""
-    if not isinstance(source, str) or not any(re.search(rf"\b{name}\s*\(", source) for name in functions):
+    if not isinstance(source, str) or not functions:
         return None
     own = tuple((name, len(function.args)) for name, function in functions.items())
     dialect = epilogue.ANY if re.search(r"\b(acc|gate)\b", source) else epilogue.SCORE
-    return epilogue.parse_tree(source, dialect._replace(functions=own))
+    tree = epilogue.parse_tree(source, dialect._replace(functions=own))
+    return tree if any(node.op in functions for node in tree.walk()) else None
 
 
 def expanded(node: Node, functions: Mapping[str, Function], values: Mapping[str, Node] | None = None) -> Node:

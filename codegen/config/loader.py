@@ -14,6 +14,7 @@ from runtime import epilogue
 from runtime.errors import ArgumentError, suggestion
 from runtime.schedule import choice_of
 
+from .. import render
 from ..errors import ConfigError, RuleError
 from ..ops import ALIASES, OPERATIONS, Operation, helper_kernels
 from ..render import Design
@@ -21,7 +22,7 @@ from . import document, functions, tuned
 from .document import MAX_KERNELS, Item
 from .fields import ARCHS, Arch, KernelConfig, Name, Section, choice, show
 from .functions import Function
-from .own import Own, read_headers
+from .own import Own, find_headers
 
 VERSION = 1
 MAX_PROBLEMS = 200_000  # the manifest repeats `shapes` for each member of a sweep
@@ -65,6 +66,7 @@ class Config:
     designs: list[Design] = field(default_factory=list)  # the members', and the winners of tuning
     members: dict[str, Member] = field(default_factory=dict)
     tuning: Path | None = None
+    headers: dict[str, Path] = field(default_factory=dict)  # its own, by their paths in a bundle
     skipped: list[str] = field(default_factory=list)  # the illegal members of sweeps, each with its reason
 
 
@@ -129,7 +131,8 @@ def load(path: Path) -> Config:
         if total > MAX_KERNELS:
             raise place.error(["sweep"] * bool(sweep), f"this makes {total:,} kernels; the limit is {MAX_KERNELS:,}.")
 
-    config, own = Config(), _own(top, file)
+    config = Config()
+    own = _own(top, file, config.headers)
     lines: dict[str, int] = {}  # by lower-case name, since names become files
     helpers = {make(arch).kernel.name for make in helper_kernels.ALL.values() for arch in ARCHS}
     problems = 0
@@ -154,7 +157,8 @@ def load(path: Path) -> Config:
     return config
 
 
-def _own(top: Place, file: File) -> Own:
+def _own(top: Place, file: File, headers: dict[str, Path]) -> Own:
+    """Also fills in `headers`."""
     for name, function in file.functions.items():
         try:
             if name in (*epilogue.FUNCTIONS, *epilogue.INDICES, *epilogue.PRECEDENCE, "term", "number"):
@@ -163,9 +167,12 @@ def _own(top: Place, file: File) -> Own:
         except ArgumentError as error:
             raise top.error(["functions", name], str(error)) from None
     try:
-        return Own(top.path.parent, read_headers(top.path.parent, file.include_dirs), file.functions)
+        headers |= find_headers(top.path.parent, file.include_dirs)
     except RuleError as error:
         raise top.error([error.key], error.reason) from None
+    return Own(
+        top.path.parent, render.headers() | {path: x.read_bytes() for path, x in headers.items()}, file.functions
+    )
 
 
 def _add_winners(config: Config, path: Path) -> None:
@@ -179,7 +186,7 @@ def _add_winners(config: Config, path: Path) -> None:
                 raise ValueError(f"'{min(extra)}' cannot be tuned.")
             if fixed := [key for key in entry.keys if member.config.fixes(key)]:
                 raise ValueError(f"the config now sets its {fixed[0]}.")
-            if entry.schedule or entry.splits:
+            if entry.schedule or entry.splits is not None:
                 choice_of(entry.schedule, entry.splits)
             model = type(member.config)
             design = member.variant(
@@ -188,7 +195,8 @@ def _add_winners(config: Config, path: Path) -> None:
             if entry.keys and design.kernel.name in config.members:
                 raise ValueError(f"the config has its own '{design.kernel.name}'.")
         except (ValueError, RuleError) as error:
-            reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+            first = error.errors()[0] if isinstance(error, ValidationError) else None
+            reason = f"{first['loc'][0]}: {first['msg'].removeprefix('Value error, ')}" if first else error
             config.skipped.append(f"{path}: skipped '{entry.kernel}' on {show(entry.shape)}: {reason}")
             continue
         designs.setdefault(design.kernel.name, design)

@@ -1,6 +1,7 @@
 """What a config brings of its own: templates, headers and functions."""
 
 import dataclasses
+import types
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,16 +19,16 @@ HEADER_SUFFIXES = (".h", ".hpp", ".cuh", ".inl")
 MAX_HEADER_BYTES = 16 << 20
 
 
-def read_headers(folder: Path, include_dirs: Sequence[str]) -> dict[str, bytes]:
-    """Ours and the config's, by their paths in a bundle. As with -I, the first folder that has a file wins."""
-    found, size = dict[str, bytes](), 0
+def find_headers(folder: Path, include_dirs: Sequence[str]) -> dict[str, Path]:
+    """By their paths in a bundle. As with -I, the first folder that has a file wins."""
+    found, size = dict[str, Path](), 0
     for name in include_dirs:
         if not (root := folder / name).is_dir():
             raise RuleError("include_dirs", f"{root} is not a folder.")
         for file in sorted(x for x in root.rglob("*") if x.suffix in HEADER_SUFFIXES and x.is_file()):
             path = f"include/{file.relative_to(root).as_posix()}"
-            if any((parent / "manifest.json").exists() for parent in file.parents if root in parent.parents):
-                continue  # a bundle
+            if any((parent / "include/codegen").is_dir() for parent in file.parents if root in parent.parents):
+                continue  # a bundle or an export
             if path.startswith("include/codegen/") or not manifest.HEADER.fullmatch(path):
                 reason = "a header's path is letters, digits, '_', '.' and '-', and does not start with codegen/"
                 raise RuleError("include_dirs", f"{file} cannot go into a bundle: {reason}.")
@@ -36,8 +37,8 @@ def read_headers(folder: Path, include_dirs: Sequence[str]) -> dict[str, bytes]:
                     "include_dirs",
                     f"the headers are copied into the bundle, and the limit is {MAX_HEADER_BYTES >> 20} MiB.",
                 )
-            found.setdefault(path, file.read_bytes())
-    return render.headers() | found if found else render.headers()
+            found.setdefault(path, file)
+    return found
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,11 @@ class Own:
 
     def apply(self, design: Design, config: KernelConfig, calls: Node | None) -> Design:
         """`calls` is the kernel's expression, if it uses the config's functions."""
-        context, kernel, template = design.context | {"params": config.params}, design.kernel, design.template
+        context, kernel, template = (
+            design.context | {"params": types.SimpleNamespace(**config.params)},
+            design.kernel,
+            design.template,
+        )
         if calls:
             text = epilogue_cpp.expression(epilogue.Epilogue(calls, "", (), False), sixteen_bit_output=False)
             out_dtype = "" if isinstance(dtype := kernel.spec["dtype"], str) else dtype["out"]

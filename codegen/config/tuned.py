@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, PositiveInt, ValidationError
 
 from runtime.files import write_atomically
 
@@ -21,7 +21,7 @@ class Entry(BaseModel, frozen=True, extra="forbid"):
     keys: dict[str, Any]  # that turn it into the winner
     schedule: str | None = None
     splits: int | None = None
-    sizes: tuple[int, ...]  # as the runtime knows the shape
+    sizes: tuple[PositiveInt, ...]  # as the runtime knows the shape
     us: float
     default_us: float
     peer_us: float | None = None
@@ -40,7 +40,7 @@ def read(path: Path) -> dict[str, list[Entry]]:
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise ConfigError(f"{path} was not written by `codegen tune`.")
+        raise ConfigError(f"{path} was not written by `codegen tune`: its format is not '{FORMAT}'.")
     if (version := document.get("version")) != VERSION:
         raise ConfigError(f"{path} has format version {version!r}, and this release reads version {VERSION}.")
     try:

@@ -2,6 +2,7 @@
 
 from ..dtypes import dtype_name
 from ..errors import ArgumentError, ArgumentTypeError
+from ..options import is_whole
 from . import arrays
 from .arrays import Array
 
@@ -24,7 +25,7 @@ def awq(qweight: Array, qzeros: Array, scales: Array) -> tuple[Array, Array]:
 def gptq(qweight: Array, qzeros: Array, scales: Array, bits: int, convention: str) -> tuple[Array, Array]:
     """Codes are packed along K, and zero points along N. The first convention stores each less 1, which may wrap."""
     _checked(qweight, qzeros, scales)
-    if bits not in (2, 3, 4, 8):
+    if not is_whole(bits, 2) or bits not in (2, 3, 4, 8):
         raise ArgumentError(f"bits is {bits!r}, and GPTQ has 2, 3, 4 or 8.")
     if convention not in list(_ZERO_BIAS):
         raise ArgumentError(f"checkpoint_format is {convention!r}, and must be 'gptq' or 'gptq_v2'.")
@@ -40,6 +41,8 @@ def _checked(qweight: Array, qzeros: Array, scales: Array) -> Array:
     for name, x in (("qweight", qweight), ("qzeros", qzeros)):
         if x is None or dtype_name(x.dtype) != "int32":
             raise ArgumentTypeError(f"{name} must be int32, not {getattr(x, 'dtype', None)}.")
+    if scales is None:
+        raise ArgumentTypeError("scales must be an array.")
     if min(x.ndim for x in (qweight, qzeros, scales)) < 2:
         raise _mismatch(qweight, qzeros, scales, "each must have at least two axes")
     return xp

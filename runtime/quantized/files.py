@@ -40,8 +40,8 @@ def save_weights(path: str | os.PathLike[str], weights: Mapping[str, QuantizedWe
     metadata = {"format": FORMAT, "version": VERSION, "weights": json.dumps(described)}
     try:
         write_atomically(Path(path), safetensors.numpy.save(tensors, metadata))
-    except OSError as error:
-        raise WeightFileError(f"cannot write {path}: {error.strerror}.") from None
+    except (OSError, ValueError) as error:
+        raise WeightFileError(f"cannot write {path}: {error}") from None
 
 
 def load_weights(
@@ -53,8 +53,13 @@ def load_weights(
 
     if library not in list(_LIBRARIES):
         raise ArgumentError(f"library is {library!r}, and must be one of {', '.join(_LIBRARIES)}.")
-    xp = arrays.namespace(empty=importlib.import_module(_LIBRARIES[library]).zeros(0))
     device = "cuda" if device is None and library == "torch" else device
+    try:
+        xp = arrays.namespace(empty=importlib.import_module(_LIBRARIES[library]).zeros(0))
+        xp.asarray([0], device=device)
+    except (ImportError, RuntimeError, AssertionError, ValueError, TypeError) as error:
+        advice = "Without a GPU, pass device='cpu' or library='numpy'."
+        raise ArgumentError(f"{library} cannot make arrays on device {device!r}. {advice} ({error})") from None
     try:
         with safetensors.safe_open(path, "numpy") as file:
             described = _described(file.metadata() or {}, path)

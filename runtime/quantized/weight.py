@@ -44,6 +44,8 @@ class QuantizedWeight:
         if group_size == "auto":
             group_size = _group_size(codes.shape, scales.shape)
         layout = Layout.checked(codes.shape, bits, None if group_size == -1 else group_size, tuple(given))
+        if dtype_name(codes.dtype) in ("uint16", "uint32", "uint64"):  # torch can do little else with these
+            codes = arrays.cast(codes, "int32" if codes.dtype.itemsize < 8 else "int64")
         if 0 not in codes.shape and not 0 <= int(xp.min(codes)) <= int(xp.max(codes)) < 2**bits:
             raise ArgumentError(f"codes of {bits} bits must be from 0 to {2**bits - 1}.")
         if (wanted := dtype_name(scales.dtype if dtype is None else dtype)) not in ("fp16", "bf16"):
@@ -151,7 +153,10 @@ class QuantizedWeight:
         from array_api_compat import to_device
 
         held = {name: x for name in ("_words", "_factors", "_order") if (x := getattr(self, name)) is not None}
-        return replace(self, **{name: to_device(x, device) for name, x in held.items()})
+        moved = {name: to_device(x, device) for name, x in held.items()}
+        if any(x.dtype != held[name].dtype for name, x in moved.items()):
+            raise ArgumentTypeError("to() takes a device. For another dtype, make the weight again with dtype=.")
+        return replace(self, **moved)
 
     def __repr__(self) -> str:
         sizes = f"shape={list(self.shape)}, bits={self.bits}, group_size={self.group_size}"
@@ -223,6 +228,7 @@ def _order(g_idx: Array | None, layout: Layout) -> Array | None:
         raise ArgumentError(
             f"g_idx is {g_idx.dtype} of shape {list(g_idx.shape)}, and must be integers of {list(shape)}."
         )
+    g_idx = arrays.cast(g_idx, "int32")
     in_order = arrays.positions(shape[-1], g_idx) // layout.group_rows
     if _all(g_idx == in_order):
         return None

@@ -57,11 +57,34 @@ def test_a_mistake_is_refused_with_its_place(refusal, top, line, facts):
         ("\n\n{% block %}", "my.j2:3: "),
         ("{% extends 'gem.cu.j2' %}", "no template named gem.cu.j2"),
         ("{{ kernel.__class__.__init__.__globals__ }}", "unsafe"),
+        ("{% extends base %}{% block epilog %}{% endblock %}", "Did you mean 'epilogue'?"),
+        ("{% extends base %}\nint x;", "outside every block"),
+        ("", "defines no kernel gemm_k"),
     ],
 )
 def test_a_template_that_fails_is_named_with_its_line(here, refusal, text, fact):
     (here / "my.j2").write_text(text)
     assert fact in refusal(kernel("template: my.j2"))
+
+
+def test_params_are_written_as_cpp(here, load):
+    (here / "my.j2").write_text(
+        "{% extends base %}{% block epilogue %}<{{ params.values }} {{ params.on }}>{% endblock %}"
+    )
+    assert b"<3 true>" in render(load(kernel("template: my.j2\n    params: {values: 3, on: true}")).designs[0]).source
+
+
+def test_a_bundle_never_takes_over_the_users_headers(example, command):
+    status, _, error = command("emit", "--out", ".")
+    assert (status, "is your own" in error) == (2, True)
+
+
+def test_a_function_that_may_not_return_does_not_compile(load, command):
+    functions = "functions: {f: {cuda: 'if (x > 0) return x;', reference: relu(x)}}\n"
+    load(functions + "kernels: [{name: k, op: conv2d, dtype: fp16, depthwise: true, epilogue: f(acc)}]")
+    assert command("emit").status == 0
+    status, _, error = command("build")
+    assert (status, "missing return" in error) == (1, True)
 
 
 def test_a_compile_error_names_the_template_and_the_log(example, command):

@@ -10,7 +10,7 @@ namespace codegen {
 // A group's rows of tiles go in bands, which are walked column by column so that they share the group's weights in L2.
 // Every row of a band has the same entry.
 struct alignas(16) Band {
-  static constexpr unsigned kRows = 2048;  // at most, which makes a wave about square
+  static constexpr unsigned kRows = 1024;  // at most
 
   int group;     // -1 for the rows that belong to none
   int first;     // its first entry

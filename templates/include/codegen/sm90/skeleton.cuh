@@ -167,7 +167,8 @@ class Skeleton {
     if constexpr (kBlocks > 1 || Gathers) pipeline.producer_tail(state);
   }
 
-  // For a warpgroup that has none of a group's last rows, which leaves the tensor cores to the others.
+  // For a warpgroup that has none of a group's last rows. Only clusters along M do this: a block on its own would
+  // run ahead of those that it shares weights with in L2, which costs more than it saves.
   static __device__ void pass_stages(Pipeline& pipeline, typename Mainloop::PipelineState state, int count, int group) {
     CUTE_NO_UNROLL
     for (; count > 0; --count, ++state) {
@@ -192,7 +193,8 @@ class Skeleton {
       const Work work = uniform_work(work_at(scheduler, step));
       if (work.k_count == 0) break;
       const TileWork tile = own_part(scheduler, work);
-      if (kGrouped && kTeams == 1 && uniform(tile.row + Mainloop::strip_row(warp / 4 * 4) >= tile.end)) {
+      if (kGrouped && kClusterM > 1 && kTeams == 1 &&
+          uniform(tile.row + Mainloop::strip_row(warp / 4 * 4) >= tile.end)) {
         pass_stages(pipeline, state, work.k_count, warp / 4);
       } else if (step % kTeams == team) {
         const WarpStrip strip = strip_of(tile, warp_row, warp_column, output);
