@@ -1,28 +1,28 @@
 """Checks a document's keys, expands its sweeps and applies each operation's rules."""
 
-import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, StrictStr, ValidationError, create_model
+from pydantic import BaseModel, StrictStr, ValidationError
 
 from runtime import epilogue
 from runtime.errors import ArgumentError, suggestion
-from runtime.schedule import choice_of
 
 from .. import render
 from ..errors import ConfigError, RuleError
 from ..ops import ALIASES, OPERATIONS, Operation, helper_kernels
 from ..render import Design
-from . import document, functions, tuned
+from . import document, functions
 from .document import MAX_KERNELS, Item
 from .fields import ARCHS, Arch, KernelConfig, Name, Section, choice, show
 from .functions import Function
+from .member import Member, label, one_key
 from .own import Own, find_headers
+from .winners import with_winners
 
 VERSION = 1
 MAX_PROBLEMS = 200_000  # the manifest repeats `shapes` for each member of a sweep
@@ -44,21 +44,6 @@ class File(Section):
     tuning: StrictStr | None = None
     """The file that `codegen tune` writes and `codegen emit` reads, relative to the config."""
     kernels: list[Any]
-
-
-@dataclass(frozen=True)
-class Member:
-    """One kernel of the config."""
-
-    design: Design
-    config: KernelConfig
-    make: Callable[[KernelConfig], Design]
-
-    def variant(self, keys: dict[str, Any]) -> Design:
-        """With other values, which have been checked, for some keys. Raises RuleError."""
-        labels = [_label(key, value) for key, value in keys.items() if value is not False]
-        name = "_".join([self.config.name, *(labels or ["tuned"])])
-        return self.make(self.config.model_copy(update={**keys, "name": name})) if keys else self.design
 
 
 @dataclass
@@ -153,7 +138,7 @@ def load(path: Path) -> Config:
         config.designs += designs
     if file.tuning:
         config.tuning = path.parent / file.tuning
-        _add_winners(config, config.tuning)
+        config.designs = with_winners(config.members, config.tuning, config.skipped)
     return config
 
 
@@ -173,40 +158,6 @@ def _own(top: Place, file: File, headers: dict[str, Path]) -> Own:
     return Own(
         top.path.parent, render.headers() | {path: x.read_bytes() for path, x in headers.items()}, file.functions
     )
-
-
-def _add_winners(config: Config, path: Path) -> None:
-    """Each joins its kernel's family. An entry that no longer fits the config is skipped."""
-    designs, wins = {design.kernel.name: design for design in config.designs}, dict[str, list[dict[str, Any]]]()
-    for gpu, entry in ((gpu, entry) for gpu, entries in tuned.read(path).items() for entry in entries):
-        try:
-            if not (member := config.members.get(entry.kernel)):
-                raise ValueError("the config no longer has it.")
-            if extra := entry.keys.keys() - {*member.config.TILING}:
-                raise ValueError(f"'{min(extra)}' cannot be tuned.")
-            if fixed := [key for key in entry.keys if member.config.fixes(key)]:
-                raise ValueError(f"the config now sets its {fixed[0]}.")
-            if entry.schedule or entry.splits is not None:
-                choice_of(entry.schedule, entry.splits)
-            model = type(member.config)
-            design = member.variant(
-                {key: getattr(_one_key(model, key)(**{key: x}), key) for key, x in entry.keys.items()}
-            )
-            if entry.keys and design.kernel.name in config.members:
-                raise ValueError(f"the config has its own '{design.kernel.name}'.")
-        except (ValueError, RuleError) as error:
-            first = error.errors()[0] if isinstance(error, ValidationError) else None
-            reason = f"{first['loc'][0]}: {first['msg'].removeprefix('Value error, ')}" if first else error
-            config.skipped.append(f"{path}: skipped '{entry.kernel}' on {show(entry.shape)}: {reason}")
-            continue
-        designs.setdefault(design.kernel.name, design)
-        wins.setdefault(design.kernel.name, []).append(
-            {"gpu": gpu, **entry.model_dump(include={"sizes", "schedule", "splits"})}
-        )
-    for name, found in wins.items():
-        kernel = designs[name].kernel
-        designs[name] = replace(designs[name], kernel=replace(kernel, spec=kernel.spec | {"tuned": found}))
-    config.designs = list(designs.values())
 
 
 def _entry(path: Path, item: Item) -> tuple[Place, Operation, dict[str, list[Any]]]:
@@ -248,7 +199,7 @@ def _members(
     failures: list[tuple[KernelConfig, RuleError]] = []
     for values in itertools.product(*axes.values()):
         swept = dict(zip(axes, values, strict=True))
-        name = "_".join([base.name, *(_label(key, swept[key]) for key in base.SWEEPABLE if key in swept)])
+        name = "_".join([base.name, *(label(key, swept[key]) for key in base.SWEEPABLE if key in swept)])
         member = base.model_copy(update={**swept, "name": name, "arch": base.arch or arch})
         try:
             design = make(member)
@@ -274,29 +225,9 @@ def _axis(place: Place, model: type[KernelConfig], key: str, values: list[Any]) 
     """The values of one swept key, checked and without repeats."""
     parsed = {}
     for index, value in enumerate(values):
-        item = getattr(place.validate(_one_key(model, key), {key: value}, ["sweep", key, index]), key)
-        parsed[_label(key, item)] = item
+        item = getattr(place.validate(one_key(model, key), {key: value}, ["sweep", key, index]), key)
+        parsed[label(key, item)] = item
     return list(parsed.values())
-
-
-@functools.cache
-def _one_key(model: type[KernelConfig], key: str) -> type[BaseModel]:
-    field: Any = model.model_fields[key]
-    definition: dict[str, Any] = {key: (field.annotation, field)}
-    return create_model(key, **definition)
-
-
-def _label(key: str, value: object) -> str:
-    """A swept value, as part of a kernel's name."""
-    if isinstance(value, bool):
-        return key if value else f"no{key}"
-    if isinstance(value, dict):
-        same = len(value) == 2 and len(set(value.values())) == 1 and key == "dtype" and "out" not in value
-        return str(value["a"]) if same else "_".join(f"{part}{item}" for part, item in sorted(value.items()))
-    text = "x".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
-    if key == "group_size":
-        return f"g{text}"
-    return text if key in ("tile", "schedule", "dtype", "causal", "precision") else key + text
 
 
 def schema() -> dict[str, Any]:

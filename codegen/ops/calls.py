@@ -32,17 +32,16 @@ def gemm(spec: dict[str, Any], shape: dict[str, int]) -> Call:
     return Call(arrays, _operands(spec, formula, extents), Array((*batch, m, n), spec["dtype"]["out"]), {})
 
 
+def grouped_extents(tokens: int, experts: int, n: int) -> dict[str, tuple[int, ...]]:
+    """Of each kind of operand."""
+    return {"column": (n,), "row": (tokens,), "element": (tokens, n), "group": (experts,), "group_column": (experts, n)}
+
+
 def grouped_gemm(spec: dict[str, Any], shape: dict[str, int]) -> Call:
     formula, (tokens, experts, k, columns) = _formula(spec), (shape[key] for key in ("tokens", "experts", "k", "n"))
     n = columns // (1 + formula.gated)
     arrays = {"x": Array((tokens, k), spec["dtype"]["a"]), "w": _b(spec, experts, k, columns)}
-    extents = {
-        "column": (n,),
-        "row": (tokens,),
-        "element": (tokens, n),
-        "group": (experts,),
-        "group_column": (experts, n),
-    }
+    extents = grouped_extents(tokens, experts, n)
     out = Array((tokens, n), spec["dtype"]["out"])
     return Call(arrays | {"ends": Array((experts,), "int32")}, _operands(spec, formula, extents), out, {})
 

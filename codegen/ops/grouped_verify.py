@@ -8,6 +8,7 @@ from runtime.driver import Device
 from runtime.manifest import Kernel
 from runtime.ops.gemm_spec import spec_of
 
+from .calls import grouped_extents
 from .check import Check, shape_text
 
 _KEYS = ("tokens", "experts", "k", "n")
@@ -39,14 +40,7 @@ def _check(library: Library, kernel: Kernel, shape: dict[str, int]) -> Check:
     if kernel.op == "grouped_gemm":
         groups.sort()
     indices = groups if kernel.op == "moe_gemm" else numpy.searchsorted(groups, range(experts), side="right")
-    extents = {
-        "column": (n,),
-        "row": (tokens,),
-        "element": (tokens, n),
-        "group": (experts,),
-        "group_column": (experts, n),
-    }
-    operands, values = random_operands(random, formula, spec.operands, extents.__getitem__)
+    operands, values = random_operands(random, formula, spec.operands, grouped_extents(tokens, experts, n).__getitem__)
     out, dtype = DeviceArray.poisoned((tokens, n), spec.dtype["out"]), spec.dtype["out"]
     library[kernel.name](x, w, DeviceArray(indices, "int32"), out=out, operands=operands)
 

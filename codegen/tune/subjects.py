@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..config.loader import Config, Member
+from ..config.loader import Config
+from ..config.member import Member
 from ..errors import RuleError
 from ..ops import OPERATIONS
 from ..render import Design

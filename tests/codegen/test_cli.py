@@ -148,7 +148,8 @@ def test_a_compile_error_fails_the_build_and_costs_only_its_kernel(command, tiny
     status, _, message = command("build", "--jobs", jobs)
     assert status == 1
     assert re.fullmatch(
-        r"kernel 'one' does not compile: one.cu\(2\).*oops.*\n.* in generated/cubin/one.log.\n", message
+        r"kernel 'one', from the template \S+, does not compile: one.cu\(2\).*oops.*\n.* in generated/cubin/one.log.\n",
+        message,
     )
     assert "*x = oops" in (tiny / "cubin/one.log").read_text()
     assert list(built(tiny)) == ["two"]
