@@ -43,7 +43,7 @@ def tune(
     for name in {*(names or ())} - (known := {name for kernel in kernels for name in (kernel.name, kernel.family)}):
         raise UsageError(f"--kernel: {config} has no kernel named {name!r}. {suggestion(name, sorted(known))}")
     chosen = {kernel.name: sizes for kernel, sizes in common.shapes_by_kernel(kernels, shapes or ()).items()}
-    if not (todo := subjects(loaded, names or (), chosen)):
+    if not (wanted := subjects(loaded, names or (), chosen)):
         raise UsageError("there is nothing to tune. Give the kernels `shapes` in the config, or pass --shape.")
     path = loaded.tuning or config.with_name("tuned.json")
     common.check_output(path)
@@ -51,7 +51,7 @@ def tune(
     building = functools.partial(common.compile_with_progress, jobs=jobs, ray=ray)
     seconds = math.inf if budget is None else 60 * budget
     search = Search(
-        _workers(ray, len(todo)),
+        _workers(ray, len(wanted)),
         building,
         path,
         candidates,
@@ -59,14 +59,14 @@ def tune(
         timeout,
         functools.partial(print, file=sys.stderr),
     )
-    results = [entry for _, entry in common.track(search.run(todo), "Tuning", len(todo))]
+    results = [entry for _, entry in common.track(search.run(wanted), "Tuning", len(wanted))]
     if entries := [entry for entry in results if entry]:
         _show(entries, plot)
         print(f"Wrote {path} and {plot}." + f" Add `tuning: {path.name}` to {config}." * (not loaded.tuning))
     if not search.finished:
-        print(f"The budget ended after {len(results)} of {len(todo)} shapes. Run this again to go on.")
+        print(f"The budget ended after {len(results)} of {len(wanted)} shapes. Run this again to go on.")
     if failed := results.count(None):
-        raise CheckError(f"{failed} of {len(todo)} shapes could not be tuned.")
+        raise CheckError(f"{failed} of {len(wanted)} shapes could not be tuned.")
 
 
 def _workers(ray: str | None, most: int) -> Sequence[Worker]:

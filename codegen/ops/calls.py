@@ -24,12 +24,17 @@ class Call(NamedTuple):
     options: dict[str, Any]
 
 
+def gemm_extents(batch: tuple[int, ...], m: int, n: int) -> dict[str, tuple[int, ...]]:
+    """Of each kind of operand."""
+    return {"column": (n,), "row": (m,), "element": (*batch, m, n)}
+
+
 def gemm(spec: dict[str, Any], shape: dict[str, int]) -> Call:
     formula, batch = _formula(spec), (shape["batch"],) * (shape["batch"] > 1)
     m, k, n = shape["m"], shape["k"], shape["n"] // (1 + formula.gated)
     arrays = {"a": Array((*batch, m, k), spec["dtype"]["a"], spec["layout"]["a"]), "b": _b(spec, *batch, k, shape["n"])}
-    extents = {"column": (n,), "row": (m,), "element": (*batch, m, n)}
-    return Call(arrays, _operands(spec, formula, extents), Array((*batch, m, n), spec["dtype"]["out"]), {})
+    operands = _operands(spec, formula, gemm_extents(batch, m, n))
+    return Call(arrays, operands, Array((*batch, m, n), spec["dtype"]["out"]), {})
 
 
 def grouped_extents(tokens: int, experts: int, n: int) -> dict[str, tuple[int, ...]]:

@@ -8,11 +8,12 @@ from runtime.driver import Device
 from runtime.manifest import Kernel
 from runtime.ops.gemm_spec import Spec, spec_of
 
+from .calls import gemm_extents
 from .check import Check
 
 
 def operand_shape(kind: str, batch: tuple[int, ...], m: int, n: int) -> tuple[int, ...]:
-    return {"column": (n,), "row": (m,), "element": (*batch, m, n)}.get(kind, (1,))
+    return gemm_extents(batch, m, n).get(kind, (1,))
 
 
 def shape_text(shape: dict[str, int]) -> str:
