@@ -9,6 +9,7 @@ from .manifest import Kernel
 from .schedule import Choice, choice_of
 
 REACH = 1.2  # the most by which any size of a problem may differ from one that was tuned
+MAX_SIZE = 2**63 - 1
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,10 @@ class Win:
 
 @functools.lru_cache(maxsize=65536)
 def _wins(kernel: Kernel) -> tuple[Win, ...]:
-    return manifest.decode(tuple[Win, ...], kernel.spec.get("tuned", ()), f"the manifest's kernel '{kernel.name}'")
+    wins = manifest.decode(tuple[Win, ...], kernel.spec.get("tuned", ()), f"the manifest's kernel '{kernel.name}'")
+    if not all(0 <= size <= MAX_SIZE for win in wins for size in win.sizes):
+        raise manifest.damaged(kernel)
+    return wins
 
 
 def nearest(kernels: Sequence[Kernel], gpu: str, sizes: tuple[int, ...]) -> tuple[Kernel, Choice | None] | None:

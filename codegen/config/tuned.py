@@ -1,13 +1,16 @@
 """`tuned.json`: for each GPU, the kernel that was quickest on each shape."""
 
+import collections
+import functools
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from runtime.files import write_atomically
+from runtime.tuning import MAX_SIZE
 
 from ..errors import ConfigError
 
@@ -21,7 +24,7 @@ class Entry(BaseModel, frozen=True, extra="forbid"):
     keys: dict[str, Any]  # that turn it into the winner
     schedule: str | None = None
     splits: int | None = None
-    sizes: tuple[PositiveInt, ...]  # as the runtime knows the shape
+    sizes: tuple[Annotated[int, Field(gt=0, le=MAX_SIZE)], ...]  # as the runtime knows the shape
     us: float
     default_us: float
     peer_us: float | None = None
@@ -33,10 +36,14 @@ class _File(BaseModel):
 
 def read(path: Path) -> dict[str, list[Entry]]:
     """Empty if there is no file yet."""
-    if not path.exists():
-        return {}
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(path.read_bytes(), object_pairs_hook=functools.partial(_without_repeats, path))
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot be read: {error.strerror}.") from None
+    except ConfigError:
+        raise
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
@@ -44,10 +51,26 @@ def read(path: Path) -> dict[str, list[Entry]]:
     if (version := document.get("version")) != VERSION:
         raise ConfigError(f"{path} has format version {version!r}, and this release reads version {VERSION}.")
     try:
-        return _File.model_validate(document).gpus
+        gpus = _File.model_validate(document).gpus
     except ValidationError as failure:
         first = failure.errors()[0]
         raise ConfigError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
+    for gpu, entries in gpus.items():
+        for (kernel, sizes), count in collections.Counter((x.kernel, x.sizes) for x in entries).items():
+            if count > 1:
+                raise ConfigError(
+                    f'{path}: kernel {kernel!r} has {count} winners for "sizes": {list(sizes)} on {gpu!r}, as a merge'
+                    " can leave it. Keep one of those lines."
+                )
+    return gpus
+
+
+def _without_repeats(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON would keep only the last, and so lose a GPU's entries if two branches had each added it."""
+    for key, count in collections.Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ConfigError(f"{path}: {key!r} is given {count} times, as a merge can leave it. Join them into one.")
+    return dict(pairs)
 
 
 def record(path: Path, gpu: str, entry: Entry, rivals: Sequence[str]) -> None:
