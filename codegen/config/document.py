@@ -28,6 +28,7 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _NAME_KEY = re.compile(r"""^[ {"'-]*name["']?:""", re.MULTILINE)
+_NOT_TEXT = re.compile(r"[\x00\ud800-\udfff]")  # neither a path nor a source can hold these
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 
 
@@ -89,6 +90,8 @@ def _decode(path: Path) -> str:
     except OSError as error:
         hint = " `codegen init` writes a starter config." if isinstance(error, FileNotFoundError) else ""
         raise ConfigError(f"{path}: cannot be read: {error.strerror}.{hint}") from None
+    except ValueError as error:
+        raise ConfigError(f"{str(path)!r} is not a path: {error}.") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path}: the file is over the limit of {MAX_BYTES:,} bytes.")
     unmarked = "utf-16-be" if data[:1] == b"\0" else "utf-16-le" if data[1:2] == b"\0" else "utf-8-sig"
@@ -134,6 +137,8 @@ class _Builder:
         if event.anchor:
             self._anchors[event.anchor] = None
         if isinstance(event, events.ScalarEvent):
+            if stray := _NOT_TEXT.search(event.value):
+                raise self._error(line, f"the escape {stray[0]!a} is not a character of text")
             item = Item(event.value if event.style or event.tag else _scalar(event.value), line)
         else:
             item = self._collection(isinstance(event, events.MappingStartEvent), line, depth)

@@ -30,7 +30,7 @@ class Function(Section):
 
     @property
     def body(self) -> str:
-        code = re.sub(r"//.*|/\*(?s:.*?)\*/", "", self.cuda).strip()
+        code = re.sub(r"//.*|/\*(?s:.*?)(?:\*/|\Z)", "", self.cuda).strip()
         return self.cuda.strip() if re.search(r"\breturn\b", code) else f"return {code.rstrip(';')};"
 
     def tree(self) -> Node:
@@ -45,7 +45,18 @@ def parse(source: Any, functions: Mapping[str, Function]) -> Node | None:
     own = tuple((name, len(function.args)) for name, function in functions.items())
     dialect = epilogue.ANY if re.search(r"\b(acc|gate)\b", source) else epilogue.SCORE
     tree = epilogue.parse_tree(source, dialect._replace(functions=own))
-    return tree if any(node.op in functions for node in tree.walk()) else None
+    if not any(node.op in functions for node in tree.walk()):
+        return None
+    # A kernel is given the operands of the expanded expression, and its CUDA reads those of this one.
+    if lost := _names(tree) - _names(expanded(tree, functions)):
+        raise ArgumentError(
+            f"'{min(lost)}' is only an argument that a function's reference does not use. Use it there."
+        )
+    return tree
+
+
+def _names(tree: Node) -> set[str]:
+    return {str(node) for node in tree.walk() if node.op in epilogue.INDICES or node.text in ("acc", "gate", "up")}
 
 
 def expanded(node: Node, functions: Mapping[str, Function], values: Mapping[str, Node] | None = None) -> Node:
