@@ -5,7 +5,7 @@ from pathlib import Path
 from . import cubins, manifest
 from .errors import BundleError
 from .files import read_if_present
-from .manifest import Kernel, sha256
+from .manifest import Entry, Kernel, sha256
 from .plan import Request
 from .toolchain import Binary, Program, program_digest
 
@@ -24,6 +24,9 @@ class Bundle:
         self._text = text
         self.manifest = manifest.loads(text, str(path / MANIFEST))
         self.kernels = self.manifest.kernels
+        for kernel in self.kernels:
+            if not _is_launchable(kernel.launch):
+                raise manifest.damaged(kernel)
         self._header_paths = [file for file in self.manifest.files if file.startswith("include/")]
 
     def offer(self, request: Request) -> list[Kernel]:
@@ -60,6 +63,8 @@ class Bundle:
             return read_if_present(self._root() / file) or read_if_present(self.path / file)
         except OSError as error:
             raise BundleError(f"cannot read {self.path / file}: {error.strerror}.") from None
+        except ValueError as error:
+            raise BundleError(f"{str(self.path)!r} is not a path: {error}.") from None
 
     def _require(self, file: str) -> bytes:
         data = self._read(file)
@@ -71,3 +76,9 @@ class Bundle:
         """A new source must never be launched with the old manifest's parameters."""
         if self._read(MANIFEST) != self._text:
             raise BundleError(f"{self.path} has been emitted again since it was opened. Load it again.")
+
+
+def _is_launchable(entry: Entry) -> bool:
+    """Plans divide by these numbers, and the driver takes them in 32 bits."""
+    sides = [side for parameter in entry.parameters for side in parameter.box or ()]
+    return all(0 < x < 2**31 for x in (entry.block, entry.cluster, *sides)) and 0 <= entry.shared_bytes < 2**31
