@@ -1,6 +1,7 @@
 """Quantized weights in safetensors files. The format holds plain codes, and knows nothing of any kernel."""
 
 import importlib
+import itertools
 import json
 import os
 from collections.abc import Mapping
@@ -63,6 +64,7 @@ def load_weights(
     try:
         with safetensors.safe_open(path, "numpy") as file:
             described = _described(file.metadata() or {}, path)
+            _check_listed(described, {*file.keys()})
             return {name: _weight(file, name, entry, xp, device) for name, entry in described.items()}
     except OSError as error:
         raise WeightFileError(f"cannot read {path}: {error}") from None
@@ -81,11 +83,20 @@ def _described(metadata: Mapping[str, str], path: object) -> dict[str, Any]:
     return dict(json.loads(metadata["weights"]))
 
 
+def _check_listed(described: Mapping[str, Any], tensors: set[str]) -> None:
+    """Without one of these, a weight would still load, and have other values."""
+    for name, key in itertools.product(described, _OPTIONAL):
+        if f"{name}.{key}" in tensors and key not in described[name]["has"]:
+            raise ValueError(f"it holds {name}.{key}, which its metadata does not list.")
+
+
 def _weight(file: Any, name: str, entry: Mapping[str, Any], xp: Any, device: Any) -> QuantizedWeight:
     def read(key: str) -> Array:
+        # From the header, because safetensors has dtypes that it cannot hand to NumPy.
+        if (kind := file.get_slice(f"{name}.{key}").get_dtype()) not in (("F16", "BF16") if key in TERMS else ("I32",)):
+            raise TypeError(f"{name}.{key} is {kind}.")
         stored = file.get_tensor(f"{name}.{key}")
-        if (dtype := dtype_name(stored.dtype)) not in (("fp16", "bf16") if key in TERMS else ("int32",)):
-            raise TypeError(f"{name}.{key} is {dtype}.")
+        dtype = dtype_name(stored.dtype)
         return arrays.cast(xp.asarray(stored.astype("float32") if key in TERMS else stored, device=device), dtype)
 
     layout = Layout.checked(entry["shape"], entry["bits"], entry["group_size"], ())
