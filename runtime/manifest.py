@@ -66,7 +66,13 @@ class Manifest:
 
     def dumps(self) -> str:
         """JSON with a line for each parameter and spec key, so that a change makes a small diff."""
-        return _layout({"format": FORMAT, "version": VERSION, "kernels": self.kernels, "files": self.files}, 0) + "\n"
+        body = {"kernels": self.kernels, "digests": {x.name: _digest(x) for x in self.kernels}, "files": self.files}
+        return _layout({"format": FORMAT, "version": VERSION, **body}, 0) + "\n"
+
+
+def _digest(kernel: object) -> str:
+    """A kernel's record restates its source, so an edited one would launch it wrongly."""
+    return sha256(json.dumps(kernel, default=_plain, sort_keys=True).encode())[:16]
 
 
 def sha256(data: bytes) -> str:
@@ -92,6 +98,9 @@ def loads(data: bytes, where: str) -> Manifest:
     for file in manifest.files:  # these paths are read, replaced and removed, so none may leave the folder
         if not (HEADER.fullmatch(file) or (file.endswith(".cu") and NAME.fullmatch(file[:-3]))):
             raise BundleError(f"{where} is damaged: {file!r} is not a path inside a bundle.")
+    digests = {x["name"]: _digest(x) for x in document["kernels"]}
+    if document.get("digests", digests) != digests:
+        raise BundleError(f"{where} is damaged: its kernels were edited. To change one, change the config.")
     return manifest
 
 

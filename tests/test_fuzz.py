@@ -18,7 +18,7 @@ from codegen.errors import ConfigError
 from runtime import QuantizedWeight, bundle_writer, epilogue
 
 from .support import checkpoints
-from .support.damage import NUMBERS, ODD, REPEAT, changed, paths, spliced
+from .support.damage import ODD, REPEAT, changed, paths, spliced
 from .support.fake_gpu import Array
 from .support.helpers import design
 
@@ -138,12 +138,6 @@ CALLS = {  # a kernel's keys, its arrays and the shape of its result
 }
 
 
-def bad_launches(document):
-    numbers = ("block", "cluster", "shared_bytes")
-    places = [x for x in paths(document) if "launch" in x and (x[-1] in numbers or x[-2] == "box")]
-    return st.builds(changed, st.just(document), st.sampled_from(places), st.sampled_from(NUMBERS)).map(encoded)
-
-
 @pytest.mark.parametrize("op", CALLS)
 def test_a_damaged_manifest_serves_a_call_or_refuses_it(fake_gpu, tmp_path, op):
     keys, arrays, shape = CALLS[op]
@@ -151,7 +145,7 @@ def test_a_damaged_manifest_serves_a_call_or_refuses_it(fake_gpu, tmp_path, op):
     assert runtime.load(tmp_path)["k"](*arrays).shape == shape
 
     @examples(60)
-    @given(bad_launches(json.loads(files["manifest.json"])))
+    @given(damaged(json.loads(files["manifest.json"])))
     def check(data):
         (tmp_path / "manifest.json").write_bytes(data)
         with contextlib.suppress(runtime.Error):

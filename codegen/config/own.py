@@ -1,6 +1,7 @@
 """What a config brings of its own: templates, headers and functions."""
 
 import dataclasses
+import os
 import types
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ def find_headers(folder: Path, include_dirs: Sequence[str]) -> dict[str, Path]:
     """By their paths in a bundle. As with -I, the first folder that has a file wins."""
     found, size = dict[str, Path](), 0
     for name in include_dirs:
-        if not (root := folder / name).is_dir():
+        if not os.path.isdir(root := folder / name):
             raise RuleError("include_dirs", f"{root} is not a folder.")
         for file in sorted(x for x in root.rglob("*") if x.suffix in HEADER_SUFFIXES and x.is_file()):
             path = f"include/{file.relative_to(root).as_posix()}"
@@ -63,7 +64,7 @@ class Own:
         if config.params and not config.template:
             raise RuleError("params", "these are for a template, and there is none.")
         if config.template:
-            if not (path := self.folder / config.template).is_file():
+            if not os.path.isfile(path := self.folder / config.template):
                 raise RuleError("template", f"{path} is not a file.")
             template, kernel = (
                 str(path.absolute()),
