@@ -8,8 +8,15 @@ from runtime.library import RepackPolicy
 __all__ = ["jit"]
 
 
-def jit(*, cache_dir: str | os.PathLike[str] | None = None, repack: RepackPolicy = "allow") -> runtime.Library:
-    """A library that generates and compiles whichever kernel a call needs."""
+def jit(
+    *, arch: str | None = None, cache_dir: str | os.PathLike[str] | None = None, repack: RepackPolicy = "allow"
+) -> runtime.Library:
+    """A library that generates and compiles whichever kernel a call needs, for its device unless `arch` is given."""
+    from .config import fields
     from .resolver import Resolver
 
-    return runtime.Library(Resolver(), compile=True, cache_dir=cache_dir, repack=repack)
+    try:
+        resolver = Resolver(None if arch is None else fields.arch(arch))
+    except ValueError as error:
+        raise runtime.ArgumentError(f"arch: {error}") from None
+    return runtime.Library(resolver, compile=True, cache_dir=cache_dir, repack=repack)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from runtime import Library, tensormap, toolchain
+from runtime import Library, archs, tensormap, toolchain
 from runtime.driver import Device
 from runtime.launch import HostScalar, Launch
 from runtime.manifest import Kernel, Parameter
@@ -47,6 +47,7 @@ def files(design: Design, shapes: Sequence[dict[str, int]], device: Device) -> d
         "arrays": arrays,
         "plans": plans,
         "sms": device.sms,
+        "early": archs.launches_early(kernel.arch),
     }
     context["cutlass"] = toolchain.header_folder("nvidia-cutlass")
     written = {

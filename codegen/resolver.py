@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 
-from runtime import DeviceError, NoKernelError
+from runtime import DeviceError, NoKernelError, archs
 from runtime.manifest import Kernel
 from runtime.plan import Request
 from runtime.toolchain import Program
 
-from .config.fields import ARCHS
 from .ops import OPERATIONS, helper_kernels, helpers_of
 from .render import Design, render
 
 
 class Resolver:
-    def __init__(self) -> None:
+    def __init__(self, arch: str | None = None) -> None:
+        """Without an `arch`, each call gets its own device's."""
+        self._arch = arch
         self._designs: dict[str, Design] = {}
         self._helpers: dict[str, Kernel] = {}
 
@@ -23,11 +24,11 @@ class Resolver:
         return list(self._helpers.values())
 
     def offer(self, request: Request) -> Sequence[Kernel]:
-        if request.arch not in ARCHS:
-            raise DeviceError(f"this GPU is {request.arch}, and kernels can be generated for {', '.join(ARCHS)} only.")
+        if archs.capability_of(arch := self._arch or request.arch) < archs.OLDEST:
+            raise DeviceError(f"this GPU is {arch}, and kernels need sm_80 or later.")
         if request.op not in OPERATIONS:
-            return [self._keep(helper_kernels.ALL[request.op](request.arch))]
-        kernels = [self._keep(design) for design in OPERATIONS[request.op].candidates(request)]
+            return [self._keep(helper_kernels.ALL[request.op](arch))]
+        kernels = [self._keep(design) for design in OPERATIONS[request.op].candidates(request, arch)]
         if not kernels:
             raise NoKernelError("no tile has the registers for this expression. Use fewer array operands.")
         self._helpers |= {design.kernel.name: self._keep(design) for design in helpers_of(kernels[0])}

@@ -8,10 +8,9 @@ using namespace cute;
 
 struct BlasGemm {
   using TileShape = Shape<_64, _256, _64>;
-  using ClusterShape = Shape<_2, _1, _1>;
   using WarpLayout = Layout<Shape<_4, _1>>;
-  static constexpr int kStages = 4;
-  static constexpr int kTeams = 2;
+  using ClusterShape = Shape<_2, _1, _1>;
+  static constexpr int kStages = 4, kTeams = 2;
   static constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
 
   using Instruction = GMMA::MMA_64x256x16_F32F16F16_SS<Major::K, Major::MN>;
@@ -47,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) g
     const float* x_c, int64_t stride_c, int64_t batch_stride_c) {
   Skeleton<BlasGemm>::run(
       {{&a, &a_edge, a_batched}, {&b, &b_edge, b_batched}, {}, m, n, k},
-      {&d, d_mapped, d_data, d_stride, d_batch_stride, m, n},
+      {{d_mapped, d_data, d_stride, d_batch_stride, m, n}, &d},
       {Raster{tiles_m, tiles_n, batches, band, along_n}, k_tiles, whole_tiles, splits, head, tail_workers, finishers},
       Scratch{counters, partials},
       Scalar{x_alpha},

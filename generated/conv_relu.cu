@@ -9,10 +9,9 @@ using namespace cute;
 
 struct ConvReluConv2d {
   using TileShape = Shape<_128, _128, _64>;
-  using ClusterShape = Shape<_2, _1, _1>;
   using WarpLayout = Layout<Shape<_8, _1>>;
-  static constexpr int kStages = 6;
-  static constexpr int kTeams = 1;
+  using ClusterShape = Shape<_2, _1, _1>;
+  static constexpr int kStages = 6, kTeams = 1;
   static constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
 
   using Instruction = GMMA::MMA_64x128x16_F32F16F16_SS<Major::K, Major::K>;
@@ -36,11 +35,11 @@ static_assert(Skeleton<ConvReluConv2d>::is_launched_as({128, 128, 64}, {2, 1}, /
 
 extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) conv2d_conv_relu(
     const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap a_edge, int a_batched,
+    int loader, int stage_row, int stage_column, int stage_channel,
     const __grid_constant__ TensorMap b, const __grid_constant__ TensorMap b_edge, int b_batched,
     const half_t* image, int channels, int64_t image_step, int64_t group_step,
     int height, int height_out, int height_taps, int height_stride, int height_dilation, int height_padding, int64_t height_step,
     int width, int width_out, int width_taps, int width_stride, int width_dilation, int width_padding, int64_t width_step,
-    int loader, int stage_row, int stage_column, int stage_channel,
     const __grid_constant__ TensorMap d, int d_mapped,
     half_t* d_data, int64_t d_stride, int64_t d_batch_stride,
     int m, int n, int k,
@@ -50,13 +49,12 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) c
     const half_t* x_bias, int64_t stride_bias, int64_t batch_stride_bias) {
   Skeleton<ConvReluConv2d>::run(
       {{{&a, &a_edge, a_batched}, {&b, &b_edge, b_batched}, {}, m, n, k},
-       Loader(loader),
        {image,
         {height, height_out, height_taps, height_stride, height_dilation, height_padding, height_step},
         {width, width_out, width_taps, width_stride, width_dilation, width_padding, width_step},
         channels, image_step, group_step},
-       {stage_row, stage_column, stage_channel}},
-      {&d, d_mapped, d_data, d_stride, d_batch_stride, m, n},
+       Loader(loader), {stage_row, stage_column, stage_channel}},
+      {{d_mapped, d_data, d_stride, d_batch_stride, m, n}, &d},
       {Raster{tiles_m, tiles_n, batches, band, along_n}, k_tiles, whole_tiles, splits, head, tail_workers, finishers},
       Scratch{counters, partials},
       PerColumn<half_t>{x_bias, stride_bias, batch_stride_bias});

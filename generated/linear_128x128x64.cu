@@ -8,10 +8,9 @@ using namespace cute;
 
 struct LinearGemm {
   using TileShape = Shape<_128, _128, _64>;
-  using ClusterShape = Shape<_2, _1, _1>;
   using WarpLayout = Layout<Shape<_8, _1>>;
-  static constexpr int kStages = 6;
-  static constexpr int kTeams = 1;
+  using ClusterShape = Shape<_2, _1, _1>;
+  static constexpr int kStages = 6, kTeams = 1;
   static constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
 
   using Instruction = GMMA::MMA_64x128x16_F32BF16BF16_SS<Major::K, Major::K>;
@@ -44,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) g
     uint64_t* counters, float* partials) {
   Skeleton<LinearGemm>::run(
       {{&a, &a_edge, a_batched}, {&b, &b_edge, b_batched}, {}, m, n, k},
-      {&d, d_mapped, d_data, d_stride, d_batch_stride, m, n},
+      {{d_mapped, d_data, d_stride, d_batch_stride, m, n}, &d},
       {Raster{tiles_m, tiles_n, batches, band, along_n}, k_tiles, whole_tiles, splits, head, tail_workers, finishers},
       Scratch{counters, partials});
 }

@@ -1,9 +1,10 @@
-"""Estimates how long a kernel takes, from a model of a Hopper GPU, and picks its quickest schedule."""
+"""Estimates how long a kernel takes, from a model of the GPU, and picks its quickest schedule."""
 
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .archs import facts
 from .driver import Device
 from .schedule import Choice, Problem, Schedule, Tiling, data_parallel, split_k, stream_k
 
@@ -48,10 +49,10 @@ RATES = Rates()
 GATHER_BYTES = 5.4e4  # that one SM's threads copy in a µs: a quarter of L1's rate. This one is not fitted.
 
 
-def likely_workers(sms: int, cluster: tuple[int, int]) -> int:
+def likely_workers(sms: int, tiling: Tiling, device: Device) -> int:
     """How many clusters run at once, before the driver can be asked. One of over 2 blocks strands SMs in each GPC."""
-    size = math.prod(cluster)
-    return max(1, (sms if size <= 2 else int(0.92 * sms)) // size)
+    size = math.prod(tiling.cluster)
+    return max(1, (device.places(sms, tiling.resident) if size <= 2 else int(0.92 * sms)) // size)
 
 
 def copy_us(size: int, device: Device) -> float:
@@ -61,13 +62,13 @@ def copy_us(size: int, device: Device) -> float:
 def best_schedule(
     problem: Problem, tiling: Tiling, device: Device, workers: int, choice: Choice
 ) -> tuple[float, Schedule]:
-    model = Model(problem, tiling, device)
+    model = _model(problem, tiling, device)
     return min((model.estimate(schedule), schedule) for schedule in dict.fromkeys(model.schedules(workers, choice)))
 
 
 def most_splits(tile: Problem, tiling: Tiling, device: Device) -> int:
     """The most parts that are worth cutting one tile into: each takes as long as it then takes to add them up."""
-    model, k_tiles = Model(tile, tiling, device), -(-tile.k // tiling.tile[2])
+    model, k_tiles = _model(tile, tiling, device), -(-tile.k // tiling.tile[2])
     adding = RATES.handover + RATES.spread + model._exchange(1)
     return max(1, min(int(k_tiles * model._iteration(1) / adding), k_tiles, 16))
 
@@ -190,3 +191,32 @@ class Model:
             return rates.handover + rates.spread + self._exchange(active) * (1 + parts / schedule.splits)
         writing = self._exchange(max(1, active - shared)) if schedule.splits > 1 else 0.0
         return rates.handover + writing + (parts - 1) * self._exchange(min(shared, active))
+
+
+class PortableModel(Model):
+    """Blocks share an SM, and each tile fills its pipeline afresh. These rates follow from the hardware's."""
+
+    SHARED_BYTES = 2.0e5  # that one SM reads and writes
+    L2_BYTES = 4.0e4  # to one SM, when all are loading
+    CONVERTED = 6.0e4  # codes, by one SM
+    FILLING = 1.2
+    LONE_WARPS = 1.2  # where no second warp on a quarter of the SM hides the first one's waits
+
+    def __init__(self, problem: Problem, tiling: Tiling, device: Device) -> None:
+        rates = RATES._replace(l2_bytes=self.L2_BYTES * device.sms, epilogue=self.FILLING, store_bytes=3.0e4)
+        super().__init__(problem, tiling, device, rates)
+        (m, n, k), (warps_m, warps_n), form = tiling.tile, tiling.warps, tiling.format
+        multiplying = m * n * k * (1 + 2 * form.split) * form.size / 2 / facts(device.arch).multiplies
+        converting = n * k * warps_m * bool(form.bits) / self.CONVERTED
+        shared = k * (m * form.size * (warps_n + 1) + n * form.b_size * (warps_m + 1)) / self.SHARED_BYTES
+        self._sms, self._alone = device.sms, self._slowest(multiplying + converting, shared) + rates.iteration
+
+    def _iteration(self, workers: int) -> float:
+        blocks, rates = -(-workers // self._sms), self._rates
+        own = blocks * self._alone * (self.LONE_WARPS if blocks * math.prod(self._tiling.warps) <= 4 else 1)
+        waiting = rates.latency / (self._tiling.stages - 1)
+        return self._slowest(own, waiting, workers * self._iteration_bytes / rates.l2_bytes)
+
+
+def _model(problem: Problem, tiling: Tiling, device: Device) -> Model:
+    return (PortableModel if tiling.resident else Model)(problem, tiling, device)

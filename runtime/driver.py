@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from cuda.bindings import driver as cuda
 
+from . import archs
 from .errors import DeviceError
 from .manifest import Kernel
 
@@ -70,8 +71,26 @@ class Device:
 
     @property
     def arch(self) -> str:
-        major, minor = self.capability
-        return "sm_90a" if self.capability == (9, 0) else f"sm_{major}{minor}"
+        return archs.name_of(self.capability)
+
+    def places(self, sms: int, resident: int | None) -> int:
+        """For blocks on `sms` SMs. Under a limit each SM gets one, since a second might be put on any other."""
+        return sms * (resident or 1) if sms == self.sms else sms
+
+    def runs(self, kernel: Kernel) -> bool:
+        return archs.runs_on(kernel.arch, kernel.launch.shared_bytes, self.capability)
+
+    def refusal(self, kernels: Sequence[Kernel]) -> DeviceError:
+        """For kernels none of which it runs."""
+        advice = (
+            f"Add {self.arch} to the config's arch."
+            if self.capability >= archs.OLDEST
+            else "Kernels need sm_80 or later."
+        )
+        return DeviceError(
+            f"kernel '{kernels[0].family}' is for {', '.join(dict.fromkeys(kernel.arch for kernel in kernels))}, and"
+            f" device {self.index} ({self.name}) is {self.arch}. {advice}"
+        )
 
 
 @functools.cache

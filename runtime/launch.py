@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cuda
 
-from . import driver
+from . import archs, driver
 from .errors import BundleError
 from .manifest import Kernel, Parameter
 from .tensormap import Im2col, TensorMap
@@ -50,12 +50,12 @@ class ArgumentBlock:
         self._address = ctypes.addressof(self._pointers)
         self._stream = 0
 
-        # Every kernel waits for its inputs itself, so its launch may overlap the end of the one before.
-        overlap = cuda.CUlaunchAttribute()
-        overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        overlap.value.programmaticStreamSerializationAllowed = 1
         self._config = function.config(launch.blocks)
-        self._config.attrs, self._config.numAttrs = [overlap], 1
+        if archs.launches_early(launch.kernel.arch):  # it waits for its inputs itself
+            overlap = cuda.CUlaunchAttribute()
+            overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            overlap.value.programmaticStreamSerializationAllowed = 1
+            self._config.attrs, self._config.numAttrs = [overlap], 1
 
     def launch(self, slots: Sequence[Any], stream: int) -> None:
         for slot, offset, cell in self._patches:

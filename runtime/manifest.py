@@ -37,6 +37,7 @@ class Entry:
     cluster: int  # blocks, along x
     shared_bytes: int
     parameters: tuple[Parameter, ...]
+    resident: int | None = None  # the blocks of a portable kernel that fit on an SM
 
 
 @dataclass(frozen=True, eq=False)

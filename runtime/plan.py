@@ -95,11 +95,11 @@ class Planner:
         self.sizes = sizes
         return tuning.nearest(kernels, self.device.name, sizes) if self.sms == self.device.sms else None
 
-    def report(self, kernel: Kernel, schedule: str, sms: int, time: float) -> Report:
+    def report(self, kernel: Kernel, schedule: str, blocks: int, time: float) -> Report:
         return Report(
             kernel.name,
             schedule,
-            sms,
+            min(blocks, self.device.sms),
             self.scratch_bytes,
             tuple(dict.fromkeys(self.repacks)),
             round(time, 1),

@@ -46,6 +46,7 @@ class Tiling(NamedTuple):
     gated: bool
     raster: str
     format: Format = Format("bf16", "bf16")
+    resident: int | None = None  # the blocks of a portable kernel that fit on an SM
 
     def scratch_bytes(self, shared_tiles: int, slots: int) -> dict[str, int]:
         """A counter for each warp of each shared tile, and a tile of fp32 for each slot."""

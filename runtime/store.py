@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from . import bundle_writer, cache, driver
-from .errors import BundleError, DeviceError, NoKernelError
+from .errors import BundleError, NoKernelError
 from .manifest import Kernel
 from .ops import OPERATIONS
 from .plan import Request
@@ -47,12 +47,10 @@ class KernelStore:
 
     def offer(self, request: Request, target: driver.Device, name: str | None) -> Sequence[Kernel]:
         kernels = self.named(name) if name and request.op in OPERATIONS else self._catalog.offer(request)
-        runnable = [kernel for kernel in kernels if kernel.arch == target.arch]
+        # Among equals, the first is chosen.
+        runnable = sorted(filter(target.runs, kernels), key=lambda kernel: kernel.arch != target.arch)
         if kernels and not runnable:
-            raise DeviceError(
-                f"kernel '{kernels[0].name}' is for {kernels[0].arch}, and device {target.index} ({target.name}) is"
-                f" {target.arch}. sm_90a kernels run only on Hopper GPUs, such as the H100 and H200."
-            )
+            raise target.refusal(kernels)
         if not kernels and request.op not in OPERATIONS:
             raise NoKernelError(f"the bundle lacks its {request.op} kernel. Run `codegen emit` again.")
         return runnable
@@ -81,7 +79,7 @@ class KernelStore:
         driver.start()
         target = driver.device(driver.current_device() or 0)
         for kernel in self._catalog.kernels:
-            if kernel.arch == target.arch:
+            if target.runs(kernel):
                 self.function(kernel, target)
 
     def save(self, path: Path) -> None:

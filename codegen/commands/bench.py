@@ -57,6 +57,9 @@ def bench(
     head_dim: Annotated[int, typer.Option(min=1, help="Of each attention --shape.")] = 128,
     causal: Annotated[bool, typer.Option("--causal", help="Of each attention --shape.")] = False,
     bundle: Annotated[Path | None, typer.Option(help="Time this bundle's kernels instead of the JIT's.")] = None,
+    arch: Annotated[
+        str | None, typer.Option(help="Of the JIT's kernels. On an H100, sm_90 gives the portable ones.")
+    ] = None,
     json: Annotated[Path | None, typer.Option(help="Write the results here.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the ratios here, as .png, .svg or .pdf.")] = None,
 ) -> None:
@@ -72,6 +75,7 @@ def bench(
         check_output(json)
     if plot:
         check_image("--plot", plot)
+    catalog = Bundle(bundle) if bundle else Resolver(arch and _option("--arch", fields.arch, arch))
     device = driver.device(0)
     require("torch")
     import torch
@@ -81,7 +85,7 @@ def bench(
     machine = {"gpu": device.name, "torch": str(torch.__version__)}
     results: list[report.Result] = []
     try:
-        results.extend(_measure(workloads, OVERHEAD in chosen, bundle))
+        results.extend(_measure(workloads, OVERHEAD in chosen, catalog))
     except torch.OutOfMemoryError:
         raise UsageError(f"{workloads[len(results)].label} does not fit in the GPU's memory.") from None
     finally:  # what was measured before a failure is kept
@@ -94,13 +98,12 @@ def bench(
             report.write_plot(plot, machine, results)
 
 
-def _measure(workloads: Sequence[Workload], with_overhead: bool, bundle: Path | None) -> Iterator[report.Result]:
+def _measure(workloads: Sequence[Workload], with_overhead: bool, catalog: Bundle | Resolver) -> Iterator[report.Result]:
     from ..bench import overhead
 
     def module(workload: Workload) -> Any:
         return importlib.import_module(f"..bench.{workload.op}", __package__)
 
-    catalog = Bundle(bundle) if bundle else Resolver()
     library = runtime.Library(catalog, compile=True, cache_dir=None, repack="allow")
     needed = {name for workload in workloads for name in module(workload).kernels(library, workload)}
     if isinstance(catalog, Resolver):

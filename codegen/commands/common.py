@@ -11,6 +11,7 @@ import rich.progress
 import rich.table
 import typer
 
+from runtime import archs
 from runtime.driver import Device
 from runtime.errors import suggestion
 from runtime.manifest import Kernel
@@ -30,6 +31,10 @@ SHAPE_HELP = (
 ShapesOption = Annotated[list[str] | None, typer.Option("--shape", help=f"{SHAPE_HELP} May be repeated.")]
 KernelsOption = Annotated[list[str] | None, typer.Option("--kernel", help="A kernel or family. May be repeated.")]
 JobsOption = Annotated[int | None, typer.Option("--jobs", "-j", min=1, help="The default is one for each core.")]
+SmsOption = Annotated[
+    int | None,
+    typer.Option(min=1, max=1024, help="Of the GPU. The default is a typical card's, such as an H100's 132."),
+]
 RayOption = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Use this Ray cluster instead of local processes.")
 ]
@@ -37,9 +42,20 @@ T = TypeVar("T")
 _SIZE = r"\s*([1-9][0-9]{0,8})\s*"
 
 
-def h100(sms: int) -> Device:
+def typical_device(arch: str, sms: int | None) -> Device:
     """To plan for, where no GPU need be present."""
-    return Device(0, "H100", (9, 0), sms, bytes_per_us=3.35e6)
+    facts = archs.facts(arch)
+    return Device(0, arch, archs.capability_of(arch), sms or facts.sms, facts.bytes_per_us)
+
+
+def runnable(kernels: Sequence[Kernel], device: Device) -> list[Kernel]:
+    """Says which others it leaves out."""
+    chosen = [kernel for kernel in kernels if device.runs(kernel)]
+    if kernels and not chosen:
+        raise device.refusal(kernels)
+    if others := sorted({kernel.arch for kernel in {*kernels} - {*chosen}}):
+        print(f"Left out {len(kernels) - len(chosen)} for {', '.join(others)}, which {device.name} cannot run.")
+    return chosen
 
 
 def parse_shape(text: str) -> tuple[str, dict[str, int]]:

@@ -7,9 +7,8 @@ from collections.abc import Callable
 from importlib import metadata
 
 import runtime
-from runtime import cache, driver, toolchain
+from runtime import archs, cache, driver, toolchain
 
-from ..config.fields import ARCHS
 from ..errors import CheckError
 from .common import print_table
 
@@ -50,6 +49,6 @@ def _cache() -> str:
 def _gpu() -> str:
     version, device = driver.start(), driver.device(0)
     text = f"{device.name}, {device.arch}, {device.sms} SMs, CUDA {version // 1000}.{version % 1000 // 10}"
-    if device.arch not in ARCHS:
-        raise runtime.Error(f"{text}. Kernels run on {', '.join(ARCHS)} only.")
+    if device.capability < archs.OLDEST:
+        raise runtime.Error(f"{text}. Kernels need sm_80 or later.")
     return text

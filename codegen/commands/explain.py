@@ -11,7 +11,7 @@ from runtime.errors import suggestion
 from ..config import loader
 from ..errors import UsageError
 from ..ops import OPERATIONS, gemm_drawing
-from .common import SHAPE_HELP, ConfigOption, check_image, h100, serving
+from .common import SHAPE_HELP, ConfigOption, SmsOption, check_image, serving, typical_device
 
 VERSION = 1
 
@@ -20,7 +20,7 @@ def explain(
     name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="A kernel or family. Default: all.")] = None,
     config: ConfigOption = Path("tiles.yaml"),
     shape: Annotated[str | None, typer.Option(help=f"Also show the schedule. {SHAPE_HELP}")] = None,
-    sms: Annotated[int, typer.Option(min=1, max=1024, help="The default is an H100 SXM's.")] = 132,
+    sms: SmsOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     image: Annotated[Path | None, typer.Option(help="Draw one kernel's schedule, as .png, .svg or .pdf.")] = None,
 ) -> None:
@@ -40,10 +40,9 @@ def explain(
             raise UsageError("--image draws GEMM kernels only.")
         if len(chosen) > 1 or not shape:
             raise UsageError(f"--image needs --shape and the name of one kernel, such as {chosen[0].kernel.name}.")
-    device = h100(sms)
     kernels: list[dict[str, Any]] = [
-        {"name": x.kernel.name, "op": x.kernel.op, "spec": x.kernel.spec}
-        | OPERATIONS[x.kernel.op].explain(x, sizes, device)
+        {"name": x.kernel.name, "op": x.kernel.op, "arch": x.kernel.arch, "spec": x.kernel.spec}
+        | OPERATIONS[x.kernel.op].explain(x, sizes, typical_device(x.kernel.arch, sms))
         for x in chosen
     ]
     if as_json:

@@ -11,7 +11,7 @@ from runtime.files import read_if_present, write_atomically
 from ..config import loader
 from ..errors import UsageError
 from ..export import files
-from .common import ConfigOption, ShapesOption, h100, shapes_by_kernel
+from .common import ConfigOption, ShapesOption, SmsOption, shapes_by_kernel, typical_device
 
 
 def export(
@@ -19,7 +19,7 @@ def export(
     out: Annotated[Path, typer.Option("--out", "-o", help="The folder to write.")],
     config: ConfigOption = Path("tiles.yaml"),
     shapes: ShapesOption = None,
-    sms: Annotated[int, typer.Option(min=1, max=1024, help="Of the GPU that it will run on.")] = 132,
+    sms: SmsOption = None,
     force: Annotated[bool, typer.Option("--force", help="Overwrite files that differ.")] = False,
 ) -> None:
     """Write a kernel with a C++ launcher for its shapes, and a CMake file."""
@@ -34,7 +34,7 @@ def export(
         raise UsageError(
             f"a launcher is planned for given shapes. Give '{name}' `shapes` in the config, or pass --shape."
         )
-    written = files(designs[name], sizes, h100(sms))
+    written = files(designs[name], sizes, typical_device(kernel.arch, sms))
     if not force and (differ := [x for x, data in written.items() if read_if_present(out / x) not in (None, data)]):
         raise UsageError(f"{out / differ[0]} is in the way. Choose another folder, or pass --force.")
     for path, data in written.items():

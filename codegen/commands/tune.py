@@ -48,10 +48,15 @@ def tune(
     path = loaded.tuning or config.with_name("tuned.json")
     common.check_output(path)
     common.check_image("--plot", plot := plot or path.with_suffix(".png"))
+    workers = _workers(ray, len(wanted))
+    able = common.runnable(
+        [*dict.fromkeys(x.members[0].kernel for x in wanted)], workers[0].call(timeout, driver.device, 0)
+    )
+    wanted = [x for x in wanted if x.members[0].kernel in able]
     building = functools.partial(common.compile_with_progress, jobs=jobs, ray=ray)
     seconds = math.inf if budget is None else 60 * budget
     search = Search(
-        _workers(ray, len(wanted)),
+        workers,
         building,
         path,
         candidates,

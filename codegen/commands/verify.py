@@ -9,7 +9,15 @@ from runtime.errors import suggestion
 
 from ..errors import CheckError, UsageError
 from ..ops import OPERATIONS
-from .common import BundleArgument, KernelsOption, ShapesOption, compile_with_progress, print_table, shapes_by_kernel
+from .common import (
+    BundleArgument,
+    KernelsOption,
+    ShapesOption,
+    compile_with_progress,
+    print_table,
+    runnable,
+    shapes_by_kernel,
+)
 
 
 def verify(
@@ -24,8 +32,7 @@ def verify(
             raise UsageError(f"--kernel: {path} has no kernel named {name!r}. {suggestion(name, library)}")
     kernels = [x for x in bundle.kernels if x.op in OPERATIONS and (not names or {x.name, x.family} & set(names))]
     chosen = shapes_by_kernel(kernels, shapes or ())
-    kernels = list(chosen or kernels)
-    device = driver.device(0)
+    kernels = runnable(list(chosen or kernels), device := driver.device(0))
     for _ in compile_with_progress([bundle.program(x) for x in kernels if not bundle.built(x)]):
         pass  # into the cache, where the library finds them
 

@@ -7,13 +7,13 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, PlainValidator, StrictStr, WithJsonSchema
 
 from runtime import epilogue
+from runtime.archs import ARCHS, HOPPER
 from runtime.dtypes import DTYPES, dtype_name
 from runtime.errors import suggestion
 from runtime.manifest import NAME
 from runtime.quantized.layout import GROUP_SIZES, STAGE
 
 MAX_NAME = 64
-ARCHS = ("sm_90a",)
 _COUNT = {"type": "integer", "minimum": 1}
 
 
@@ -147,7 +147,15 @@ Flag = Annotated[bool, PlainValidator(flag), WithJsonSchema({"type": "boolean"})
 Stages = Annotated[
     int | Literal["auto"], PlainValidator(_stages), WithJsonSchema({"anyOf": [_COUNT, {"const": "auto"}]})
 ]
-Arch = Annotated[str, PlainValidator(choice(ARCHS, {"sm90a": "sm_90a"})), WithJsonSchema({"enum": list(ARCHS)})]
+arch = choice(list(ARCHS), {name.replace("_", ""): name for name in ARCHS})
+Arch = Annotated[str, PlainValidator(arch), WithJsonSchema({"enum": list(ARCHS)})]
+Archs = Annotated[
+    tuple[str, ...],
+    PlainValidator(
+        lambda value: tuple(dict.fromkeys(map(arch, value if isinstance(value, list) and value else [value])))
+    ),
+    WithJsonSchema({"anyOf": [{"enum": list(ARCHS)}, {"type": "array", "items": {"enum": list(ARCHS)}}]}),
+]
 Expression = Annotated[StrictStr, AfterValidator(lambda source: epilogue.parse(source).text)]
 OperandTypes = Annotated[
     dict[str, str],
@@ -177,6 +185,10 @@ class KernelConfig(Section):
     """Your own Jinja template, relative to the config. It may extend ours."""
     params: dict[str, Any] = {}
     """Values for that template."""
+
+    @property
+    def target(self) -> str:
+        return self.arch or HOPPER
 
     def fixes(self, key: str) -> bool:
         """Whether the config gives it a value, which the tuner then leaves alone."""

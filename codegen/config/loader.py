@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, StrictStr, ValidationError
 
 from runtime import epilogue
+from runtime.archs import ARCHS, HOPPER
 from runtime.errors import ArgumentError, suggestion
 
 from .. import render
@@ -18,7 +19,7 @@ from ..ops import ALIASES, OPERATIONS, Operation, helper_kernels
 from ..render import Design
 from . import document, functions
 from .document import MAX_KERNELS, Item
-from .fields import ARCHS, Arch, KernelConfig, Name, Section, choice, show
+from .fields import Archs, KernelConfig, Name, Section, choice, show
 from .functions import Function
 from .member import Member, label, one_key
 from .own import Own, find_headers
@@ -35,8 +36,8 @@ class File(Section):
 
     version: Any = VERSION
     """The version of this format."""
-    arch: Arch = "sm_90a"
-    """The GPU architecture of every kernel that does not name its own."""
+    arch: Archs = (HOPPER,)
+    """The GPU architecture of every kernel that does not name its own. A list makes each kernel for each."""
     include_dirs: tuple[StrictStr, ...] = ()
     """Folders of your own headers, relative to the config. They are copied into the bundle."""
     functions: dict[Name, Function] = {}
@@ -109,7 +110,7 @@ def load(path: Path) -> Config:
     if not file.kernels:
         raise top.error(["kernels"], "the list is empty.")
 
-    entries = [_entry(path, item) for item in top.item.children["kernels"].children.values()]
+    entries = [_entry(path, item, file.arch) for item in top.item.children["kernels"].children.values()]
     total = 0
     for place, _, sweep in entries:
         total += math.prod(map(len, sweep.values()))
@@ -123,7 +124,7 @@ def load(path: Path) -> Config:
     problems = 0
     for place, operation, sweep in entries:
         designs = []
-        for member in _members(place, operation, sweep, file.arch, own, config.skipped):
+        for member in _members(place, operation, sweep, file.arch[0], own, config.skipped):
             designs.append(design := member.design)
             config.members[design.kernel.name] = member
             problems += len(design.kernel.spec.get("shapes", ()))
@@ -160,7 +161,7 @@ def _own(top: Place, file: File, headers: dict[str, Path]) -> Own:
     )
 
 
-def _entry(path: Path, item: Item) -> tuple[Place, Operation, dict[str, list[Any]]]:
+def _entry(path: Path, item: Item, archs: Sequence[str]) -> tuple[Place, Operation, dict[str, list[Any]]]:
     data = Place(path, item).mapping("a kernel: a mapping with name, op and dtype")
     place = Place(path, item, f"kernel {show(data['name'])}" if isinstance(data.get("name"), str) else "kernel")
     if "op" not in data:
@@ -177,7 +178,8 @@ def _entry(path: Path, item: Item) -> tuple[Place, Operation, dict[str, list[Any
             raise place.error(["sweep", key], f"this cannot be swept. {suggestion(key, operation.Config.SWEEPABLE)}")
         if not isinstance(values, list) or not values:
             raise place.error(["sweep", key], f"expected a list of values, not {show(values)}.")
-    return place, operation, sweep
+    inherits = len(archs) > 1 and "arch" not in (*data, *sweep)
+    return place, operation, {**sweep, "arch": list(archs)} if inherits else sweep
 
 
 def _members(
@@ -200,7 +202,7 @@ def _members(
     for values in itertools.product(*axes.values()):
         swept = dict(zip(axes, values, strict=True))
         name = "_".join([base.name, *(label(key, swept[key]) for key in base.SWEEPABLE if key in swept)])
-        member = base.model_copy(update={**swept, "name": name, "arch": base.arch or arch})
+        member = base.model_copy(update={"arch": base.arch or arch, **swept, "name": name})
         try:
             design = make(member)
             for shape in design.kernel.spec["shapes"]:

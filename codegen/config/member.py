@@ -41,4 +41,4 @@ def label(key: str, value: object) -> str:
     text = "x".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
     if key == "group_size":
         return f"g{text}"
-    return text if key in ("tile", "schedule", "dtype", "causal", "precision") else key + text
+    return text if key in ("tile", "schedule", "dtype", "causal", "precision", "arch") else key + text

@@ -34,8 +34,8 @@ class Operation(Protocol):
         """The nearest value of a key that makes a refused Config legal."""
 
     @property
-    def candidates(self) -> Callable[[Any], Iterable[Design]]:
-        """What the JIT offers for a request."""
+    def candidates(self) -> Callable[[Any, str], Iterable[Design]]:
+        """What the JIT offers for a request, on an architecture."""
 
     @property
     def tunings(self) -> Callable[[Any], Iterable[dict[str, Any]]]:

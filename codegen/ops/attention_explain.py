@@ -9,25 +9,25 @@ from runtime.ops.attention import spec_of
 from runtime.ops.attention_arguments import window_of
 from runtime.ops.attention_schedule import Problem, divide
 
-from ..hopper import SHARED_BYTES, times
-from ..hopper_attention import Budget
 from ..render import Design
+from ..rules.gemm import times
 from .check import shape_text
+from .gemm_drawing import threads_text
 
 
 def explain(design: Design, shape: dict[str, int] | None, device: Device) -> dict[str, Any]:
-    budget: Budget = design.context["budget"]
+    geometry, budget = design.context["geometry"], design.context["budget"]
     spec, schedule = spec_of(design.kernel), None
     if shape:
         sizes = (shape[key] for key in ("batch", "heads", "group", "queries", "keys"))
         problem = Problem._make((*sizes, spec.head_dim + spec.head_dim_v, window_of(spec.causal, None), False, 0))
-        time, division = divide(problem, spec.tile, device, device.sms)
+        time, division = divide(problem, spec.tile, budget.resident, device, device.sms)
         schedule = {"shape": shape, "sms": device.sms, "kind": division.kind, "estimated_us": round(time, 1)}
         schedule |= division._asdict()
-    boxes = {name: getattr(budget, name)._asdict() for name in "qkv"}
     return {
-        "instructions": [[64, spec.tile[1], 16], [64, budget.width_v, 16]],
-        "budget": dataclasses.asdict(budget) | boxes | {"shared_limit": SHARED_BYTES},
+        "mma": geometry.MMA,
+        "instructions": geometry.instructions(),
+        "budget": dataclasses.asdict(budget) | {"shared_limit": geometry.shared_limit},
         "schedule": schedule,
     }
 
@@ -35,11 +35,12 @@ def explain(design: Design, shape: dict[str, int] | None, device: Device) -> dic
 def describe(kernel: dict[str, Any]) -> Iterator[str]:
     spec, budget, schedule = kernel["spec"], kernel["budget"], kernel["schedule"]
     sizes = f"head size {spec['head_dim']}, and {spec['head_dim_v']} for V"
+    parts = f", {budget['keys']} at a time" * (budget["keys"] < spec["tile"][1])
     yield f"{kernel['name']}: {spec['dtype']} attention, {sizes}; the score is {spec['score']}"
-    yield f"  tile       {spec['tile'][0]} queries by {spec['tile'][1]} keys"
-    yield f"  warps      {times(spec['warps'])}; {budget['threads']} threads"
-    yield "  wgmma      {} for the scores, {} for the sums".format(*map(times, kernel["instructions"]))
-    yield f"  registers  {budget['accumulators']} of a consumer's {budget['consumer_registers']} hold the products"
+    yield f"  tile       {spec['tile'][0]} queries by {spec['tile'][1]} keys" + parts
+    yield f"  warps      {times(spec['warps'])}; {threads_text(budget)}"
+    yield "  {:10} {} for the scores, {} for the sums".format(kernel["mma"], *map(times, kernel["instructions"]))
+    yield f"  registers  {budget['accumulators']} of a thread's {budget['registers']} hold the products"
     yield (
         f"  shared     {budget['shared_bytes']:,} of {budget['shared_limit']:,} bytes: {budget['stages']} stages of"
         f" {budget['stage_bytes']:,}, and {budget['query_stages']} of Q"

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from runtime.archs import HOPPER
 from runtime.epilogue import Dialect, Epilogue
 from runtime.errors import suggestion
 from runtime.manifest import sha256
@@ -48,8 +49,8 @@ def advice(
     """Tries values of the key, nearest first."""
     given = getattr(config, key, None)
     if key == "stages":
-        fit(config.model_copy(update={key: 2}))  # raises if the fault is the tile's after all
-        for stages in range(2, 3) if given == 1 else range(max_stages, 1, -1):
+        fit(config.model_copy(update={key: "auto"}))  # raises if the fault is the tile's after all
+        for stages in range(2, 3) if given == 1 else range(max_stages, 0, -1):
             with contextlib.suppress(RuleError):
                 fit(config.model_copy(update={key: stages}))
                 return f"Use {stages}, or 'auto'."
@@ -88,3 +89,8 @@ def struct_name(family: str, suffix: str) -> str:
 def formula_tag(formula: str, operands: Mapping[str, str]) -> str:
     """Stands for an expression, which could be long, in the name of a JIT's kernel."""
     return "e" + sha256(repr((formula, dict(operands))).encode())[:12]
+
+
+def arch_tag(arch: str) -> str:
+    """Ends the name of a JIT's kernel, since one JIT may serve several GPUs."""
+    return arch * (arch != HOPPER)

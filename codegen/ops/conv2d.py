@@ -15,7 +15,6 @@ from runtime.ops.pad_channels import padded
 
 from ..config.fields import Counts, Flag, Section
 from ..errors import RuleError
-from ..hopper import Gather
 from ..render import CPP_TYPES, Design, Signature
 from . import calls, common, gemm_catalog, gemm_drawing, gemm_explain, helper_kernels, skeleton
 from .conv2d_verify import axes_of
@@ -60,9 +59,9 @@ Shapes = ConvShapes
 class Config(SkeletonConfig):
     """A convolution with a fused epilogue. The tile's M counts pixels, and its N filters."""
 
-    SWEEPABLE: ClassVar = ("dtype", "precision", *SkeletonConfig.TILING, "depthwise")
+    SWEEPABLE: ClassVar = ("dtype", "precision", *SkeletonConfig.TILING, "depthwise", "arch")
     TEMPLATE: ClassVar = "conv2d.cu.j2"
-    GATHER: ClassVar = Gather(row_bytes=16, rows=64)
+    MAINLOOP: ClassVar = "conv"
 
     depthwise: Flag = False
     """A direct kernel, for convolutions with one filter for each channel. It has no tile."""
@@ -82,10 +81,8 @@ def design(config: Config, family: str) -> Design:
     if config.depthwise:
         return _depthwise(config, family, keys)
 
-    def parameters(signature: Signature) -> None:
-        _add_image(signature, config).scalars("int32", "loader", "stage_row", "stage_column", "stage_channel").line()
-
-    return skeleton.design(config, family, "conv2d", keys, parameters)
+    element = skeleton.geometry_of(config).elements[0]
+    return skeleton.design(config, family, "conv2d", keys, lambda signature: _add_image(signature, element))
 
 
 def fault(spec: dict[str, Any], shape: dict[str, int]) -> str:
@@ -103,13 +100,12 @@ def helpers(arch: str) -> list[Design]:
     return [*common.helpers(arch), helper_kernels.pad_channels(arch)]
 
 
-def candidates(request: ConvRequest) -> list[Design]:
+def candidates(request: ConvRequest, arch: str) -> list[Design]:
     if request.depthwise:
-        name = gemm_catalog.kernel_name({"op": "conv2d", **request.fields()}, "depthwise")
-        return [design(Config.model_construct(name=name, op="conv2d", depthwise=True, **request.fields()), name)]
-    return gemm_catalog.legal(
-        Config, design, request, {}, gemm_catalog.pool(request.format, "col", False, request.sms, POOL)
-    )
+        keys: dict[str, Any] = {"op": "conv2d", "arch": arch, **request.fields()}
+        name = gemm_catalog.kernel_name(keys, "depthwise")
+        return [design(Config.model_construct(name=name, depthwise=True, **keys), name)]
+    return gemm_catalog.legal(Config, design, request, arch, {}, POOL)
 
 
 def explain(design: Design, shape: dict[str, int] | None, device: Device) -> dict[str, Any]:
@@ -139,7 +135,7 @@ def _depthwise(config: Config, family: str, keys: dict[str, Any]) -> Design:
         raise RuleError("epilogue", "a depthwise kernel has one sum for each channel, so it has no 'gate' and 'up'.")
     if extra := [key for key in config.TILING if getattr(config, key) != Config.model_fields[key].default]:
         raise RuleError("depthwise", f"a depthwise kernel has no {extra[0]}. Remove one of the two keys.")
-    signature = _add_image(Signature(), config)
+    signature = _add_image(Signature(), dtype)
     signature.pointer("filter", f"const {CPP_TYPES[dtype]}").scalars("int64", "filter_stride").line()
     signature.pointer("d_data", CPP_TYPES[out_dtype]).scalars("int64", "d_stride")
     signature.scalars("int32", "lines", "n", "d_aligned").line()
@@ -153,15 +149,12 @@ def _depthwise(config: Config, family: str, keys: dict[str, Any]) -> Design:
     }
     entry = Entry(f"conv2d_{config.name}", DEPTHWISE_THREADS, 1, 0, tuple(signature.parameters))
     context = {"struct": common.struct_name(family, "Epilogue"), **skeleton.epilogue_context(formula, form, out_dtype)}
-    kernel = Kernel(config.name, family, "conv2d", config.arch or "sm_90a", spec, entry)
+    kernel = Kernel(config.name, family, "conv2d", config.target, spec, entry)
     return Design(kernel, "depthwise.cu.j2", signature.lines, context)
 
 
-def _add_image(signature: Signature, config: Config) -> Signature:
-    form = skeleton.types_of(config)[0]
-    signature.pointer("image", f"const {CPP_TYPES[form.a if config.depthwise else form.stored[0]]}").scalars(
-        "int32", "channels"
-    )
+def _add_image(signature: Signature, element: str) -> Signature:
+    signature.pointer("image", f"const {CPP_TYPES[element]}").scalars("int32", "channels")
     signature.scalars("int64", "image_step", "group_step").line()
     for axis in ("height", "width"):
         signature.scalars("int32", axis, *(f"{axis}_{x}" for x in ("out", "taps", "stride", "dilation", "padding")))

@@ -35,7 +35,7 @@ class Shapes(Section):
 class Config(SkeletonConfig):
     """A matrix product with a fused epilogue."""
 
-    SWEEPABLE: ClassVar = ("dtype", "precision", "group_size", "layout", *SkeletonConfig.TILING)
+    SWEEPABLE: ClassVar = ("dtype", "precision", "group_size", "layout", *SkeletonConfig.TILING, "arch")
 
     layout: Annotated[
         dict[str, str],
@@ -62,8 +62,7 @@ def fault(spec: dict[str, Any], shape: dict[str, int]) -> str:
     return f"N is {shape['n']}, which 'gate' and 'up' cannot halve." if odd else ""
 
 
-def candidates(request: GemmRequest) -> list[Design]:
-    choices = gemm_catalog.pool(request.format, request.layout["b"], request.gated, request.sms)
-    legal = gemm_catalog.legal(Config, design, request, request.layout, choices)
+def candidates(request: GemmRequest, arch: str) -> list[Design]:
+    legal = gemm_catalog.legal(Config, design, request, arch, request.layout, gemm_catalog.POOL)
     specs = [spec_of(found.kernel) for found in legal]
     return [legal[index] for index in gemm_catalog.shortlist(request, specs)] if legal else []

@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from runtime import cost
+from runtime import DeviceError, cost, epilogue
+from runtime.archs import HOPPER
 from runtime.driver import Device
 from runtime.formats import Format
 from runtime.ops.gemm import GemmRequest
@@ -15,9 +16,10 @@ from runtime.schedule import Choice, Problem, Tiling
 
 from ..config.fields import KernelConfig
 from ..errors import RuleError
-from ..hopper import TURNED, product_for, tile_depth, times
 from ..render import Design
-from .common import formula_tag
+from ..rules import hopper, portable
+from ..rules.gemm import tile_depth, times
+from .common import arch_tag, formula_tag
 
 PER_LAYER = 8
 # The sizes of M that a layer's kernels are chosen for. Odd numbers of tiles are there because they suit other clusters.
@@ -26,7 +28,7 @@ _ROWS = (1, 16, 64, 128, 192, 256, 384, 512, 640, 896, 1024, 1408, 2048, 2688, 4
 
 class Choices(NamedTuple):
     tile: tuple[int, int, int]
-    cluster: tuple[int, int]
+    cluster: tuple[int, int] = (1, 1)
     pingpong: bool = False
     stages: int | str = "auto"
 
@@ -60,25 +62,39 @@ QUANTIZED_POOL = (
 )
 
 
-def pool(form: Format, b_layout: str, gated: bool, sms: int, among: Sequence[Choices] = POOL) -> list[Choices]:
-    """Without those over the SM limit, and those that would load a row-major B in narrow boxes."""
-    width = (64 if b_layout == "row" else 16) * (1 + gated)
-    if product_for(form, b_layout == "col") in TURNED:
-        among, width = QUANTIZED_POOL if form.bits else TURNED_POOL, 1
-    scaled = (x._replace(tile=(*x.tile[:2], tile_depth(form, x.tile[2]))) for x in among)
-    return [x for x in scaled if math.prod(x.cluster) <= sms and x.tile[1] % width == 0]
+# These serve every operation. A tile that does not fit the architecture is left out.
+PORTABLE_POOL = (
+    *(Choices(tile) for tile in ((128, 256, 64), (128, 256, 32), (128, 128, 32), (128, 64, 64), (64, 128, 64))),
+    *(Choices(tile) for tile in ((64, 64, 64), (128, 32, 64), (32, 128, 64), (16, 128, 64), (16, 64, 64))),
+)
+PORTABLE_QUANTIZED_POOL = (*(Choices((m, 128, 64)) for m in (16, 32, 64, 128)), Choices((16, 64, 64)))
 
 
 def legal(
     model: type[KernelConfig],
     design: Callable[[Any, str], Design],
     request: Any,
+    arch: str,
     layout: dict[str, str],
-    choices: Sequence[Choices],
+    pool: Sequence[Choices],
 ) -> list[Design]:
-    """The kernels, with these choices, that serve a request and pass the rules."""
-    keys = json.dumps({"op": request.op, **request.fields(), "layout": layout}, sort_keys=True)
-    return [found for x in choices if (found := _design(model, design, keys, x))]
+    """The kernels that serve a request and pass the rules. `pool` is the operation's for Hopper's usual product."""
+    form = request.format
+    if arch == HOPPER:
+        pool = _hopper_pool(form, layout.get("b", "col"), epilogue.parse(request.epilogue, epilogue.ANY).gated, pool)
+    else:
+        pool = PORTABLE_QUANTIZED_POOL if form.bits else PORTABLE_POOL
+        layout = layout if portable.takes_row_major_b(form) else {**layout, "b": "col"}
+    keys = json.dumps({"op": request.op, "arch": arch, **request.fields(), "layout": layout}, sort_keys=True)
+    scaled = (x._replace(tile=(*x.tile[:2], tile_depth(form, x.tile[2]))) for x in pool)
+    return [y for x in scaled if math.prod(x.cluster) <= request.sms and (y := _design(model, design, keys, x))]
+
+
+def _hopper_pool(form: Format, b_layout: str, gated: bool, usual: Sequence[Choices]) -> Sequence[Choices]:
+    """Without those that would load a row-major B in narrow boxes."""
+    if hopper.product_for(form, b_layout == "col") in hopper.TURNED:
+        return QUANTIZED_POOL if form.bits else TURNED_POOL
+    return [x for x in usual if x.tile[1] % ((64 if b_layout == "row" else 16) * (1 + gated)) == 0]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -86,11 +102,17 @@ def _design(
     model: type[KernelConfig], design: Callable[[Any, str], Design], wanted: str, choices: Choices
 ) -> Design | None:
     keys = json.loads(wanted)
-    words = ["".join(keys["layout"].values()), times(choices.tile), "c" + times(choices.cluster)]
+    words = [
+        "".join(keys["layout"].values()),
+        times(choices.tile),
+        ("c" + times(choices.cluster)) * (keys["arch"] == HOPPER),
+    ]
     name = kernel_name(keys, *words, *["pingpong"] * choices.pingpong)
     try:
         return design(model.model_construct(name=name, **keys, **choices._asdict()), name)
-    except RuleError:
+    except RuleError as error:
+        if error.key == "arch":
+            raise DeviceError(error.reason) from None
         return None
 
 
@@ -105,7 +127,7 @@ def shortlist(request: GemmRequest, specs: Sequence[Spec]) -> tuple[int, ...]:
 @functools.lru_cache(maxsize=1024)
 def _shortlist(layer: Problem, device: Device, sms: int, kernels: tuple[tuple[Tiling, Choice], ...]) -> tuple[int, ...]:
     def log_time(m: int, tiling: Tiling, choice: Choice) -> float:
-        workers = cost.likely_workers(sms, tiling.cluster)
+        workers = cost.likely_workers(sms, tiling, device)
         return math.log(cost.best_schedule(layer._replace(m=m), tiling, device, workers, choice)[0])
 
     table = [[log_time(m, *kernel) for m in _ROWS] for kernel in kernels]
@@ -125,4 +147,4 @@ def kernel_name(keys: Mapping[str, Any], *choices: str) -> str:
     words = [{"grouped_gemm": "g", "moe_gemm": "m"}.get(keys["op"], ""), form.name, *choices]
     words += [f"to_{out}"] * (out != form.default_out)
     words += [formula_tag(keys["epilogue"], keys["operands"])] * (keys["epilogue"] != "acc")
-    return "_".join(filter(None, words))
+    return "_".join(filter(None, [*words, arch_tag(keys["arch"])]))

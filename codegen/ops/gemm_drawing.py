@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..hopper import times
+from ..rules.gemm import times
 
 _BAR = 48
 _LISTED_PIECES = 3
@@ -14,29 +14,37 @@ _LISTED_PIECES = 3
 def describe(kernel: dict[str, Any]) -> Iterator[str]:
     spec, budget = kernel["spec"], kernel["budget"]
     mode = "ping-pong: two teams of" if spec["pingpong"] else "cooperative:"
-    boxes = ", ".join(f"{name} {budget[name]['inner']}x{budget[name]['outer']}" for name in ("a", "b", "store"))
+    boxes = ", ".join(
+        f"{name} {budget[name]['inner']}x{budget[name]['outer']}" for name in ("a", "b", "store") if name in budget
+    )
     by = f" by {spec['dtype']['b']} in groups of {spec['group_size']}" if "group_size" in spec else ""
     yield f"{kernel['name']}: {spec['dtype']['a']}{by} to {spec['dtype']['out']}, {spec['epilogue']}"
     yield f"  tile       {times(spec['tile'])}, cluster {times(spec['cluster'])}, schedule {spec['schedule']}"
-    yield f"  warps      {mode} {times(spec['warps'])}; {budget['threads']} threads"
-    yield f"  wgmma      {times(kernel['instruction'])}"
-    yield f"  registers  {budget['accumulators']} of a consumer's {budget['consumer_registers']} are accumulators"
+    yield f"  warps      {mode} {times(spec['warps'])}; {threads_text(budget)}"
+    yield f"  {kernel['mma']:10} {times(kernel['instruction'])}"
+    yield f"  registers  {budget['accumulators']} of a thread's {budget['registers']} are accumulators"
+    buffers = f", and {budget['store_buffers']} store buffers a warp" if "store_buffers" in budget else ""
     yield (
         f"  shared     {budget['shared_bytes']:,} of {budget['shared_limit']:,} bytes: {budget['stages']} stages of"
-        f" {budget['stage_bytes']:,}, and {budget['store_buffers']} store buffers a warp"
+        f" {budget['stage_bytes']:,}{buffers}"
     )
-    yield f"  TMA boxes  {boxes}"
+    yield f"  boxes      {boxes}"
     yield from _tile(kernel["warpgroups"])
     if kernel["schedule"]:
         yield from _schedule(kernel["schedule"])
 
 
+def threads_text(budget: dict[str, Any]) -> str:
+    return f"{budget['threads']} threads" + f", and {budget['resident']} blocks on an SM" * (
+        (budget["resident"] or 1) > 1
+    )
+
+
 def _tile(groups: list[dict[str, Any]]) -> Iterator[str]:
-    cells = {
-        (tuple(rows), tuple(group["columns"])): f"warps {4 * index}-{4 * index + 3}"
-        for index, group in enumerate(groups)
-        for rows in group["rows"]
-    }
+    def label(first: int, end: int) -> str:
+        return f"warp {first}" if end == first + 1 else f"warps {first}-{end - 1}"
+
+    cells = {(tuple(rows), tuple(x["columns"])): label(*x["warps"]) for x in groups for rows in x["rows"]}
     bands, columns = (sorted({cell[axis] for cell in cells}) for axis in (0, 1))
     rule = " " * 15 + "+" + "--------------+" * len(columns)
     yield (" " * 16 + "".join(f"n {first}-{last - 1}".center(15) for first, last in columns)).rstrip()
@@ -62,7 +70,8 @@ def _schedule(schedule: dict[str, Any]) -> Iterator[str]:
     longest = max(sum(map(length, worker["pieces"])) for worker in schedule["work"])
     yield f"  {_title(schedule)}"
     yield f"  {schedule['scratch_bytes']:,} bytes of scratch; about {schedule['estimated_us']} µs"
-    yield "  SMs      time: = a whole tile, # part of one       tile (m, n)[K iterations]"
+    who = "SMs" if schedule["blocks"] <= schedule["sms"] else "blocks"
+    yield f"  {who:8} time: = a whole tile, # part of one       tile (m, n)[K iterations]"
     for worker in schedule["work"]:
         work, bar = worker["pieces"], ""
         for piece, end in zip(work, itertools.accumulate(map(length, work)), strict=True):
@@ -92,7 +101,10 @@ def draw(kernel: dict[str, Any], path: Path) -> None:
         ]
         spans = list(zip(itertools.accumulate([0, *lengths]), lengths, strict=False))
         axes.broken_barh(spans, (worker["sms"][0], len(worker["sms"])), facecolors=colours, edgecolor="white", lw=0.5)
-    axes.set(xlabel="iterations along K (grey: whole tiles; one colour: the parts of a tile)", ylabel="SM")
-    axes.set(ylim=(schedule["sms"], 0), xlim=0)
+    axes.set(
+        xlabel="iterations along K (grey: whole tiles; one colour: the parts of a tile)",
+        ylabel="SM" if schedule["blocks"] <= schedule["sms"] else "block",
+    )
+    axes.set(ylim=(max(schedule["sms"], schedule["blocks"]), 0), xlim=0)
     axes.set_title(f"{kernel['name']}\n{_title(schedule)}", fontsize=10)
     figure.savefig(path, dpi=100)

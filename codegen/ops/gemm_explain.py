@@ -1,6 +1,5 @@
 """What a GEMM kernel's numbers come to, and which SM does which part of a problem."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -10,9 +9,9 @@ from runtime.driver import Device
 from runtime.ops.gemm_spec import spec_of
 from runtime.schedule import Problem, Schedule
 
-from .. import hopper
 from ..errors import UsageError
 from ..render import Design
+from ..rules.gemm import Box, Geometry
 
 MAX_PIECES = 100_000
 
@@ -59,39 +58,23 @@ def _position(schedule: Schedule, tile: int) -> tuple[int, int, int]:
 
 
 def explain(design: Design, shape: dict[str, int] | None, device: Device) -> dict[str, Any]:
-    geometry: hopper.Geometry = design.context["geometry"]
-    budget: hopper.Budget = design.context["budget"]
-    groups_m, groups_n = geometry.warps[0] // 4, geometry.warps[1]
-    warpgroups = [
-        {
-            "rows": [[64 * (m + band * groups_m), 64 * (m + band * groups_m + 1)] for band in range(geometry.bands)],
-            "columns": [n * geometry.instruction_n, (n + 1) * geometry.instruction_n],
-        }
-        for n in range(groups_n)
-        for m in range(groups_m)
-    ]
-    if geometry.turned:
-        width = geometry.tile[1] // (groups_n // 4)
-        warpgroups = [
-            {"rows": [[0, geometry.tile[0]]], "columns": [n, n + width]} for n in range(0, geometry.tile[1], width)
-        ]
-    boxes = {name: getattr(budget, name)._asdict() for name in ("a", "b", "store")}
+    geometry: Geometry = design.context["geometry"]
+    budget = {key: x._asdict() if isinstance(x, Box) else x for key, x in vars(design.context["budget"]).items()}
     return {
-        "instruction": [64, geometry.instruction_n, 32 // geometry.format.size],
-        "warpgroups": warpgroups,
-        "budget": dataclasses.asdict(budget) | boxes | {"shared_limit": hopper.SHARED_BYTES},
+        **geometry.layout(),
+        "budget": budget | {"shared_limit": geometry.shared_limit},
         "schedule": _schedule(design, geometry, shape, device) if shape else None,
     }
 
 
-def _schedule(design: Design, geometry: hopper.Geometry, shape: dict[str, int], device: Device) -> dict[str, Any]:
+def _schedule(design: Design, geometry: Geometry, shape: dict[str, int], device: Device) -> dict[str, Any]:
     spec, sums = spec_of(design.kernel), 1 + geometry.epilogue.gated
     out_bytes = spec.out_bytes
     m, n, k = shape["m"], shape["n"] // sums, shape["k"]
     size = geometry.format.size
     rows = (size * (k if geometry.a_k_major else m), size * (k if geometry.b_k_major else n * sums), out_bytes * n)
     problem = Problem.of(m, n, k, shape["batch"], out_bytes, rows)
-    workers = cost.likely_workers(device.sms, spec.cluster)
+    workers = cost.likely_workers(device.sms, spec.tiling, device)
     time, schedule = cost.best_schedule(problem, spec.tiling, device, workers, spec.choice(None))
     if schedule.whole_tiles + schedule.slots > MAX_PIECES:
         raise UsageError(f"--shape: this has over {MAX_PIECES:,} pieces of work, which is too many to list.")
@@ -99,6 +82,7 @@ def _schedule(design: Design, geometry: hopper.Geometry, shape: dict[str, int], 
     return {
         "shape": shape,
         "sms": device.sms,
+        "blocks": schedule.workers * blocks,
         "kind": schedule.kind,
         "estimated_us": round(time, 1),
         "cluster_tile": [spec.tile[0] * spec.cluster[0], spec.tile[1] * spec.cluster[1], spec.tile[2]],

@@ -11,7 +11,6 @@ from runtime.ops.grouped import MAX_GROUPS, GroupedRequest
 from ..config import fields
 from ..config.fields import Counts, Section
 from ..errors import RuleError
-from ..hopper import Gather
 from ..render import Design, Signature
 from . import calls, common, gemm, gemm_catalog, gemm_explain, helper_kernels, skeleton
 from .gemm_catalog import Choices
@@ -49,7 +48,7 @@ class Config(SkeletonConfig):
     OP: ClassVar = "grouped_gemm"
     SWEEPABLE: ClassVar = tuple(key for key in gemm.Config.SWEEPABLE if key not in ("splits", "raster"))
     TEMPLATE: ClassVar = "grouped_gemm.cu.j2"
-    GATHER: ClassVar = Gather(row_bytes=8, rows=16)
+    MAINLOOP: ClassVar = "grouped"
     DIALECT: ClassVar = epilogue.GROUPED
     SCHEDULE_PARAMETERS: ClassVar = ("height", "tiles_n", "k_tiles", "workers")
     SHARING_PARAMETERS: ClassVar = ("most_splits", "sorted")
@@ -61,7 +60,7 @@ class Config(SkeletonConfig):
     ] = {}
     """The default, b: col, is a transposed view of weights [E, N, K]. Weights [E, K, N] are b: row."""
     cluster: Annotated[tuple[int, ...], PlainValidator(fields.extents((2, 1))), fields.extents_schema(2)] = (1, 1)
-    """The blocks along M and N that share their loads by multicast."""
+    """On sm_90a, the blocks along M and N that share their loads by multicast."""
     epilogue: Annotated[StrictStr, AfterValidator(lambda x: epilogue.parse(x, epilogue.GROUPED).text)] | None = None
     """An expression over acc, or over gate and up, such as acc * scale[e] + bias[e, n]."""
     shapes: tuple[GroupedShapes, ...] = ()
@@ -81,8 +80,7 @@ def design(config: Config, family: str) -> Design:
         )
 
     def parameters(signature: Signature) -> None:
-        signature.pointer("sources", "const int").pointer("a_data", "const void").scalars("int64", "a_stride")
-        signature.scalars("int32", "picks", "repeats").line()
+        signature.pointer("sources", "const int").scalars("int32", "picks", "repeats").line()
         signature.pointer("targets", "const int").pointer("table", "const Band").pointer("entries", "const int").line()
 
     keys = {"shapes": common.problems(config.shapes)}
@@ -97,10 +95,8 @@ def helpers(arch: str) -> list[Design]:
     return [helper_kernels.repack(arch), helper_kernels.route(arch)]
 
 
-def candidates(request: GroupedRequest, model: type[Config] = Config) -> list[Design]:
-    gated = epilogue.parse(request.epilogue, epilogue.GROUPED).gated
-    choices = gemm_catalog.pool(request.format, request.layout["b"], gated, request.sms, POOL)
-    return gemm_catalog.legal(model, design, request, request.layout, choices)
+def candidates(request: GroupedRequest, arch: str, model: type[Config] = Config) -> list[Design]:
+    return gemm_catalog.legal(model, design, request, arch, request.layout, POOL)
 
 
 def explain(design: Design, shape: dict[str, int] | None, device: Device) -> dict[str, Any]:

@@ -29,5 +29,5 @@ def helpers(arch: str) -> list[Design]:
     return [*grouped_gemm.helpers(arch), helper_kernels.combine(arch)]
 
 
-def candidates(request: GroupedRequest) -> list[Design]:
-    return grouped_gemm.candidates(request, Config)
+def candidates(request: GroupedRequest, arch: str) -> list[Design]:
+    return grouped_gemm.candidates(request, arch, Config)

@@ -1,5 +1,6 @@
 """Kernels on the GEMM skeleton: the config keys that they share, their defaults, and the kernel that they describe."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -13,35 +14,18 @@ from runtime.dtypes import DTYPES
 from runtime.epilogue import Epilogue
 from runtime.errors import ArgumentError, ArgumentTypeError
 from runtime.formats import PRECISIONS, Format
-from runtime.manifest import Entry, Kernel, Parameter
-from runtime.quantized.layout import GROUP_SIZES, STAGE, TERMS
+from runtime.manifest import Entry, Kernel
+from runtime.quantized.layout import GROUP_SIZES, STAGE
 from runtime.schedule import RASTERS, SCHEDULES, choice_of
 
-from .. import epilogue_cpp, hopper
+from .. import epilogue_cpp, rules
 from ..config import fields
 from ..config.fields import Count, Expression, Flag, KernelConfig, OperandTypes, Stages
 from ..errors import RuleError
-from ..hopper import Budget, Gather, Geometry
 from ..render import CPP_TYPES, Design, Signature
+from ..rules.gemm import MAX_STAGES, Budget, Geometry
 from . import common
 
-# Tried in order where the config is silent. K is for 16-bit elements, and is scaled for others.
-DEFAULT_TILES = (
-    (128, 256, 64),
-    (128, 128, 64),
-    (192, 128, 64),
-    (256, 64, 64),
-    (64, 192, 64),
-    (128, 64, 64),
-    (64, 64, 64),
-)
-DEFAULT_WARPS = ((8, 1), (12, 1), (4, 1), (4, 2), (8, 2), (16, 1), (4, 3), (4, 4))
-
-# Where B goes through registers.
-TURNED_TILES = ((128, 128, 64), (64, 128, 64), (32, 128, 64), (64, 64, 64), (16, 128, 64))
-TURNED_WARPS = ((1, 8), (1, 4), (1, 12))
-
-_PTX_TYPES = {"fp16": "F16", "int8": "S8"}
 _DTYPE_KEYS = ("a", "b", "out")
 
 
@@ -57,7 +41,7 @@ class SkeletonConfig(KernelConfig):
         "raster",
     )
     TEMPLATE: ClassVar = "gemm.cu.j2"
-    GATHER: ClassVar[Gather | None] = None
+    MAINLOOP: ClassVar = "tiled"
     DIALECT: ClassVar = epilogue.EPILOGUE
     SCHEDULE_PARAMETERS: ClassVar[tuple[str, ...]] = ("tiles_m", "tiles_n", "batches", "band", "along_n", "k_tiles")
     SHARING_PARAMETERS: ClassVar[tuple[str, ...]] = ("whole_tiles", "splits", "head", "tail_workers", "finishers")
@@ -79,13 +63,13 @@ class SkeletonConfig(KernelConfig):
     tile: Annotated[tuple[int, ...], PlainValidator(fields.extents((128, 256, 64))), fields.extents_schema(3)] = ()
     """M, N and K of one block's tile."""
     warps: Annotated[tuple[int, ...], PlainValidator(fields.extents((8, 1))), fields.extents_schema(2)] = ()
-    """The warps along M and N that work on one tile. Along M they come in warpgroups of 4."""
-    cluster: Annotated[tuple[int, ...], PlainValidator(fields.extents((2, 1))), fields.extents_schema(2)] = (2, 1)
-    """The blocks along M and N that share their loads by multicast."""
+    """The warps along M and N that work on one tile. On sm_90a they come in warpgroups of 4 along M."""
+    cluster: Annotated[tuple[int, ...], PlainValidator(fields.extents((2, 1))), fields.extents_schema(2)] = ()
+    """On sm_90a, the blocks along M and N that share their loads by multicast. The default is [2, 1]."""
     stages: Stages = "auto"
     """The tiles of A and B in flight."""
     pingpong: Flag = False
-    """Two teams of warps take turns on tiles, which hides the epilogue."""
+    """On sm_90a, two teams of warps take turns on tiles, which hides the epilogue."""
     schedule: Annotated[str, PlainValidator(fields.choice(SCHEDULES)), WithJsonSchema({"enum": list(SCHEDULES)})] = (
         "auto"
     )
@@ -128,19 +112,18 @@ def design(
         "operands": geometry.operands,
         **keys,
     }
-    signature = _signature(config, geometry, budget, mainloop)
-    cluster = math.prod(config.cluster)
-    entry = Entry(f"{op}_{config.name}", budget.threads, cluster, budget.shared_bytes, tuple(signature.parameters))
+    signature = _signature(config, geometry, mainloop)
+    sizes = budget.threads, math.prod(geometry.cluster), budget.shared_bytes
+    entry = Entry(f"{op}_{config.name}", *sizes, tuple(signature.parameters), budget.resident)
     context = {
         "struct": common.struct_name(family, common.struct_name(op, "")),
         "geometry": geometry,
         "budget": budget,
-        "extended": geometry.instruction_n not in hopper.COMMON_INSTRUCTION_N,
-        "instruction": _instruction(geometry),
+        "folder": rules.of(config.target).folder,
         "stored_type": _stored_type(geometry.out_dtype),
         **epilogue_context(formula, geometry.format, geometry.out_dtype),
     }
-    kernel = Kernel(config.name, family, op, config.arch or "sm_90a", spec, entry)
+    kernel = Kernel(config.name, family, op, config.target, spec, entry)
     return Design(kernel, config.TEMPLATE, signature.lines, context)
 
 
@@ -149,36 +132,36 @@ def advice(config: SkeletonConfig, key: str) -> str:
         "tile": list(
             itertools.product((16, 32, 48, 96, *range(64, 513, 64)), range(8, 513, 8), (16, 32, 64, 128, 256))
         ),
-        "warps": (*DEFAULT_WARPS, *TURNED_WARPS),
+        "warps": [*itertools.product((8, 4, 2, 1, 12, 16), (1, 2, 4, 8, 3, 12))],
         "cluster": list(itertools.product((1, 2, 4), repeat=2)),
     }
-    return common.advice(config, key, _fit, options, hopper.MAX_STAGES)
+    return common.advice(config, key, _fit, options, MAX_STAGES)
 
 
 def tunings(config: SkeletonConfig) -> list[dict[str, Any]]:
-    form = types_of(config)[0]
-    turned = hopper.product_for(form, config.orders()["b"] == "col") in hopper.TURNED
-    rows, columns = (16, 32, 48, 96) * turned + (64, 128, 192, 256), (*range(32, 257, 32), 112)
-    tiles = itertools.product(rows, columns, dict.fromkeys(hopper.tile_depth(form, k) for k in (64, 128)))
-    choices = itertools.product(tiles, itertools.product((1, 2), repeat=2), (False, True))
-    return [dict(zip(("tile", "cluster", "pingpong"), values, strict=True)) for values in choices]
+    return _fit(config)[0].tunings()
+
+
+def geometry_of(config: SkeletonConfig) -> Geometry:
+    """With what the config gives, which the rules have not seen."""
+    form, out_dtype, formula, operands = types_of(config)
+    kind, k_major = rules.of(config.target).gemm, (config.orders()["a"] == "row", config.orders()["b"] == "col")
+    tiling = config.tile, config.warps, config.cluster or kind.CLUSTER, config.stages, config.pingpong
+    return kind(config.target, *tiling, form, out_dtype, *k_major, formula, operands, False, config.MAINLOOP)
 
 
 def _fit(config: SkeletonConfig) -> tuple[Geometry, Budget]:
     """Fills in the tile and warps that the config leaves out, with the first that pass the rules."""
-    form, out_dtype, formula, operands = types_of(config)
-    k_major = config.orders()["a"] == "row", config.orders()["b"] == "col"
-    turned = hopper.product_for(form, k_major[1]) in hopper.TURNED
-    default_warps = TURNED_WARPS if turned else ((4, 1), (8, 1), (4, 2)) if config.pingpong else DEFAULT_WARPS
-    default_tiles = [(m, n, hopper.tile_depth(form, k)) for m, n, k in (TURNED_TILES if turned else DEFAULT_TILES)]
+    given = geometry_of(config)
     # With auto, a tile that leaves no registers for the reduction is data-parallel.
     sharing = {"auto": (True, False), "data_parallel": (False,)}.get(_schedule(config), (True,))
-    choices = itertools.product(
-        [config.tile] if config.tile else default_tiles, [config.warps] if config.warps else default_warps, sharing
+    tiled = [given] if config.tile else [dataclasses.replace(given, tile=tile) for tile in given.default_tiles()]
+    geometries = (
+        dataclasses.replace(x, warps=warps, shares_tiles=shares_tiles)
+        for x in tiled
+        for warps, shares_tiles in itertools.product([config.warps] if config.warps else x.default_warps(), sharing)
     )
-    fixed = (config.cluster, config.stages, config.pingpong, form, out_dtype, *k_major, formula, operands)
-    geometries = (Geometry(tile, warps, *fixed, shares_tiles, config.GATHER) for tile, warps, shares_tiles in choices)
-    return common.first_legal(geometries, hopper.budget, chose_warps=bool(config.warps))
+    return common.first_legal(geometries, lambda x: x.budget(), chose_warps=bool(config.warps))
 
 
 def _schedule(config: SkeletonConfig) -> str:
@@ -218,41 +201,16 @@ def _stored_type(out_dtype: str) -> str:
     return CPP_TYPES["fp32" if out_dtype == "int32" else out_dtype]
 
 
-def _instruction(geometry: Geometry) -> str:
-    form = geometry.format
-    types = "".join(_PTX_TYPES.get(name, name.upper()) for name in form.stored[:: -1 if geometry.turned else 1])
-    start = f"MMA_64x{geometry.instruction_n}x{32 // form.size}_{'S32' if form.integer else 'F32'}{types}"
-    if form.bits:
-        return f"{start}_RS<Major::K, Major::K>"
-    if form.size == 2:
-        a, b = ("Major::K" if x else "Major::MN" for x in (geometry.a_k_major, geometry.b_k_major))
-        return f"{start}_SS<{a}, {b}>"
-    return f"{start}_{'RS' if geometry.turned else 'SS'}_TN" + "<>" * (not form.integer)
-
-
-def _signature(
-    config: SkeletonConfig, geometry: Geometry, budget: Budget, mainloop: Callable[[Signature], object]
-) -> Signature:
+def _signature(config: SkeletonConfig, geometry: Geometry, mainloop: Callable[[Signature], object]) -> Signature:
     signature = Signature()
-
-    def tensor_map(name: str, dtype: str, box: hopper.Box) -> Signature:
-        return signature.tensor_map(Parameter(name, "tensor_map", dtype, (box.inner, box.outer, 1), box.swizzle))
-
-    for name in ("a", "b", "b_up")[: 2 + geometry.epilogue.gated]:
-        box = budget.a if name == "a" else budget.b
-        if name != "a" and geometry.format.bits:
-            factors = Parameter(
-                f"{name}_factors", "tensor_map", geometry.format.a, (box.inner, len(TERMS), box.outer, 1), 0
-            )
-            signature.pointer(name, "const char").tensor_map(factors).line()
-            continue
-        dtype = "fp32" if geometry.format.split else geometry.format.stored[name != "a"]
-        tensor_map(name, dtype, box)
-        tensor_map(f"{name}_edge", dtype, box).scalars("int32", f"{name}_batched").line()
+    for name in ("a", "b", "b_up")[: 1 + geometry.sums]:
+        geometry.add_factor(signature, name)
+        signature.line()
     if geometry.format.bits:
         signature.scalars("int32", "first_plane", "group_shift", "b_columns", "b_slabs", "b_repeat", "b_count").line()
     mainloop(signature)
-    tensor_map("d", geometry.out_dtype, budget.store).scalars("int32", "d_mapped").line()
+    geometry.add_store(signature)
+    signature.scalars("int32", "d_mapped").line()
     signature.pointer("d_data", _stored_type(geometry.out_dtype)).scalars("int64", "d_stride", "d_batch_stride").line()
     signature.scalars("int32", "m", "n", "k").line()
     signature.scalars("int32", *config.SCHEDULE_PARAMETERS).line()

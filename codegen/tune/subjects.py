@@ -32,7 +32,7 @@ def subjects(config: Config, names: Sequence[str], shapes: dict[str, list[dict[s
         kernel = member.design.kernel
         if not names or {kernel.name, kernel.family} & {*names}:
             spec = {key: x for key, x in kernel.spec.items() if key not in member.config.TILING}
-            groups.setdefault((kernel.family, repr(spec)), []).append(member)
+            groups.setdefault((kernel.family, kernel.arch, repr(spec)), []).append(member)
     found = []
     for members in groups.values():
         kernel = members[0].design.kernel

@@ -60,6 +60,7 @@ def rank(
     members: Sequence[Kernel], candidates: Sequence[Kernel], helpers: Sequence[Built], shape: dict[str, int]
 ) -> Ranking:
     """By the cost model, on this GPU."""
+    candidates = [kernel for kernel in candidates if driver.device(0).runs(kernel)]
     inputs = _sets(members[0], shape)[0]
 
     def plan(kernels: Sequence[Kernel]) -> Report:

@@ -17,6 +17,7 @@ from ..views import ALIGNMENT, View, dense_strides
 from . import repack
 from .attention_arguments import Arguments, scale_of, window_of
 from .attention_schedule import UNBOUNDED, Division, Problem, divide
+from .gemm_launch import boxes_of
 from .operands import Operands, read_formula
 
 ARRAYS = ("q", "k", "v")
@@ -152,8 +153,8 @@ def _choose(
     planner: Planner, arguments: Arguments, problem: Problem, kernels: Sequence[Kernel], causal: object
 ) -> tuple[float, Division, Kernel]:
     def rank(kernel: Kernel) -> tuple[bool, float, bool, Division, Kernel]:
-        spec = spec_of(kernel)
-        time, division = divide(problem, spec.tile, planner.device, planner.sms, packs=arguments.q.strides[1] != 0)
+        spec, packs = spec_of(kernel), arguments.q.strides[1] != 0
+        time, division = divide(problem, spec.tile, kernel.launch.resident, planner.device, planner.sms, packs)
         v = _oriented(arguments, spec)
         copied = 0 if _usable(v) else v.elements * v.size
         time += cost.copy_us(copied, planner.device)
@@ -197,20 +198,24 @@ def _launch(planner: Planner, arguments: Arguments, kernel: Kernel, work: Divisi
 def _add_inputs(
     planner: Planner, arguments: Arguments, kernel: Kernel, query_box: tuple[int, int], values: dict[str, Value]
 ) -> dict[str, tuple[int, ...]]:
-    """Adds the tensor maps of Q, K and V, and returns their boxes."""
+    """Adds where Q, K and V are, and returns the boxes of any tensor maps."""
     spec, paged = spec_of(kernel), "page_table" in arguments.sequences
-    boxes = {parameter.name: parameter.box for parameter in kernel.launch.parameters if parameter.box}
-    page = arguments.k.shape[2] if paged else UNBOUNDED
-    run = math.gcd(page, spec.tile[1]) if paged else boxes["k_run"][1]
-    if any(run * boxes[key][0] * arguments.k.size % _TMA_TARGET_ALIGNMENT for key in "kv"):
-        raise ArgumentError(f"a page has {page} keys, and must have an even number at this head size.")
-    values |= {"page_size": page, "run": run}
-
+    page, views = arguments.k.shape[2] if paged else UNBOUNDED, {}
+    values |= {"page_size": page, "pages": arguments.k.shape[0]}
     for key, view in zip(ARRAYS, (arguments.q, arguments.k, _oriented(arguments, spec)), strict=True):
         if not view.elements:  # every load is out of bounds, so any aligned address will do
             view = planner.scratch(key, (1, 1, 1, 8), dense_strides((1, 1, 1, 8)), view.dtype)
         elif not _usable(view):
             view = repack.packed_copy(planner, view if view.strides[0] else view.narrowed(0, 0, 1))
+        values[f"{key}_data"] = views[key] = view
+        values |= {f"{key}_{axis}_stride": x for axis, x in zip(("batch", "head", "row"), view.strides, strict=False)}
+    if not (boxes := boxes_of(kernel)):
+        return boxes
+
+    values["run"] = run = math.gcd(page, spec.tile[1]) if paged else boxes["k_run"][1]
+    if any(run * boxes[key][0] * arguments.k.size % _TMA_TARGET_ALIGNMENT for key in "kv"):
+        raise ArgumentError(f"a page has {page} keys, and must have an even number at this head size.")
+    for key, view in views.items():
         values |= {f"{key}_by_batch": int(view.strides[0] != 0), f"{key}_by_head": int(view.strides[1] != 0)}
         if key == "q":
             values[key], boxes[key] = view.permuted(0, 2, 1, 3), (boxes[key][0], *query_box, 1)

@@ -4,6 +4,7 @@ import functools
 import math
 from typing import NamedTuple
 
+from ..archs import facts
 from ..driver import Device
 
 UNBOUNDED = 2**30
@@ -14,6 +15,7 @@ _CLOCKS_PER_US = 1700
 _PRODUCT_CLOCKS = 1 / 2048  # for one score and one column of Q or V
 _SOFTMAX_CLOCKS = 0.07  # for one score; each further warpgroup hides more of it under its products
 _BLOCK_CLOCKS = 200
+_READING_ROWS = 24
 _COPY_US = 0.06  # to issue the loads of one run of keys
 _SM_BYTES_PER_US = 40e3  # between one SM and L2
 _MEMORY_SHARE = 0.9  # of the peak
@@ -73,9 +75,11 @@ class Division(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def divide(
-    problem: Problem, tile: tuple[int, int], device: Device, sms: int, packs: bool = True
+    problem: Problem, tile: tuple[int, int], resident: int | None, device: Device, sms: int, packs: bool = True
 ) -> tuple[float, Division]:
     """The quickest division, with its time in µs. A tile holds several heads only if `packs`."""
+    block_us = _block_us(problem, tile, resident, device)
+    sms = device.places(sms, resident)
     pack = _pack(problem, tile[0]) if packs else 1
     tile_queries, head_tiles = tile[0] // pack, problem.heads // pack
     rows = -(-problem.queries // tile_queries)
@@ -86,7 +90,7 @@ def divide(
     # Sampling may miss the longest tile, and no tile may need more than `splits` parts.
     reach = problem.window.left + problem.window.right + tile_queries
     longest = max(1, *blocks) if samples == rows else max(1, min(-(-problem.keys // tile[1]), -(-reach // tile[1]) + 1))
-    timer = _Timer(problem, tile, device, sms, blocks, readers=rows * problem.group // pack)
+    timer = _Timer(problem, tile, block_us, device, sms, blocks, readers=rows * problem.group // pack)
     part_us = 4 * min(tile[0], pack * problem.queries) * problem.columns / 2 / _SM_BYTES_PER_US
 
     options = [(timer.waves(tiles, 1, longest, 0), tiles, 1, longest)]
@@ -132,21 +136,33 @@ def _section(problem: Problem, head_tiles: int, sharing: int, uneven: bool) -> i
     return sharing * -(-kv_heads // -(-kv_heads // fit))
 
 
+def _block_us(problem: Problem, tile: tuple[int, int], resident: int | None, device: Device) -> float:
+    """For one block of keys. The `resident` blocks of a portable kernel share an SM."""
+    loading = 2 * tile[1] * problem.columns / _SM_BYTES_PER_US
+    if resident:  # every warp reads all of K and V from shared memory, which a few more rows would not add to
+        multiplying = (tile[0] + _READING_ROWS) * tile[1] * problem.columns / facts(device.arch).multiplies
+        return resident * max(
+            multiplying + (math.prod(tile) * _SOFTMAX_CLOCKS + _BLOCK_CLOCKS) / _CLOCKS_PER_US / 2, loading
+        )
+    softmax = _SOFTMAX_CLOCKS / min(tile[0] // 64, 3)
+    clocks = math.prod(tile) * (problem.columns * _PRODUCT_CLOCKS + softmax) + _BLOCK_CLOCKS
+    return max(clocks / _CLOCKS_PER_US, loading, tile[1] // math.gcd(problem.page, tile[1]) * _COPY_US)
+
+
 class _Timer:
     def __init__(
-        self, problem: Problem, tile: tuple[int, int], device: Device, sms: int, blocks: list[int], readers: int
+        self,
+        problem: Problem,
+        tile: tuple[int, int],
+        block_us: float,
+        device: Device,
+        sms: int,
+        blocks: list[int],
+        readers: int,
     ) -> None:
         self._sms, self._mean, self._longest = sms, sum(blocks) / len(blocks), max(1, *blocks)
         self._evenness = min(blocks) / self._longest
-        softmax = _SOFTMAX_CLOCKS / min(tile[0] // 64, 3)
-        clocks = math.prod(tile) * (problem.columns * _PRODUCT_CLOCKS + softmax) + _BLOCK_CLOCKS
-        block_bytes = 2 * tile[1] * problem.columns
-        copies = tile[1] // math.gcd(problem.page, tile[1])
-        self._block_us = max(
-            clocks / _CLOCKS_PER_US,
-            block_bytes / _SM_BYTES_PER_US,
-            copies * _COPY_US,
-        )
+        self._block_us, block_bytes = block_us, 2 * tile[1] * problem.columns
         # A last block is loaded only as far as the keys go.
         loaded = problem.keys / (max(1, -(-problem.keys // tile[1])) * tile[1])
         self._memory_us = block_bytes * loaded / readers / (_MEMORY_SHARE * device.bytes_per_us)

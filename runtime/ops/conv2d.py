@@ -113,7 +113,7 @@ def plan(
             kernel, choice = won
         values = _image_values(given, x, groups) | {"loader": LOADERS.index(loader)}
         if loader != "tiled":
-            values |= {"a": x if walk else None, "a_edge": None, "a_batched": 0}
+            values |= {"a": x if walk else None, "a_edge": None, "a_batched": 0, **gemm_launch.address_values("a", x)}
         report = gemm_launch.launch(planner, product, problem, kernel, choice, values, walk)
     if staged is not given.out:
         repack.copy(planner, staged, given.out)

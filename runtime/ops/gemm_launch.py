@@ -35,7 +35,7 @@ def oriented(arguments: Arguments, spec: Spec) -> list[View]:
 def rank(planner: Planner, kernel: Kernel, problem: Problem, choice: Choice | None) -> tuple[int, float]:
     """How far its cluster is over the SM limit, and then its time."""
     spec = spec_of(kernel)
-    workers = cost.likely_workers(planner.sms, spec.cluster)
+    workers = cost.likely_workers(planner.sms, spec.tiling, planner.device)
     time, _ = cost.best_schedule(problem, spec.tiling, planner.device, workers, spec.choice(choice))
     return max(0, math.prod(spec.cluster) - planner.sms), time
 
@@ -79,8 +79,11 @@ def scratch_values(planner: Planner, sizes: Mapping[str, int]) -> dict[str, Valu
 
 def workers_of(planner: Planner, kernel: Kernel) -> int:
     """The clusters that run at once."""
-    resident = planner.max_clusters(kernel) or cost.likely_workers(planner.device.sms, spec_of(kernel).cluster)
-    return max(1, min(planner.sms // kernel.launch.cluster, resident))
+    tiling = spec_of(kernel).tiling
+    if tiling.resident:
+        return cost.likely_workers(planner.sms, tiling, planner.device)
+    most = planner.max_clusters(kernel) or cost.likely_workers(planner.device.sms, tiling, planner.device)
+    return max(1, min(planner.sms // kernel.launch.cluster, most))
 
 
 def boxes_of(kernel: Kernel) -> dict[str, tuple[int, ...]]:
@@ -90,11 +93,13 @@ def boxes_of(kernel: Kernel) -> dict[str, tuple[int, ...]]:
 def matrix_values(
     planner: Planner, key: str, view: View, k_major: bool, boxes: dict[str, tuple[int, ...]]
 ) -> dict[str, Value]:
-    """The tensor maps of a factor, which has been oriented. Adds its edge's box to `boxes`."""
+    """Where a factor is, which has been oriented. If it has a tensor map, adds its edge's box to `boxes`."""
     extent = view.shape[-2 if k_major else -1]
     if not view.elements:  # every load is out of bounds, so any aligned address will do
         view = planner.scratch(key, (1, 1, 1), (0, 0, 0), view.dtype)
     view = batched(view if usable(view) else repack.packed_copy(planner, view))
+    if key not in boxes:
+        return address_values(key, view)
     inner, outer, _ = boxes[key]
     boxes[f"{key}_edge"] = (inner, extent % outer, 1)
     whole, edge = extent >= outer or not k_major, extent % outer and k_major
@@ -103,6 +108,12 @@ def matrix_values(
         f"{key}_edge": view if edge else None,
         f"{key}_batched": int(view.strides[0] != 0),
     }
+
+
+def address_values(key: str, view: View) -> dict[str, Value]:
+    """Of `[batch, rows, columns]`, for copies that threads make. The strides are in bytes."""
+    batch_stride, stride = (x * view.size for x in view.strides[:2])
+    return {f"{key}_data": view, f"{key}_stride": stride, f"{key}_batch_stride": batch_stride}
 
 
 def output_values(out: View) -> dict[str, Value]:

@@ -117,6 +117,7 @@ class Spec(Types):
     splits: int | None
     raster: str
     shapes: tuple[dict[str, int], ...]
+    resident: int | None  # from its launch
 
     def choice(self, asked: Choice | None) -> Choice:
         """A call overrides the config, except that a data-parallel kernel has no code for anything else."""
@@ -125,12 +126,23 @@ class Spec(Types):
     @functools.cached_property
     def tiling(self) -> Tiling:
         gated = epilogue.parse(self.epilogue, epilogue.ANY).gated
-        return Tiling(self.tile, self.warps, self.cluster, self.stages, self.pingpong, gated, self.raster, self.format)
+        return Tiling(
+            self.tile,
+            self.warps,
+            self.cluster,
+            self.stages,
+            self.pingpong,
+            gated,
+            self.raster,
+            self.format,
+            self.resident,
+        )
 
 
 @functools.lru_cache(maxsize=65536)
 def spec_of(kernel: Kernel) -> Spec:
-    spec = manifest.decode(Spec, kernel.spec, f"the manifest's kernel '{kernel.name}'").checked(kernel)
+    keys = kernel.spec | {"resident": kernel.launch.resident}
+    spec = manifest.decode(Spec, keys, f"the manifest's kernel '{kernel.name}'").checked(kernel)
     if spec.layout.keys() != {"a", "b"} or min(*spec.tile, *spec.warps, *spec.cluster, spec.stages) < 1:
         raise manifest.damaged(kernel)
     return spec

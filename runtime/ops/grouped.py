@@ -156,7 +156,7 @@ class Product:
         x = x if depth else planner.scratch("x", (1, 1), (0, 0), x.dtype)
         x = x.broadcast((1, *x.shape))
         values |= {"a": None if values["sources"] else x, "a_edge": None, "a_batched": 0}
-        values |= {"a_data": x, "a_stride": x.strides[1] * x.size}
+        values |= gemm_launch.address_values("a", x)
         boxes = gemm_launch.boxes_of(self.kernel)
         if self.quantized:
             values |= self.quantized.values(planner, self.formula.gated)
@@ -255,7 +255,7 @@ def _parts(w: View, formula: Epilogue, kernel: Kernel) -> list[View]:
 def _choice(planner: Planner, kernel: Kernel, problem: Problem) -> Choice | None:
     """Sorted rows are cut along K only where all of them are."""
     spec = spec_of(kernel)
-    workers = cost.likely_workers(planner.sms, spec.cluster)
+    workers = cost.likely_workers(planner.sms, spec.tiling, planner.device)
     whole = problem.gathered and 2 * data_parallel(problem, spec.tiling, workers).tiles > workers
     return ("data_parallel", None) if whole else None
 

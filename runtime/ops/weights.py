@@ -81,6 +81,7 @@ class Quantized:
             shape, count = (1, 1, 1, columns), 1
             factors = planner.scratch("factors", shape, (0, 0, 0, 1), factors.dtype)
         values: dict[str, Value] = {"b_columns": columns, "b_slabs": slabs, "b_repeat": repeat, "b_count": count}
+        values |= {"b_planes": len(layout.terms), "b_groups": layout.groups}
         values["first_plane"] = TERMS.index(layout.terms[0])
         values["group_shift"] = 0 if not slabs else 30 if layout.group_size is None else layout.group_size // 256
         for index, key in enumerate(("b", "b_up")[: 1 + gated]):
@@ -88,6 +89,8 @@ class Quantized:
             if part.misalignment % ALIGNMENT:
                 part = repack.packed_copy(planner, part)
             values |= {key: words._replace(offset=words.offset + index * n * SLAB_WORDS * 4), f"{key}_factors": part}
+            for axis, stride in zip(("matrix", "group", "plane"), part.strides, strict=False):
+                values[f"{key}_{axis}_stride"] = stride * part.size
         return values
 
     def repeat(self, b: View) -> int:

@@ -60,9 +60,10 @@ class Maps {
 
 struct Grid {
   int blocks, threads, shared_bytes;
+  bool early;  // the kernel waits for its inputs itself, so it may start before the one before it ends
 };
 
-// Each argument has the size of the kernel's parameter. Every kernel waits for its inputs itself.
+// Each argument has the size of the kernel's parameter.
 template <class... Arguments>
 cudaError_t launch(const void* kernel, Grid grid, cudaStream_t stream, const Maps& maps,
                    const Arguments&... arguments) {
@@ -72,8 +73,8 @@ cudaError_t launch(const void* kernel, Grid grid, cudaStream_t stream, const Map
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{
-      dim3(grid.blocks), dim3(grid.threads), size_t(grid.shared_bytes), stream, &overlap, 1};
+  const cudaLaunchConfig_t config{dim3(grid.blocks), dim3(grid.threads), size_t(grid.shared_bytes), stream,
+                                  &overlap,          grid.early};
   void* addresses[] = {const_cast<void*>(static_cast<const void*>(&arguments))...};
   return cudaLaunchKernelExC(&config, kernel, addresses);
 }

@@ -21,6 +21,14 @@ struct Tap {
   int row, column, channel;
 };
 
+// What a gather notes of each row of a tile.
+struct alignas(16) Pixel {
+  static constexpr int kFarAway = -(1 << 30);  // outside any image, even if added to itself
+
+  int64_t offset;  // of its corner, in bytes
+  int y, x;
+};
+
 template <class Element>
 struct Image {
   const Element* data;
@@ -36,6 +44,11 @@ struct Image {
 
   __device__ int64_t offset(const Corner& at) const {
     return at.image * image_step + at.y * height.step + at.x * width.step;
+  }
+
+  __device__ Pixel pixel(int row, int rows) const {
+    const Corner at = corner(row);
+    return {offset(at) * int(sizeof(Element)), row < rows ? at.y : Pixel::kFarAway, at.x};
   }
 
   __device__ bool holds(int y, int x) const { return unsigned(y) < height.size && unsigned(x) < width.size; }

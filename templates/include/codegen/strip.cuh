@@ -28,6 +28,7 @@ struct Strip {
   __device__ int first_column(int fragment) const { return column + fragment % kBandFragments * 8; }
   __device__ bool outside() const { return row >= rows || column >= columns; }
 
+  __device__ int output_batch() const { return batch; }
   __device__ int output_row(int row) const { return row; }
 
   __device__ Strip<1, 0, 8> only(int fragment) const {
@@ -40,6 +41,7 @@ template <class Plain>
 struct GroupStrip : Plain {
   const int* order;  // which row of the output each one is, unless they are in order
 
+  __device__ int output_batch() const { return 0; }
   __device__ int output_row(int row) const { return order ? order[row] : row; }
 
   __device__ GroupStrip<Strip<1, 0, 8>> only(int fragment) const { return {Plain::only(fragment), order}; }

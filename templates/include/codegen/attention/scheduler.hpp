@@ -19,6 +19,15 @@ struct Indices {
   CODEGEN_HOST_DEVICE int operator[](int index) const { return data[(long long)index * stride]; }
 };
 
+// Where a paged cache keeps each sequence's keys.
+struct Pages {
+  Indices table;  // absent unless the cache is paged
+  long long batch_stride;
+  int size;
+
+  CODEGEN_HOST_DEVICE Indices of(int batch) const { return {table.data + batch * batch_stride, table.stride}; }
+};
+
 struct Span {
   int begin, length;
 };
@@ -72,6 +81,20 @@ struct Piece {
 template <int BlockKeys, class Lanes>
 class Scheduler {
  public:
+  struct State {
+    int chunk, tickets, batch, ticket, slot;
+  };
+
+  // Goes on from where another stopped.
+  CODEGEN_HOST_DEVICE Scheduler(const Problem& problem, const Division& division, const State& state)
+      : problem_(problem),
+        division_(division),
+        chunk_(state.chunk),
+        tickets_(state.tickets),
+        batch_(state.batch),
+        ticket_(state.ticket),
+        slot_(state.slot) {}
+
   CODEGEN_HOST_DEVICE Scheduler(const Problem& problem, const Division& division, int workers)
       : problem_(problem), division_(division), chunk_(division.chunk) {
     if (!ragged()) {
@@ -89,6 +112,7 @@ class Scheduler {
   }
 
   CODEGEN_HOST_DEVICE int tickets() const { return tickets_; }
+  CODEGEN_HOST_DEVICE State state() const { return {chunk_, tickets_, batch_, ticket_, slot_}; }
 
   // Each call's ticket is greater than the last, and less than tickets().
   CODEGEN_HOST_DEVICE Piece operator()(int ticket) { return piece(ragged() ? find(ticket) : compute(ticket)); }

@@ -6,6 +6,12 @@
 
 namespace codegen::attention {
 
+struct Schedule {
+  Problem problem;
+  Division division;
+  uint64_t* tickets;
+};
+
 struct Warp {
   static constexpr int kCount = 32;
 

@@ -51,14 +51,8 @@ class Attention {
   struct Inputs {
     HeadMatrix q, k, v;
     int query_rows;  // of Q's box
-    Pages pages;
+    PagedRuns pages;
     float scale;
-  };
-
-  struct Schedule {
-    attention::Problem problem;
-    attention::Division division;
-    uint64_t* tickets;
   };
 
   // The host divides the work and encodes the tensor maps by these numbers, so an edit must not change them.
@@ -68,7 +62,7 @@ class Attention {
   }
 
   template <class... Operands>
-  static __device__ void run(const Inputs& in, const Output& output, const Schedule& schedule,
+  static __device__ void run(const Inputs& in, const Output& output, const attention::Schedule& schedule,
                              const Operands&... operands) {
     extern __shared__ __align__(1024) char memory[];
     auto& shared = *reinterpret_cast<Shared*>(memory);
@@ -106,7 +100,7 @@ class Attention {
 
  private:
   // A ticket is drawn as late as the loads allow, so that it goes to the block that will really be free first.
-  static __device__ void deal(const Schedule& schedule, Shared& shared) {
+  static __device__ void deal(const attention::Schedule& schedule, Shared& shared) {
     attention::Scheduler<kKeys, attention::Warp> scheduler(schedule.problem, schedule.division, gridDim.x);
     typename Ring<kQueued>::State state;
     for (int ticket = blockIdx.x;;) {

@@ -2,22 +2,19 @@
 #pragma once
 
 #include <codegen/attention/scheduler.hpp>
+#include <codegen/sm90/descriptors.cuh>
 #include <codegen/sm90/ring.cuh>
-#include <codegen/sm90/swizzle.cuh>
 
 namespace codegen::sm90 {
 
 using attention::Piece;
 
 struct HeadMatrix {
-  const TensorMap *block, *run;  // boxes of a whole tile's rows, and of `Pages::run` rows
+  const TensorMap *block, *run;  // boxes of a whole tile's rows, and of `PagedRuns::run` rows
   int by_batch, by_head;         // 0 where one matrix serves them all
 };
 
-struct Pages {
-  attention::Indices table;  // absent unless the cache is paged
-  int64_t batch_stride;
-  int size;
+struct PagedRuns : attention::Pages {
   int run;  // keys that are always adjacent in memory: it divides both a page and a block
 };
 
@@ -56,7 +53,7 @@ struct RowPerKey : Slabs<Element, Keys, Width, Inner> {
   static constexpr bool kRowPerKey = true;
 
   // Runs beyond the sequence are left out: they may have no page, and TMA is slow to fill rows with zeros.
-  static __device__ void load(const HeadMatrix& x, const Pages& pages, const Piece& piece, int key, Barrier& full,
+  static __device__ void load(const HeadMatrix& x, const PagedRuns& pages, const Piece& piece, int key, Barrier& full,
                               Element* tile) {
     if (!cute::elect_one_sync()) return;
     const int keys = ::min(Keys, piece.k.length - key), head = piece.kv_head * x.by_head;
@@ -66,7 +63,7 @@ struct RowPerKey : Slabs<Element, Keys, Width, Inner> {
     }
     full.arrive_and_expect_tx(attention::count_of(keys, pages.run) * pages.run * Tile::kRowBytes);
     int entry = unsigned(key) / pages.size, position = piece.k.begin + key - entry * pages.size;
-    const attention::Indices table{pages.table.data + piece.batch * pages.batch_stride, pages.table.stride};
+    const attention::Indices table = pages.of(piece.batch);
     CUTE_NO_UNROLL
     for (int row = 0; row < keys; row += pages.run) {
       const int matrix = pages.table.data ? table[entry] : piece.batch;
@@ -92,7 +89,7 @@ struct ColumnPerKey : Slabs<Element, Height, Keys, Inner> {
   using Tile = Slabs<Element, Height, Keys, Inner>;
   static constexpr bool kRowPerKey = false;
 
-  static __device__ void load(const HeadMatrix& x, const Pages&, const Piece& piece, int key, Barrier& full,
+  static __device__ void load(const HeadMatrix& x, const PagedRuns&, const Piece& piece, int key, Barrier& full,
                               Element* tile) {
     if (!cute::elect_one_sync()) return;
     full.arrive_and_expect_tx(Height * Tile::kRowBytes);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include <codegen/attention/rows.cuh>
-#include <codegen/sm90/swizzle.cuh>
+#include <codegen/sm90/descriptors.cuh>
 
 namespace codegen::sm90 {
 
@@ -32,14 +32,13 @@ class AttentionProducts {
     alignas(1024) Element v[Kernel::kStages][V::kElements];
   };
 
-  __device__ AttentionProducts(Storage& storage, int group) : storage_(storage), thread_(128 * group) {}
+  __device__ AttentionProducts(Storage& storage, int group) : storage_(storage), group_(group) {}
 
   __device__ void start_scores(int q_stage, int k_stage, Scores& scores) const {
     using namespace cute;
-    auto mma = tiled<typename Kernel::ScoreInstruction>();
-    const auto slice = mma.get_slice(thread_);
-    const Tensor q = slice.partition_fragment_A(stages<Q, Kernel::kQueryStages>(storage_.q[0]));
-    const Tensor k = slice.partition_fragment_B(stages<K, Kernel::kStages>(storage_.k[0]));
+    MMA_Atom<typename Kernel::ScoreInstruction> mma;
+    const Tensor q = AlongRows<Q>::template of<Kernel::kQueryStages, kBands, 64 * kGroups>(storage_.q, 64 * group_);
+    const Tensor k = AlongRows<K>::template of<Kernel::kStages>(storage_.k);
     Tensor result = tensor(scores);
     fence(scores);
     warpgroup_arrive();
@@ -53,8 +52,10 @@ class AttentionProducts {
 
   __device__ void start_sums(Weights& weights, int v_stage, Sums& sums) const {
     using namespace cute;
-    auto mma = tiled<typename Kernel::ValueInstruction>();
-    const Tensor v = mma.get_slice(thread_).partition_fragment_B(values());
+    const MMA_Atom<typename Kernel::ValueInstruction> mma;
+    using Values =
+        conditional_t<V::kRowPerKey, Descriptors<Element, Major::MN, V::kInner, kColumns, kKeys>, AlongRows<V>>;
+    const Tensor v = Values::template of<Kernel::kStages>(storage_.v);
     const Tensor p = make_tensor(make_rmem_ptr(reinterpret_cast<Element*>(&weights)),
                                  Layout<Shape<Shape<_2, _2, _2>, Int<kBands>, Int<kKeys / 16>>,
                                         Stride<Stride<_1, _2, _4>, Int<kKeys / 2>, _8>>{});
@@ -91,11 +92,9 @@ class AttentionProducts {
   }
 
  private:
-  template <class Instruction>
-  static __device__ auto tiled() {
-    using namespace cute;
-    return make_tiled_mma(Instruction{}, Layout<Shape<Int<kGroups>, _1, _1>>{});
-  }
+  // For a tile whose rows run along the product's inner axis.
+  template <class Slabs>
+  using AlongRows = Descriptors<Element, Major::K, Slabs::kInner, Slabs::kRows, Slabs::kWidth>;
 
   template <int Columns>
   static __device__ auto tensor(attention::Accumulators<kBands, Columns>& result) {
@@ -103,29 +102,8 @@ class AttentionProducts {
     return make_tensor(make_rmem_ptr(&result.values[0]), Shape<Shape<_2, _2, Int<Columns / 8>>, Int<kBands>, _1>{});
   }
 
-  // (row, column, stage), for a tile whose rows run along the product's inner axis.
-  template <class Slabs, int Stages>
-  static __device__ auto stages(Element* first) {
-    using namespace cute;
-    return make_tensor(make_smem_ptr(first),
-                       tile_to_shape(swizzle_atom<Element, Major::K, Slabs::kInner>(),
-                                     Shape<Int<Slabs::kRows>, Int<Slabs::kWidth>, Int<Stages>>{}));
-  }
-
-  // (column of the output, key, stage)
-  __device__ auto values() const {
-    using namespace cute;
-    if constexpr (V::kRowPerKey) {
-      return make_tensor(make_smem_ptr(storage_.v[0]),
-                         tile_to_shape(swizzle_atom<Element, Major::MN, V::kInner>(),
-                                       Shape<Int<kColumns>, Int<kKeys>, Int<Kernel::kStages>>{}, Step<_2, _1, _3>{}));
-    } else {
-      return stages<V, Kernel::kStages>(storage_.v[0]);
-    }
-  }
-
   Storage& storage_;
-  int thread_;  // the warpgroup's first
+  int group_;
 };
 
 }  // namespace codegen::sm90

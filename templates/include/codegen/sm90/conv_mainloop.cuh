@@ -27,18 +27,13 @@ struct ConvMainloop : TiledMainloop<Product, ClusterShape> {
   static_assert(A::kKMajor && A::kInner == kTileK && kTileM <= A::kOuter * kClusterN,
                 "a block loads one box of A at most");
 
-  struct alignas(16) Pixel {
-    int64_t offset;  // in bytes
-    int y, x;
-  };
-
   struct Storage : Tiled::Storage {
     Pixel pixels[kTileM];
   };
 
   struct Arguments : Tiled::Arguments {
-    Loader loader;
     Image<Element> image;
+    Loader loader;
     Tap stage;  // one stage's elements, as a distance along the filter
 
     __device__ bool gathers() const { return loader == Loader::kGather; }
@@ -81,8 +76,7 @@ struct ConvMainloop : TiledMainloop<Product, ClusterShape> {
     for (int step = 0; step < kWarpRows; step += 32) {
       if (step + lane_index() >= kWarpRows) break;
       const int row = first_row() + step + lane_index();
-      const Corner at = in.image.corner(work.row + row);
-      storage.pixels[row] = {in.image.offset(at) * int(sizeof(Element)), work.row + row < in.m ? at.y : kFarAway, at.x};
+      storage.pixels[row] = in.image.pixel(work.row + row, in.m);
     }
     __syncwarp();
     if (sizeof(Element) == 2 && in.image.channels == 4) {
@@ -94,7 +88,6 @@ struct ConvMainloop : TiledMainloop<Product, ClusterShape> {
 
  private:
   static constexpr int kWarpRows = kTileM / 4;
-  static constexpr int kFarAway = -(1 << 30);  // outside any image, even if added to itself
 
   static __device__ int first_row() { return threadIdx.x / 32 * kWarpRows; }
 
@@ -109,7 +102,7 @@ struct ConvMainloop : TiledMainloop<Product, ClusterShape> {
     Tap tap = image.tap(work.k_begin * kTileK + run * Channels);
     const bool leads = threadIdx.x == 0;
     Tiled::fill_stages(in, pipeline, state, storage, work, 0, leads, [&](Element* stage, uint64_t* full, int) {
-      const int down = tap.row < image.height.taps ? tap.row * image.height.dilation : kFarAway;
+      const int down = tap.row < image.height.taps ? tap.row * image.height.dilation : Pixel::kFarAway;
       const int across = tap.column * image.width.dilation;
       const int64_t elements = work.batch * image.group_step + image.offset({0, down, across}) + tap.channel;
       const char* origin = reinterpret_cast<const char*>(image.data + elements);

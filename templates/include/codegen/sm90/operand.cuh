@@ -1,7 +1,7 @@
 // How TMA finds A or B, and how a tile of it lies in shared memory.
 #pragma once
 
-#include <codegen/sm90/swizzle.cuh>
+#include <codegen/sm90/descriptors.cuh>
 
 namespace codegen::sm90 {
 
@@ -11,6 +11,8 @@ namespace codegen::sm90 {
 struct TiledMatrix {
   const TensorMap *map, *edge;
   int batched;  // 0 where one matrix serves every batch
+
+  __device__ int matrix(int batch) const { return batch; }
 
   template <class Operand>
   __device__ void prefetch(int extent) const {
@@ -24,16 +26,28 @@ template <class Element_, Major Order, int Inner, int Outer>
 struct TiledOperand {
   using Element = Element_;
   using Matrix = TiledMatrix;
-  static constexpr bool kKMajor = Order == Major::K, kQuantized = false;
+  static constexpr bool kKMajor = Order == Major::K;
   static constexpr int kInner = Inner, kOuter = Outer;
 
-  // For each step along K, when `inside` of a tile's `extent` rows or columns are in bounds.
-  static __device__ int loaded_bytes(int inside, int extent) {
-    inside = ::max(0, ::min(inside, extent));
-    return (kKMajor ? inside : (inside + Inner - 1) / Inner * Inner) * sizeof(Element);
+  // Of a stage, when `inside` of its Extent rows or columns are in bounds.
+  template <int Extent, int Depth>
+  static __device__ int loaded_bytes(int inside) {
+    inside = ::max(0, ::min(inside, Extent));
+    return (kKMajor ? inside : (inside + Inner - 1) / Inner * Inner) * Depth * sizeof(Element);
   }
 
-  using SmemAtom = decltype(swizzle_atom<Element, Order, Inner>());
+  template <int Extent, int Depth>
+  using Stages = Descriptors<Element, Order, Inner, Extent, Depth>;
+
+  static constexpr auto smem_atom() {
+    using namespace cute::GMMA;
+    constexpr int kBytes = Inner * sizeof(Element);
+    if constexpr (kBytes == 128) return Layout_SW128_Atom<Element, Order>{};
+    if constexpr (kBytes == 64) return Layout_SW64_Atom<Element, Order>{};
+    if constexpr (kBytes == 32) return Layout_SW32_Atom<Element, Order>{};
+    if constexpr (kBytes == 16) return Layout_INTER_Atom<Element, Order>{};
+  }
+
   using Stride =
       cute::conditional_t<kKMajor, cute::Stride<int64_t, cute::_1, int64_t>, cute::Stride<cute::_1, int64_t, int64_t>>;
 };

@@ -16,14 +16,11 @@ struct PromotingProduct : SharedProduct<TileShape, WarpLayout, Instruction, A, B
                                   typename Base::Storage& storage, Accumulators& accumulators, int k_count,
                                   int thread) {
     using namespace cute;
-    using Collective = typename Base::Collective;
     constexpr int kBands = Base::WarpStrip::kBands, kSteps = Base::kTileK / 32, kRuns = kBands * ((kSteps + 3) / 4);
     typename Base::TiledMma mma;
     const auto slice = mma.get_slice(uniform(thread / 128) * 128);
-    const Tensor a = slice.partition_fragment_A(
-        make_tensor(make_smem_ptr(storage.smem_A.data()), typename Collective::SmemLayoutA{}));
-    const Tensor b = slice.partition_fragment_B(
-        make_tensor(make_smem_ptr(storage.smem_B.data()), typename Collective::SmemLayoutB{}));
+    const Tensor a = slice.partition_A(storage.smem_A);
+    const Tensor b = slice.partition_B(storage.smem_B);
     auto sums = make_tensor_like(accumulators(_, 0, 0));
     clear(accumulators);
     CUTE_NO_UNROLL

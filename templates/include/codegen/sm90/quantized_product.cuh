@@ -25,7 +25,7 @@ struct QuantizedProduct : TurnedProduct<TileShape, WarpLayout, Instruction, A, B
   static __device__ void multiply(typename Base::Pipeline& pipeline, typename Base::PipelineState state,
                                   Storage& storage, Accumulators& accumulators, int k_count, int thread) {
     using namespace cute;
-    const auto mma = make_tiled_mma(Instruction{});
+    const MMA_Atom<Instruction> mma;
     const Tensor a = Base::template descriptors<Stages>(storage.smem_A.data());
     const int first_column = Base::strip_column(uniform(thread / 32)) + fragment_row();
     auto released = state;

@@ -4,24 +4,9 @@
 
 #include <codegen/sm90/register_operand.cuh>
 #include <codegen/sm90/turned_product.cuh>
-//
-#include <cutlass/numeric_conversion.h>
+#include <codegen/summing.cuh>
 
 namespace codegen::sm90 {
-
-// What tensor cores ignore of `bits`: all but the top 19. It has their sign, and is zero only if they are, so that an
-// infinity in the other operand gives the same in all three products. An infinity's own remainder is infinite.
-__device__ __forceinline__ uint32_t remainder_of(uint32_t bits) {
-  const float x = __uint_as_float(bits), magnitude = fabsf(x);
-  const float rest = fmaxf(magnitude - __uint_as_float(bits & 0x7FFFE000), magnitude * 0x1p-40f);
-  return cutlass::NumericConverter<tfloat32_t, float>{}(copysignf(rest, x)).raw();
-}
-
-enum class Summing {
-  kPlain,
-  kPromoted,  // tensor cores truncate as they add, so each stage is summed on its own, and then added in fp32
-  kSplit,     // promoted too; each operand is a tf32 part and a remainder, and three products give fp32's accuracy
-};
 
 template <class TileShape, class WarpLayout, class Instruction, class A, class B, int Stages, bool Gated, Summing How>
 struct RegisterProduct
@@ -46,7 +31,7 @@ struct RegisterProduct
   static __device__ void multiply(Pipeline& pipeline, PipelineState state, Storage& storage, Accumulators& accumulators,
                                   int k_count, int thread) {
     using namespace cute;
-    auto mma = make_tiled_mma(Instruction{});
+    MMA_Atom<Instruction> mma;
     const Tensor a = Base::template descriptors<Stages + kRemainders>(storage.smem_A.data());
     const int warp = uniform(thread / 32);
     auto stage_sums = Base::make_accumulators();

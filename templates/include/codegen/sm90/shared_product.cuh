@@ -22,13 +22,40 @@ struct SharedProduct {
   static constexpr int kWarps = cute::size(WarpLayout{});
   using WarpStrip = Strip<kTileM / (64 * kGroupsM), 64 * kGroupsM, kRun>;
 
-  using TiledMma = decltype(cute::make_tiled_mma(
-      Instruction{}, cute::Layout<cute::Shape<cute::Int<kGroupsM>, cute::Int<kGroupsN>, cute::_1>>{}));
+  // As much of a cute::TiledMMA as the collective uses, for warpgroups that go along M first.
+  struct TiledMma : cute::MMA_Atom<Instruction> {
+    struct Slice {
+      unsigned group;
+
+      template <class Tiles>
+      __device__ auto partition_A(const Tiles& tiles) const {
+        return A::template Stages<kTileM, kTileK>::template of<Stages, WarpStrip::kBands, WarpStrip::kBandStride>(
+            cute::raw_pointer_cast(tiles.data()), group % kGroupsM * 64);
+      }
+      template <class Tiles>
+      __device__ auto partition_B(const Tiles& tiles) const {
+        return B::template Stages<kTileN, kTileK>::template of<Stages>(
+            cute::raw_pointer_cast(tiles.data()), kGroupsN > 1 ? group / kGroupsM * kSums * kRun : 0);
+      }
+      template <class Tensor>
+      static __device__ Tensor make_fragment_A(Tensor descriptors) {
+        return descriptors;
+      }
+      template <class Tensor>
+      static __device__ Tensor make_fragment_B(Tensor descriptors) {
+        return descriptors;
+      }
+    };
+
+    static __device__ Slice get_slice(unsigned thread) { return {thread / 128}; }
+    friend constexpr int size(TiledMma) { return 32 * kWarps; }
+  };
+
   // Only its load side needs the cluster, and it would insist that the cluster divides the tile.
   using Collective = cutlass::gemm::collective::CollectiveMma<
       cutlass::gemm::MainloopSm90TmaGmmaWarpSpecialized<Stages>, TileShape, typename A::Element, typename A::Stride,
-      typename B::Element, typename B::Stride, TiledMma, cute::SM90_TMA_LOAD, typename A::SmemAtom, void,
-      cute::identity, cute::SM90_TMA_LOAD, typename B::SmemAtom, void, cute::identity>;
+      typename B::Element, typename B::Stride, TiledMma, cute::SM90_TMA_LOAD, decltype(A::smem_atom()), void,
+      cute::identity, cute::SM90_TMA_LOAD, decltype(B::smem_atom()), void, cute::identity>;
   using Pipeline = typename Collective::MainloopPipeline;
   using PipelineState = typename Collective::PipelineState;
   using Storage = typename Collective::TensorStorage;
@@ -36,7 +63,7 @@ struct SharedProduct {
   static constexpr bool kIntegerSums = !cute::is_same_v<Sum, float>;
 
   static_assert(kTileM % (64 * kGroupsM) == 0, "the warpgroups must divide the tile's rows");
-  static_assert(kTileN == kGroupsN * cute::get<1>(typename TiledMma::AtomShape_MNK{}),
+  static_assert(kTileN == kGroupsN * cute::get<1>(typename TiledMma::Shape_MNK{}),
                 "one instruction must span a warpgroup's columns");
 
   // Where a warp's strip starts in the tile.

@@ -5,11 +5,6 @@
 // A Kernel names the parts: Mainloop, Scheduler, Epilogue, Store and kTeams.
 #pragma once
 
-#include <codegen/functions.cuh>
-#include <codegen/grouped.hpp>
-#include <codegen/operands.cuh>
-#include <codegen/reduction.cuh>
-#include <codegen/scheduler.hpp>
 #include <codegen/sm90/store.cuh>
 #include <codegen/sm90/tiled_mainloop.cuh>
 //
@@ -21,7 +16,7 @@ template <class Kernel>
 class Skeleton {
   using Mainloop = typename Kernel::Mainloop;
   using Scheduler = typename Kernel::Scheduler;
-  using Epilogue = typename Kernel::Epilogue;
+  using Tiles = codegen::Tiles<Kernel, Kernel::kConsumerRegisters>;
   using Store = typename Kernel::Store;
   using Pipeline = typename Mainloop::Pipeline;
   using Turns = cutlass::OrderedSequenceBarrier<1, 2>;
@@ -33,10 +28,8 @@ class Skeleton {
   // rows and columns, a block at the edge that awaits no data could run a lap ahead and free a stage still in use.
   static constexpr int kBlocks = kClusterM * kClusterN;
   using ClusterShape = cute::Shape<cute::Int<kBlocks>, cute::_1, cute::_1>;
-  static constexpr int kSums = Mainloop::kSums, kTileColumns = Mainloop::kTileN / kSums;
   static constexpr bool kGrouped = Scheduler::kGrouped;
-  using PlainStrip = typename Mainloop::WarpStrip;
-  using WarpStrip = cute::conditional_t<kGrouped, GroupStrip<PlainStrip>, PlainStrip>;
+  using WarpStrip = typename Tiles::WarpStrip;
 
   // A swizzle is a function of the address, and repeats every 1024 bytes or fewer.
   struct Shared {
@@ -110,41 +103,6 @@ class Skeleton {
     return params;
   }
 
-  static __device__ Work work_at(const Scheduler& scheduler, int step) {
-    return scheduler.work(blockIdx.x / kBlocks, gridDim.x / kBlocks, step);
-  }
-
-  static __device__ Work uniform_work(const Work& work) {
-    return {uniform(work.tile), uniform(work.k_begin), uniform(work.k_count), uniform(work.part)};
-  }
-
-  // This block's part of a cluster's tile. Its batch is -1 for rows that belong to no group.
-  static __device__ TileWork own_part(const Scheduler& scheduler, const Work& work) {
-    const unsigned block_m = blockIdx.x % kClusterM, block_n = blockIdx.x / kClusterM % kClusterN;
-    if constexpr (kGrouped) {
-      const GroupTile tile = scheduler.place(work.tile);
-      return {tile.group,
-              int(tile.row + block_m * Mainloop::kTileM),
-              int(tile.n * kClusterN + block_n) * kTileColumns,
-              work.k_begin,
-              work.k_count,
-              tile.end};
-    } else {
-      const TileCoord tile = scheduler.raster(work.tile);
-      return {tile.batch, int(tile.m * kClusterM + block_m) * Mainloop::kTileM,
-              int(tile.n * kClusterN + block_n) * kTileColumns, work.k_begin, work.k_count};
-    }
-  }
-
-  static __device__ WarpStrip strip_of(const TileWork& tile, int row, int column,
-                                       const typename Store::Arguments& output) {
-    if constexpr (kGrouped) {
-      return {{::max(tile.batch, 0), tile.row + row, tile.column + column, tile.end, output.columns}, output.order};
-    } else {
-      return {tile.batch, tile.row + row, tile.column + column, output.rows, output.columns};
-    }
-  }
-
   template <bool Gathers>
   static __device__ void produce(const typename Mainloop::Arguments& inputs, Shared& shared) {
     const Scheduler& scheduler = shared.scheduler;
@@ -152,9 +110,9 @@ class Skeleton {
     auto state = cutlass::make_producer_start_state<Pipeline>();
     if constexpr (kGrouped) wait_for_inputs();  // its schedule is one
     for (int step = 0;; ++step) {
-      const Work work = work_at(scheduler, step);
+      const Work work = Tiles::work_at(scheduler, step);
       if (work.k_count == 0) break;
-      TileWork part = own_part(scheduler, work);
+      TileWork part = Tiles::own_part(scheduler, work);
       if constexpr (kGrouped) part.batch = ::max(part.batch, 0);
       if (step == 0) wait_for_inputs();
       if constexpr (Gathers) {
@@ -184,27 +142,20 @@ class Skeleton {
     const Scheduler& scheduler = shared.scheduler;
     Pipeline pipeline(shared.barriers, pipeline_params(), ClusterShape{}, cute::false_type{}, cute::true_type{});
     const int team_warp = warp - team * 4 * kTeamGroups;
-    const int warp_row = Mainloop::strip_row(team_warp), warp_column = Mainloop::strip_column(team_warp);
     Store store(output, shared.boxes[warp]);
     typename Mainloop::PipelineState state;
     wait_for_inputs();
 
     for (int step = 0;; ++step) {
-      const Work work = uniform_work(work_at(scheduler, step));
+      const Work work = Tiles::uniform_work(Tiles::work_at(scheduler, step));
       if (work.k_count == 0) break;
-      const TileWork tile = own_part(scheduler, work);
+      const TileWork tile = Tiles::own_part(scheduler, work);
       if (kGrouped && kClusterM > 1 && kTeams == 1 &&
           uniform(tile.row + Mainloop::strip_row(warp / 4 * 4) >= tile.end)) {
         pass_stages(pipeline, state, work.k_count, warp / 4);
       } else if (step % kTeams == team) {
-        const WarpStrip strip = strip_of(tile, warp_row, warp_column, output);
-
-        const bool shared_strip = Scheduler::kSharesTiles && work.part >= 0 && !strip.outside();
-        Reduction<WarpStrip, kSums, kBlocks * 4 * kTeamGroups, Kernel::kConsumerRegisters, Mainloop::kIntegerSums>
-            reduction(scratch, blockIdx.x % kBlocks * 4 * kTeamGroups + team_warp);
-        if constexpr (Scheduler::kSharesTiles) {
-          if (shared_strip) reduction.prepare(scheduler.shared_index(work.tile));
-        }
+        const WarpStrip strip = Tiles::strip_of(tile, team_warp, output);
+        const typename Tiles::template Finisher<Operands...> finish(scheduler, work, tile, strip, scratch, team_warp);
 
         // The readers are arguments so that their loads start before the mainloop does.
         [&](auto&&... readers) {
@@ -213,28 +164,7 @@ class Skeleton {
           Mainloop::multiply(pipeline, state, shared.stages, accumulators, work.k_count, 32 * team_warp + lane_index());
           if constexpr (kTeams > 1) turns.arrive();
           Mainloop::drain(pipeline, state, accumulators, work.k_count);
-
-          auto* sums = reinterpret_cast<Fragment*>(accumulators.data());
-          if constexpr (Scheduler::kSharesTiles) {
-            const auto finish = [&](const auto& one, const Fragment* sum) {
-              using One = cute::remove_cvref_t<decltype(one)>;
-              return apply_epilogue<Epilogue, kSums>(sum, 1,
-                                                     typename Operands::template Reader<One>(operands, one)(0)...);
-            };
-            if (shared_strip) {
-              const SharedTile parts = scheduler.shared_tile(work.tile);
-              if (!reduction.collect(parts, work.part, sums)) {
-                return reduction.contribute(parts, work.part, sums, strip, finish, store);
-              }
-            }
-          }
-          if (strip.outside()) return;
-          store.write(strip, [&](int fragment) {
-            constexpr int kWidth = WarpStrip::kBandFragments;
-            const Fragment* sum = sums + fragment / kWidth * kWidth * kSums + fragment % kWidth;
-            const Fragment result = apply_epilogue<Epilogue, kSums>(sum, kWidth, readers(fragment)...);
-            return kGrouped && tile.batch < 0 ? Fragment{} : result;
-          });
+          finish(reinterpret_cast<Fragment*>(accumulators.data()), store, operands..., readers...);
         }(typename Operands::template Reader<WarpStrip>(operands, strip)...);
       }
       state.advance(work.k_count);

@@ -5,16 +5,11 @@
 #pragma once
 
 #include <codegen/sm90/operand.cuh>
+#include <codegen/tiles.cuh>
 //
 #include <cutlass/pipeline/sm90_pipeline.hpp>
 
 namespace codegen::sm90 {
-
-// Some iterations along K of the output tile that starts at this row and column.
-struct TileWork {
-  int batch, row, column, k_begin, k_count;
-  int end;  // of the rows of its group, in a grouped product
-};
 
 template <class Product, class ClusterShape>
 struct TiledMainloop : Product {
@@ -49,7 +44,7 @@ struct TiledMainloop : Product {
                               TileWork work) {
     // The collective cannot take an empty K range, so K = 0 multiplies one tile of out-of-bounds zeros.
     if (in.k == 0) work.k_begin = 1;
-    const int bytes = kTileK * A::loaded_bytes(in.m - work.row, kTileM);
+    const int bytes = A::template loaded_bytes<kTileM, kTileK>(in.m - work.row);
     fill_stages(in, pipeline, state, storage, work, bytes, true, [&](auto* stage, uint64_t* full, int k) {
       load_tile<A, kTileM, kClusterN>(stage, full, block_n(), same_row(), k, work.batch, in.m,
                                       [&](int offset) { return Source{in.a, work.row + offset}; });
@@ -73,42 +68,37 @@ struct TiledMainloop : Product {
   template <class LoadA>
   static __device__ void fill_stages(const Arguments& in, Pipeline& pipeline, PipelineState& state, Storage& storage,
                                      TileWork work, int a_bytes, bool leads, LoadA load_a) {
-    const int bytes = a_bytes + kSums * b_bytes(in.n - work.column);
-    if constexpr (B::kQuantized) work.batch = in.b.matrix(work.batch);
+    const int bytes = a_bytes + kSums * B::template loaded_bytes<kTileN / kSums, kTileK>(in.n - work.column);
+    work.batch = in.b.matrix(work.batch);
     CUTE_NO_UNROLL
     for (int k = work.k_begin; k < work.k_begin + work.k_count; ++k, ++state) {
       pipeline.producer_acquire(state);
       auto* full = pipeline.producer_get_barrier(state);
       if (leads) Pipeline::FullBarrier::arrive_and_expect_tx(full, bytes);
       load_a(storage.smem_A.data() + state.index() * kTileM * kTileK, full, k);
-      if (leads) load_b(in, storage, state.index(), full, work, k);
+      if (leads) load_b(in.b, in.b_up, in.n, storage, state.index(), full, work, k);
     }
   }
 
-  static __device__ int b_bytes(int inside) {
-    if constexpr (B::kQuantized) {
-      return B::loaded_bytes(inside);
-    } else {
-      return kTileK * B::loaded_bytes(inside, kTileN / kSums);
-    }
+  static __device__ void load_b(const TiledMatrix& b, const TiledMatrix& b_up, int n, Storage& storage, int stage,
+                                uint64_t* full, const TileWork& work, int k) {
+    load_tile<B, kTileN, kClusterM>(storage.smem_B.data() + stage * kTileN * kTileK, full, block_m(), same_column(), k,
+                                    work.batch, n, [&](int offset) {
+                                      const int run = offset / kRun;
+                                      return Source{run % kSums ? b_up : b,
+                                                    work.column + run / kSums * kRun + offset % kRun};
+                                    });
   }
 
-  static __device__ void load_b(const Arguments& in, Storage& storage, int stage, uint64_t* full, const TileWork& work,
-                                int k) {
-    if constexpr (B::kQuantized) {  // the blocks that share it take whole stages in turn
-      if (work.column >= in.n || unsigned(k) % kClusterM != block_m()) return;
-      CUTE_UNROLL
-      for (int sum = 0; sum < kSums; ++sum) {
-        B::template load<(kClusterM > 1)>(sum ? in.b_up : in.b, work.batch, work.column, in.n - work.column, k,
-                                          storage.smem_B[stage][sum], full, same_column());
-      }
-    } else {
-      load_tile<B, kTileN, kClusterM>(storage.smem_B.data() + stage * kTileN * kTileK, full, block_m(), same_column(),
-                                      k, work.batch, in.n, [&](int offset) {
-                                        const int run = offset / kRun;
-                                        return Source{run % kSums ? in.b_up : in.b,
-                                                      work.column + run / kSums * kRun + offset % kRun};
-                                      });
+  // For a B that loads a stage by itself. The blocks that share it take whole stages in turn.
+  template <class Matrix>
+  static __device__ void load_b(const Matrix& b, const Matrix& b_up, int n, Storage& storage, int stage, uint64_t* full,
+                                const TileWork& work, int k) {
+    if (work.column >= n || unsigned(k) % kClusterM != block_m()) return;
+    CUTE_UNROLL
+    for (int sum = 0; sum < kSums; ++sum) {
+      B::template load<(kClusterM > 1)>(sum ? b_up : b, work.batch, work.column, n - work.column, k,
+                                        storage.smem_B[stage][sum], full, same_column());
     }
   }
 

@@ -40,12 +40,7 @@ struct TurnedProduct {
   // The instruction's second operand, by step along K and by buffer.
   template <int Buffers>
   static __device__ auto descriptors(typename A::Element* tiles) {
-    using namespace cute;
-    return make_tiled_mma(Instruction{})
-        .get_slice(0)
-        .partition_fragment_B(
-            make_tensor(make_smem_ptr(tiles),
-                        tile_to_shape(typename A::SmemAtom{}, Shape<Int<kTileM>, Int<kTileK>, Int<Buffers>>{})));
+    return A::template Stages<kTileM, kTileK>::template of<Buffers>(tiles);
   }
 
   // Turns the sums round, 8 by 8, into the fragments of a strip.

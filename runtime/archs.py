@@ -1,0 +1,60 @@
+"""GPU architectures: what an SM of each has, and which kernels it runs."""
+
+import re
+from typing import NamedTuple
+
+HOPPER = "sm_90a"  # the only one with wgmma and TMA kernels; every other gets the portable ones
+OLDEST = (8, 0)
+RESERVED_BYTES = 1024  # of shared memory, that the driver keeps beside each block
+_NAME = re.compile(r"sm_([1-9][0-9]?)([0-9])a?")
+
+
+class Arch(NamedTuple):
+    shared_bytes: int  # the most for one block
+    multiplies: float  # by one SM's mma.sync in a µs, of 16-bit elements into fp32
+    # Of a typical card, to plan for where no GPU is present.
+    sms: int
+    bytes_per_us: float
+
+
+_H100 = Arch(232_448, 2.1e6, 132, 3.35e6)
+_B200 = Arch(232_448, 1.9e6, 148, 8.0e6)
+_RTX_5090 = Arch(101_376, 6.2e5, 170, 1.79e6)
+ARCHS = {
+    HOPPER: _H100,
+    "sm_80": Arch(166_912, 1.35e6, 108, 2.04e6),  # A100
+    "sm_86": Arch(101_376, 6.0e5, 72, 6.0e5),  # A10
+    "sm_87": Arch(166_912, 1.2e6, 16, 2.0e5),  # Orin
+    "sm_89": Arch(101_376, 7.0e5, 58, 3.0e5),  # L4
+    "sm_90": _H100,
+    "sm_100": _B200,
+    "sm_103": _B200,
+    "sm_120": _RTX_5090,
+    "sm_121": _RTX_5090._replace(sms=48, bytes_per_us=2.7e5),
+}
+
+
+def facts(name: str) -> Arch:
+    """One that is not listed is taken to have the least shared memory of any."""
+    return ARCHS.get(name, _RTX_5090)
+
+
+def name_of(capability: tuple[int, int]) -> str:
+    return HOPPER if capability == (9, 0) else "sm_{}{}".format(*capability)
+
+
+def capability_of(name: str) -> tuple[int, int]:
+    """(0, 0) for what is no architecture's name."""
+    found = _NAME.fullmatch(name)
+    return (int(found[1]), int(found[2])) if found else (0, 0)
+
+
+def runs_on(name: str, shared_bytes: int, capability: tuple[int, int]) -> bool:
+    """A cubin runs on the later GPUs of its own generation, if they have the shared memory that it needs."""
+    major, minor = capability_of(name)
+    return major == capability[0] and minor <= capability[1] and shared_bytes <= facts(name_of(capability)).shared_bytes
+
+
+def launches_early(name: str) -> bool:
+    """Whether its kernels are programmatic dependent launches, as `dependency.cuh` has it."""
+    return capability_of(name) >= (9, 0)

@@ -1,0 +1,182 @@
+// The portable attention kernel. It is persistent, and every warp both loads and takes some rows of the tile through
+// the keys. K and V arrive in turn, each while the other is multiplied. Where several blocks fit on an SM, one's
+// softmax falls under the others' products.
+//
+// A block of keys whose scores do not fit in the registers is taken in equal parts.
+#pragma once
+
+#include <codegen/attention/scores.cuh>
+#include <codegen/attention/tickets.cuh>
+#include <codegen/dependency.cuh>
+#include <codegen/functions.cuh>
+#include <codegen/sm80/attention_loads.cuh>
+
+namespace codegen::sm80 {
+
+template <class Kernel>
+class Attention {
+  using Q = typename Kernel::Q;
+  using K = typename Kernel::K;
+  using V = typename Kernel::V;
+  using Element = typename Q::Element;
+  static constexpr int kWarps = cute::size(typename Kernel::WarpLayout{}), kBands = Q::kRows / (16 * kWarps);
+  static constexpr int kKeys = K::kKeys, kParts = Kernel::kBlockKeys / kKeys, kSlots = Kernel::kStages * kParts;
+  using Rows = attention::WarpRows<kBands, 16 * kWarps>;
+  using Scores = attention::Accumulators<kBands, kKeys>;
+  using Sums = attention::Accumulators<kBands, (Kernel::kHeadDimV + 31) / 32 * 32>;
+  using Scorer = attention::Scorer<typename Kernel::Score, kKeys, Rows>;
+  using Softmax = attention::Softmax<Rows::kPerThread>;
+  using Scheduler = attention::Scheduler<Kernel::kBlockKeys, attention::Warp>;
+  using Output = attention::Output<Element, Kernel::kHeadDimV, kWarps, Kernel::kRegisters>;
+
+  struct Shared {
+    Q q;
+    K k[kSlots];
+    V v[kSlots];
+    Piece pieces[2];  // the first warp writes the next while others still finish the last
+    typename Scheduler::State scheduler;
+    int ticket;
+  };
+
+ public:
+  static constexpr int kThreads = 32 * kWarps;
+  static constexpr int kSharedBytes = sizeof(Shared);
+
+  struct Inputs {
+    HeadMatrix<Element> q, k, v;
+    Pages pages;
+    float scale;
+  };
+
+  // The host divides the work by these numbers, so an edit must not change them.
+  static constexpr bool is_launched_as(const int (&tile)[2]) {
+    return tile[0] == Q::kRows && tile[1] == Kernel::kBlockKeys;
+  }
+
+  template <class... Operands>
+  static __device__ void run(const Inputs& in, const Output& output, const attention::Schedule& schedule,
+                             const Operands&... operands) {
+    extern __shared__ __align__(128) char memory[];
+    auto& shared = *reinterpret_cast<Shared*>(memory);
+    const Rows rows{16 * uniform(threadIdx.x / 32)};
+    release_next_kernel();
+    wait_for_inputs();
+
+    for (int turn = 0;; ++turn) {
+      Piece& piece = shared.pieces[turn % 2];
+      if (rows.first == 0) deal(schedule, shared, turn == 0, piece);
+      __syncthreads();
+      if (uniform(piece.queries) == 0) return;
+
+      output.prepare(piece, rows);
+      Sums sums{};
+      Softmax softmax;
+      if (uniform(piece.blocks)) {
+        const Scorer scorer(piece, output.packing, rows, in.scale);
+        shared.q.template load<kThreads>(in.q, output.packing, piece);
+        multiply(in, shared, piece, rows, sums, [&](Scores& scores, int key) {
+          scorer.apply(scores, key, operands...);
+          return softmax.weigh(scores, scorer.exponent_scale());
+        });
+      }
+      output.write(piece, rows, sums, softmax);
+    }
+  }
+
+ private:
+  // The scheduler waits in shared memory between pieces, because the products need the registers.
+  static __device__ void deal(const attention::Schedule& schedule, Shared& shared, bool first, Piece& next) {
+    Scheduler scheduler = first ? Scheduler(schedule.problem, schedule.division, gridDim.x)
+                                : Scheduler(schedule.problem, schedule.division, shared.scheduler);
+    int ticket = first ? blockIdx.x : shared.ticket;
+    Piece piece;
+    for (bool draws = !first;; draws = true) {
+      if (draws) ticket = attention::draw_ticket(schedule.tickets, scheduler.tickets(), ticket == blockIdx.x);
+      piece.queries = 0;
+      if (ticket >= scheduler.tickets()) break;
+      piece = scheduler(ticket);
+      if (piece.part < piece.parts) break;
+    }
+    __syncwarp();
+    if (lane_index() == 0) next = piece, shared.scheduler = scheduler.state(), shared.ticket = ticket;
+  }
+
+  template <class Weigh>
+  static __device__ void multiply(const Inputs& in, Shared& shared, const Piece& piece, Rows rows, Sums& sums,
+                                  Weigh weigh) {
+    const int first = uniform(piece.key), seen = ::min(piece.high + piece.queries - 1, piece.k.length);
+    const int end = uniform(first + ::min(piece.blocks * Kernel::kBlockKeys, seen - first));
+    const auto load = [&](auto& tile, const HeadMatrix<Element>& x, int key) {
+      if (key < end) tile.template load<kThreads>(x, in.pages, piece, key);
+      cp_async_fence();
+    };
+    // After this, one more tile has arrived, and the one before it is free.
+    const auto await = [] {
+      cp_async_wait<2 * kSlots - 2>();
+      __syncthreads();
+    };
+
+    CUTE_NO_UNROLL
+    for (int slot = 0; slot < kSlots; ++slot) {
+      load(shared.k[slot], in.k, first + slot * kKeys);
+      if (slot < kSlots - 1) load(shared.v[slot], in.v, first + slot * kKeys);
+    }
+    CUTE_NO_UNROLL
+    for (int key = first, slot = 0; key < end; key += kKeys, slot = slot + 1 < kSlots ? slot + 1 : 0) {
+      Scores scores{};
+      await();
+      load(shared.v[slot ? slot - 1 : kSlots - 1], in.v, key + (kSlots - 1) * kKeys);
+      add_scores(shared.q, shared.k[slot], rows, scores);
+      await();
+      load(shared.k[slot], in.k, key + kSlots * kKeys);
+      const auto rescaling = weigh(scores, key);
+      if (__builtin_expect(rescaling.needed, false)) sums.scale(rescaling.factors);
+      add_values(scores, shared.v[slot], sums);
+    }
+  }
+
+  static __device__ void add_scores(Q& q, K& k, Rows rows, Scores& scores) {
+    CUTE_UNROLL
+    for (int column = 0; column < Kernel::kHeadDim; column += 16) {
+      Block a[kBands];
+      CUTE_UNROLL
+      for (int band = 0; band < kBands; ++band) q.read_a(rows.first + band * Rows::kBandStride, column, a[band]);
+      CUTE_UNROLL
+      for (int key = 0; key < kKeys; key += 16) {
+        Block b;
+        k.read_b(key, column, b);
+        add_block(a, b, key, scores);
+      }
+    }
+  }
+
+  // Two fragments of scores lie as one block of the first operand does, so the weights never leave the registers.
+  static __device__ void add_values(Scores& weights, V& v, Sums& sums) {
+    CUTE_UNROLL
+    for (int key = 0; key < kKeys; key += 16) {
+      Block a[kBands];
+      CUTE_UNROLL
+      for (int i = 0; i < 4 * kBands; ++i) {
+        const float* pair = &weights(i / 4 * 2, key / 4) + i % 4 * 2;
+        a[i / 4][i % 4] = attention::narrow_pair<Element>(pair[0], pair[1]);
+      }
+      CUTE_UNROLL
+      for (int column = 0; column < Kernel::kHeadDimV; column += 16) {
+        Block b;
+        v.read_values(key, column, b);
+        add_block(a, b, column, sums);
+      }
+    }
+  }
+
+  // To 16 columns of every band.
+  template <class Result>
+  static __device__ void add_block(const Block (&a)[kBands], const Block& b, int column, Result& result) {
+    CUTE_UNROLL
+    for (int i = 0; i < 2 * kBands; ++i) {
+      multiply_add<Element>(&result(i % kBands * 2, column / 4 + i / kBands * 2), a[i % kBands], b + i / kBands * 2);
+    }
+  }
+};
+
+}  // namespace codegen::sm80

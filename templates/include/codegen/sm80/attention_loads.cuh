@@ -1,0 +1,77 @@
+// Copies of Q, K and V into shared memory. The whole block makes each call. What lies beyond a sequence becomes zeros,
+// since V may hold NaN there, which a weight of zero would not hide.
+#pragma once
+
+#include <codegen/attention/output.cuh>
+#include <codegen/sm80/slabs.cuh>
+
+namespace codegen::sm80 {
+
+using attention::Pages;
+using attention::Piece;
+
+template <class Element>
+struct HeadMatrix : attention::RowArray<const Element> {
+  int matrices;  // batches, or pages
+
+  __device__ const Element* row(int matrix, int head, int index) const {
+    return this->data + matrix * this->batch_stride + head * this->head_stride + index * this->query_stride;
+  }
+};
+
+// Columns are padded to a multiple of 32.
+template <class Element_, int Queries, int Columns>
+struct RowPerQuery : Slabs<Queries, (Columns + 31) / 32 * 32> {
+  using Element = Element_;
+  static constexpr int kRows = Queries;
+
+  template <int Threads>
+  __device__ void load(const HeadMatrix<Element>& q, const attention::Packing& packing, const Piece& piece) {
+    this->template fill<Threads>([&](int first, int step) {
+      const attention::Row row = packing(first + step);
+      return SourceRow{q.at(piece, row), row.query < piece.queries ? Columns : 0};
+    });
+  }
+};
+
+// Some keys of K, or of row-major V.
+template <class Element, int Keys, int Columns>
+struct RowPerKey : Slabs<Keys, (Columns + 31) / 32 * 32> {
+  static constexpr int kKeys = Keys;
+
+  template <int Threads>
+  __device__ void load(const HeadMatrix<Element>& x, const Pages& pages, const Piece& piece, int key) {
+    const int keys = piece.k.length - key;
+    if (__builtin_expect(keys >= Keys && !pages.table.data, true)) {
+      const Element* start = x.row(piece.batch, piece.kv_head, piece.k.begin + key);
+      return this->template fill<Threads, Columns>([&](int first, int step) {
+        return SourceRow{start + first * x.query_stride + step * x.query_stride, Columns};
+      });
+    }
+    this->template fill<Threads>([&](int first, int step) {
+      if (first + step >= keys) return SourceRow{x.data, 0};
+      const int own = key + first + step, entry = pages.table.data ? unsigned(own) / pages.size : 0;
+      const int matrix = pages.table.data ? pages.of(piece.batch)[entry] : piece.batch;
+      return SourceRow{x.row(matrix, piece.kv_head, piece.k.begin + own - entry * pages.size),
+                       !pages.table.data || unsigned(matrix) < x.matrices ? Columns : 0};
+    });
+  }
+
+  __device__ void read_values(int key, int column, Block& block) { this->read_b_down(key, column, block); }
+};
+
+// Of column-major V, which is never paged or packed.
+template <class Element, int Keys, int Columns>
+struct ColumnPerKey : Slabs<(Columns + 31) / 32 * 32, Keys> {
+  template <int Threads>
+  __device__ void load(const HeadMatrix<Element>& x, const Pages&, const Piece& piece, int key) {
+    const int keys = ::min(piece.k.length - key, Keys);
+    this->template fill<Threads>([&](int first, int step) {
+      return SourceRow{x.row(piece.batch, piece.kv_head, first + step) + key, first + step < Columns ? keys : 0};
+    });
+  }
+
+  __device__ void read_values(int key, int column, Block& block) { this->read_b(column, key, block); }
+};
+
+}  // namespace codegen::sm80
