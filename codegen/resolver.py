@@ -12,9 +12,9 @@ from .render import Design, render
 
 
 class Resolver:
-    def __init__(self, arch: str | None = None) -> None:
-        """Without an `arch`, each call gets its own device's."""
-        self._arch = arch
+    def __init__(self, arch: str | None = None, only: Design | None = None) -> None:
+        """Without an `arch`, each call gets its own device's. `only` takes the place of the usual candidates."""
+        self._arch, self._only = arch, only
         self._designs: dict[str, Design] = {}
         self._helpers: dict[str, Kernel] = {}
 
@@ -28,7 +28,8 @@ class Resolver:
             raise DeviceError(f"this GPU is {arch}, and kernels need sm_80 or later.")
         if request.op not in OPERATIONS:
             return [self._keep(helper_kernels.ALL[request.op](arch))]
-        kernels = [self._keep(design) for design in OPERATIONS[request.op].candidates(request, arch)]
+        designs = [self._only] if self._only else OPERATIONS[request.op].candidates(request, arch)
+        kernels = [self._keep(design) for design in designs]
         if not kernels:
             raise NoKernelError("no tile has the registers for this expression. Use fewer array operands.")
         self._helpers |= {design.kernel.name: self._keep(design) for design in helpers_of(kernels[0])}

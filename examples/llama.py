@@ -4,7 +4,6 @@ First: codegen emit --config examples/models.yaml --out models && codegen build 
 """
 
 import argparse
-import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import LlamaConfig, LlamaModel
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import runtime
 import runtime.torch
@@ -31,28 +31,39 @@ class Cache:
         return (self.held[0], self.held[1]) if decoding else (keys, values)
 
 
-def feed_forward(kernels: runtime.torch.Wrapped, gate_up: Any, down: Any, x: Any) -> Any:
-    return down(kernels.gemm(x, gate_up, epilogue="silu(gate) * up"))
+class Layer(torch.nn.Module):  # type: ignore[misc]
+    """Q, K and V are one product, as are gate and up, and the residuals are added in epilogues. The rest is torch's."""
 
+    def __init__(self, original: Any, kernels: runtime.torch.Wrapped, bits: int | None) -> None:
+        def joined(*layers: Any) -> Any:
+            weight = torch.cat([layer.weight for layer in layers]).T
+            return kernels.quantize(weight, bits=bits) if bits else weight
 
-def ours(original: Any, kernels: runtime.torch.Wrapped, bits: int | None) -> Any:
-    model = copy.deepcopy(original)
-    for mlp in (layer.mlp for layer in model.layers):
-        gate_up = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight]).T
-        del mlp.gate_proj, mlp.up_proj
-        mlp.forward = functools.partial(
-            feed_forward, kernels, kernels.quantize(gate_up, bits=bits) if bits else gate_up, mlp.down_proj
+        super().__init__()
+        attention, mlp = original.self_attn, original.mlp
+        self.kernels, self.norms = kernels, (original.input_layernorm, original.post_attention_layernorm)
+        self.qkv, self.out = joined(attention.q_proj, attention.k_proj, attention.v_proj), joined(attention.o_proj)
+        self.gate_up, self.down = joined(mlp.gate_proj, mlp.up_proj), joined(mlp.down_proj)
+        self.head_dim, config = attention.head_dim, attention.config
+        self.heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
+
+    def forward(self, x: Any, position_embeddings: tuple[Any, Any], past_key_values: Cache) -> Any:
+        gemm, residual = self.kernels.gemm, "acc + skip[m, n]"
+        q, k, v = (
+            gemm(self.norms[0](x), self.qkv).unflatten(2, (-1, self.head_dim)).transpose(1, 2).split(self.heads, 1)
         )
-    runtime.torch.swap(model, kernels, bits=bits)
-    model.set_attn_implementation(runtime.torch.register_attention(kernels))
-    return model
+        q, k = apply_rotary_pos_emb(q, k, *position_embeddings)
+        attended = self.kernels.attention(q, *past_key_values.update(k, v), causal=True, out_layout="bshd")
+        x = gemm(attended.flatten(2), self.out, epilogue=residual, skip=x)
+        hidden = gemm(self.norms[1](x), self.gate_up, epilogue="silu(gate) * up")
+        return gemm(hidden, self.down, epilogue=residual, skip=x)
 
 
-def phases(model: Any, x: Any, compiled: bool) -> list[Callable[[int], Any]]:
+def phases(model: Any, layers: list[Any], x: Any, compiled: bool) -> list[Callable[[int], Any]]:
     """Prefill of all but the last of the tokens `x`, and decoding of the last."""
-    caches = [Cache(model.config, x.shape[1] - 1) for _ in model.layers]
+    caches = [Cache(model.config, x.shape[1] - 1) for _ in layers]
     cos, sin = model.rotary_emb(x, torch.arange(x.shape[1], device="cuda")[None])
-    layers = [torch.compile(layer, fullgraph=True, dynamic=False) if compiled else layer for layer in model.layers]
+    layers = [torch.compile(layer, fullgraph=True, dynamic=False) if compiled else layer for layer in layers]
 
     def run(tokens: slice, _: int) -> Any:
         hidden = x[:, tokens]
@@ -77,8 +88,8 @@ def main() -> None:
     with torch.device("cuda"):
         original = LlamaModel(LlamaConfig(**sizes, num_hidden_layers=arguments.layers, vocab_size=8)).bfloat16().eval()
         x = torch.randn(1, arguments.tokens + 1, 4096).bfloat16()
-    models = {"torch": original, "bf16": ours(original, kernels, None), "int4": ours(original, kernels, 4)}
-    runs = zip(*(phases(model, x, arguments.compile) for model in models.values()), strict=True)
+    ours = ([Layer(layer, kernels, bits) for layer in original.layers] for bits in (None, 4))
+    runs = zip(*(phases(original, layers, x, arguments.compile) for layers in (original.layers, *ours)), strict=True)
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         for phase, calls in zip(("prefill", "decode"), runs, strict=True):
             expected, *results = (call(0).float() for call in calls)

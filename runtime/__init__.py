@@ -21,6 +21,7 @@ from .errors import (
 )
 from .library import Library, load
 from .ops.pack_filter import PackedFilter
+from .plan import Report
 from .quantized.files import load_weights, save_weights
 from .quantized.weight import QuantizedWeight
 
@@ -37,6 +38,7 @@ __all__ = [
     "QuantizedWeight",
     "RepackError",
     "RepackWarning",
+    "Report",
     "ToolchainError",
     "WeightFileError",
     "load",

@@ -5,7 +5,7 @@ import pytest
 
 import codegen
 import runtime
-from runtime import driver
+from runtime import archs, driver
 
 from .support.fake_gpu import FakeGpu
 
@@ -14,24 +14,40 @@ hypothesis.settings.load_profile("seeded")
 
 
 @functools.cache
-def _no_gpu():
+def _own_arch():
+    """None without a GPU that the kernels, and torch, can use."""
     try:
-        if driver.device(0).arch != "sm_90a":
-            return "needs a Hopper GPU"
+        device = driver.device(0)
         import torch
     except (runtime.Error, ImportError):
-        return "needs a Hopper GPU and torch"
-    return None if torch.cuda.is_available() else "needs torch with CUDA"
+        return None
+    return device.arch if device.capability >= archs.OLDEST and torch.cuda.is_available() else None
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and _no_gpu():
-        pytest.skip(_no_gpu())
+    if item.get_closest_marker("gpu"):
+        if not _own_arch():
+            pytest.skip("needs a GPU, and torch with CUDA")
+        if _own_arch() != archs.HOPPER and not {"arch", "portable_arch"} & {*item.fixturenames}:
+            pytest.skip("needs a Hopper GPU")
 
 
 @pytest.fixture(scope="session")
-def jit():
-    return codegen.jit()
+def portable_arch():
+    return (_own_arch() or "sm_90").removesuffix("a")
+
+
+@pytest.fixture(scope="session", params=["hopper", "portable"])
+def arch(request, portable_arch):
+    """A test that uses this runs on both skeletons, where the GPU has both."""
+    if request.param == "hopper" and _own_arch() != archs.HOPPER:
+        pytest.skip("needs a Hopper GPU")
+    return archs.HOPPER if request.param == "hopper" else portable_arch
+
+
+@pytest.fixture(scope="session")
+def jit(arch):
+    return codegen.jit(arch=arch)
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import functools
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -81,9 +81,9 @@ def kernels(library: Library, workload: AttentionWorkload) -> list[str | None]:
     return [inputs.ours(plan, paged).kernel for paged in {False, bool(workload.page)}]
 
 
-def measure(library: Library, workload: AttentionWorkload) -> Result:
+def measure(library: Library, workload: AttentionWorkload, wanted: Iterable[str] = PEERS) -> Result:
     sets = timing.rotation(lambda: Inputs(workload))
-    peers = [name for name in PEERS if sets[0].runs(name)]
+    peers = [name for name in wanted if sets[0].runs(name)]
     if not peers:
         raise UsageError(f"neither of torch's fused kernels runs {workload.label}.")
     calls: dict[str, timing.Call] = {"ours": lambda index: sets[index].ours(library.attention)}

@@ -12,15 +12,18 @@ import torch
 
 import runtime
 from runtime import toolchain
+from runtime.archs import HOPPER
 
 from .. import jit
 from ..ops import gemm
+from ..ops.gemm_catalog import POOL
 from ..render import headers, render
 from .gemm import Inputs
 from .report import Result
 from .workloads import GemmWorkload
 
 _CALLS, _ROUNDS = 500, 21
+_EVERY = 5
 
 # Prints the seconds to the first result of torch.mm, then from `import runtime` to ours.
 _FIRST_LAUNCH = """
@@ -48,7 +51,7 @@ def measure() -> Iterator[Result]:
         ours, peer = map(statistics.median, zip(*rounds, strict=True))
         yield Result("overhead", label, "128x128x64 with out=", ours, "torch.mm", peer)
     yield _first_launch(library)
-    yield _cold_compile()
+    yield from compiles()
 
 
 def _host_us(product: Callable[..., object], arrays: list[tuple[object, object, object]]) -> float:
@@ -67,12 +70,23 @@ def _first_launch(library: runtime.Library) -> Result:
     return Result("overhead", "import to first launch", "from a built bundle", ours, "first torch.mm", peer)
 
 
-def _cold_compile() -> Result:
-    config = gemm.Config.model_validate({"name": "default", "op": "gemm", "dtype": "bf16"})
-    stock = toolchain.Program("stock", "sm_90a", Path(__file__).with_name("stock_gemm.cu").read_bytes(), headers())
-    times = []
-    for program in (render(gemm.design(config, config.name)), stock):
+def compiles() -> Iterator[Result]:
+    """A batch is what one worker of `codegen build` does: one kernel after another, in one process."""
+
+    def microseconds(program: toolchain.Program) -> float:
         start = time.perf_counter()
         toolchain.compile_program(program)
-        times.append((time.perf_counter() - start) * 1e6)
-    return Result("overhead", "cold compile", "the default kernel", times[0], "GemmUniversal", times[1])
+        return (time.perf_counter() - start) * 1e6
+
+    def ours(**keys: object) -> float:
+        config = gemm.Config.model_validate({"name": "it", "op": "gemm", "dtype": "bf16", **keys})
+        return microseconds(render(gemm.design(config, config.name)))
+
+    cold, batch = ours(), [ours(tile=x.tile, cluster=x.cluster, pingpong=x.pingpong) for x in POOL[::_EVERY]]
+    source = Path(__file__).with_name("stock_gemm.cu").read_bytes()
+    stock = microseconds(toolchain.Program("stock", HOPPER, source, headers()))
+    yield Result("overhead", "cold compile", "the default kernel", cold, "GemmUniversal", stock)
+    kernels = f"{len(batch)} of the JIT's tilings"
+    yield Result(
+        "overhead", "compile in a batch", kernels, statistics.mean(batch), "GemmUniversal", stock, max_us=max(batch)
+    )

@@ -28,7 +28,7 @@ from ..ops import ALIASES
 from ..resolver import Resolver
 from .common import ShapesOption, check_image, check_output, compile_with_progress, parse_shape, print_table, require
 
-OVERHEAD = "overhead"
+OWN_MODULES = ("portable", "overhead")  # the suites that are more than a list of workloads
 DEFAULT_SUITES = {
     "gemm": "dense",
     "attention": "attention-reference",
@@ -41,7 +41,7 @@ DEFAULT_SUITES = {
 def bench(
     names: Annotated[
         list[str] | None,
-        typer.Option("--suite", help=f"{', '.join(suites())}, {OVERHEAD} or all. May be repeated."),
+        typer.Option("--suite", help=f"{', '.join([*suites(), *OWN_MODULES])} or all. May be repeated."),
     ] = None,
     op: Annotated[
         str,
@@ -65,7 +65,7 @@ def bench(
 ) -> None:
     """Check, then time, workloads beside cuBLAS, cuDNN and FlashAttention-2."""
     shipped = suites()
-    known = [*shipped, OVERHEAD]
+    known = [*shipped, *OWN_MODULES]
     default = DEFAULT_SUITES[_option("--op", fields.choice(list(DEFAULT_SUITES), ALIASES), op)]
     chosen = [_option("--suite", _suite_among([*known, "all"]), x) for x in names or [default] * (not shapes)]
     chosen = known if "all" in chosen else list(dict.fromkeys(chosen))
@@ -85,36 +85,37 @@ def bench(
     machine = {"gpu": device.name, "torch": str(torch.__version__)}
     results: list[report.Result] = []
     try:
-        results.extend(_measure(workloads, OVERHEAD in chosen, catalog))
+        results.extend(_measure(workloads, catalog))
+        for name in filter(chosen.__contains__, OWN_MODULES):
+            results.extend(_module(name).measure())
     except torch.OutOfMemoryError:
-        raise UsageError(f"{workloads[len(results)].label} does not fit in the GPU's memory.") from None
+        label = workloads[len(results)].label if len(results) < len(workloads) else "the suite"
+        raise UsageError(f"{label} does not fit in the GPU's memory.") from None
     finally:  # what was measured before a failure is kept
         for suite, rows in report.by_suite(results).items():
             print_table(*report.table(rows), f"{suite} on {device.name}")
-            print(f"{suite}: {report.summary(rows)}\n" * (suite != OVERHEAD))
+            print(f"{suite}: {report.summary(rows)}\n" * (suite != "overhead"))
         if json and results:
             report.write_json(json, machine, results)
         if plot and results:
             report.write_plot(plot, machine, results)
 
 
-def _measure(workloads: Sequence[Workload], with_overhead: bool, catalog: Bundle | Resolver) -> Iterator[report.Result]:
-    from ..bench import overhead
+def _module(name: str) -> Any:
+    """These import torch."""
+    return importlib.import_module(f"..bench.{name}", __package__)
 
-    def module(workload: Workload) -> Any:
-        return importlib.import_module(f"..bench.{workload.op}", __package__)
 
+def _measure(workloads: Sequence[Workload], catalog: Bundle | Resolver) -> Iterator[report.Result]:
     library = runtime.Library(catalog, compile=True, cache_dir=None, repack="allow")
-    needed = {name for workload in workloads for name in module(workload).kernels(library, workload)}
+    needed = {name for workload in workloads for name in _module(workload.op).kernels(library, workload)}
     if isinstance(catalog, Resolver):
         kernels = [catalog.kernel(name) for name in needed if name]
     else:
         kernels = [kernel for kernel in catalog.kernels if kernel.name in needed and not catalog.built(kernel)]
     for _ in compile_with_progress([catalog.program(kernel) for kernel in kernels]):
         pass  # into the cache, where the library finds them
-    yield from (module(workload).measure(library, workload) for workload in workloads)
-    if with_overhead:
-        yield from overhead.measure()
+    yield from (_module(workload.op).measure(library, workload) for workload in workloads)
 
 
 def _own_workloads(

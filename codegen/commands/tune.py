@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import statistics
 import sys
 from collections.abc import Sequence
@@ -24,6 +25,8 @@ from ..tune.subjects import subjects
 from ..tune.workers import LocalWorker, RayWorker, Worker
 from . import common
 from .common import ConfigOption, JobsOption, KernelsOption, RayOption, ShapesOption
+
+MAX_CHECKERS = 8  # each holds a CUDA context
 
 
 def tune(
@@ -57,6 +60,7 @@ def tune(
     seconds = math.inf if budget is None else 60 * budget
     search = Search(
         workers,
+        workers if ray else [LocalWorker() for _ in range(min(jobs or len(os.sched_getaffinity(0)), MAX_CHECKERS))],
         building,
         path,
         candidates,

@@ -12,7 +12,7 @@ from .gemm import Extents
 from .portable import fits_together, register_limit
 
 _MOST_RESIDENT = 3
-_WAITING_BYTES = 256  # two pieces, and the scheduler
+_WAITING_BYTES = 128  # the piece and the scheduler
 _WORKING_REGISTERS = 48
 
 

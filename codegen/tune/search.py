@@ -27,6 +27,7 @@ FINALISTS = 3
 NOISE = 0.01  # the least gain for which the default is given up
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 
 class _OutOfTimeError(Exception):
@@ -35,7 +36,8 @@ class _OutOfTimeError(Exception):
 
 @dataclass
 class Search:
-    workers: Sequence[Worker]
+    workers: Sequence[Worker]  # each has a GPU to itself
+    checkers: Sequence[Worker]  # these may share one, since the reference takes most of their time
     compile: Callable[[Sequence[Program]], Iterable[Outcome]]
     path: Path
     most: int  # candidates for a shape
@@ -51,35 +53,44 @@ class Search:
         self._journal = Journal(self.path.with_name(f"{self.path.name}.partial"))
         try:
             self._build([helper for x in subjects for helper in helpers_of(x.members[0].kernel)])
-            rankings = dict(zip(map(id, subjects), self._each(subjects, self._rank), strict=True))
-            self._build([x.candidates[name].design for x in subjects for name in self._shortlist(rankings[id(x)])])
-            yield from zip(
-                subjects, self._each(subjects, lambda worker, x: self._tune(worker, x, rankings[id(x)])), strict=True
-            )
+            rankings = dict(zip(map(id, subjects), self._each(self.workers, subjects, self._rank), strict=True))
+            entrants = {
+                name: (subject, ranking.gpu)
+                for subject in subjects
+                if (ranking := rankings[id(subject)])
+                for name in self._shortlist(ranking)
+            }
+            self._build([subject.candidates[name].design for name, (subject, _) in entrants.items()])
+            checks = self._each(self.checkers, [*entrants], lambda worker, x: self._verify(worker, x, *entrants[x]))
+            self._right = {name for name, right in zip(entrants, checks, strict=True) if right}
+            for worker in {*self.checkers} - {*self.workers}:
+                worker.stop()
+            winners = self._each(self.workers, subjects, lambda worker, x: self._tune(worker, x, rankings[id(x)]))
+            yield from zip(subjects, winners, strict=True)
         except _OutOfTimeError:
             return
         finally:
-            for worker in self.workers:
+            for worker in (*self.workers, *self.checkers):
                 worker.stop()
         self._journal.finish()
         self.finished = True
 
-    def _each(self, subjects: Sequence[Subject], work: Callable[[Worker, Subject], T]) -> Iterator[T]:
-        """A subject keeps to one worker, so that its times come from one GPU."""
+    def _each(self, workers: Sequence[Worker], items: Sequence[Item], work: Callable[[Worker, Item], T]) -> Iterator[T]:
+        """An item keeps to one worker, so that its times come from one GPU."""
         idle = queue.SimpleQueue[Worker]()
-        for worker in self.workers:
+        for worker in workers:
             idle.put(worker)
 
-        def borrow(subject: Subject) -> T:
+        def borrow(item: Item) -> T:
             worker = idle.get()
             try:
-                return work(worker, subject)
+                return work(worker, item)
             finally:
                 idle.put(worker)
 
-        with ThreadPoolExecutor(len(self.workers)) as threads:
+        with ThreadPoolExecutor(len(workers)) as threads:
             try:
-                yield from threads.map(borrow, subjects)
+                yield from threads.map(borrow, items)
             except BaseException:
                 self._deadline = 0  # so that the other threads stop at their next call
                 raise
@@ -114,12 +125,30 @@ class Search:
             self.warn(f"{members[0].family} on {subject.shape}: {error}")
             return None
 
-    def _shortlist(self, ranking: Ranking | None) -> list[str]:
-        if ranking is None:
-            return []
+    def _shortlist(self, ranking: Ranking) -> list[str]:
         return [*dict.fromkeys([ranking.default, *sorted(ranking.estimates, key=ranking.estimates.__getitem__)])][
             : 1 + self.most
         ]
+
+    def _attempt(self, gpu: str, names: Sequence[str], on: object, find: Callable[[], Any]) -> Any:
+        """A failure is remembered too, so that a resumed run does not hang on it again."""
+
+        def guarded() -> Any:
+            try:
+                return {"found": find()}
+            except CheckError as error:
+                self.warn(f"'{names[0]}' is left out: {error}")
+                return {"found": None}
+
+        digests = [self._built[name].program.digest for name in names]
+        return self._journal.once((gpu, digests, on), guarded)["found"]
+
+    def _verify(self, worker: Worker, name: str, subject: Subject, gpu: str) -> bool:
+        def verify() -> bool:
+            built = self._ready(subject.candidates[name].design)
+            return self._call(worker, trials.verify, built, self._helpers(subject)) is None
+
+        return bool(self._attempt(gpu, [name], "verify", verify))
 
     def _tune(self, worker: Worker, subject: Subject, ranking: Ranking | None) -> tuned.Entry | None:
         if ranking is None:
@@ -129,21 +158,7 @@ class Search:
         def ready(name: str) -> Built:
             return self._ready(subject.candidates[name].design)
 
-        def attempt(names: Sequence[str], on: object, find: Callable[[], Any]) -> Any:
-            """A failure is remembered too, so that a resumed run does not hang on it again."""
-
-            def guarded() -> Any:
-                try:
-                    return {"found": find()}
-                except CheckError as error:
-                    self.warn(f"'{names[0]}' is left out: {error}")
-                    return {"found": None}
-
-            digests = [self._built[name].program.digest for name in names]
-            return self._journal.once((ranking.gpu, digests, on), guarded)["found"]
-
-        def verify(name: str) -> bool:
-            return self._call(worker, trials.verify, ready(name), helpers) is None
+        attempt = functools.partial(self._attempt, ranking.gpu)
 
         def race(entrants: Sequence[tuple[str, Any]], final: bool = False) -> Race:
             built = [(ready(name), options) for name, options in entrants]
@@ -151,8 +166,9 @@ class Search:
 
         heats = []
         for name in self._shortlist(ranking):
-            right = attempt([name], "verify", functools.partial(verify, name))
-            if heat := right and attempt([name, ranking.default], shape, functools.partial(race, [(name, None)])):
+            if heat := name in self._right and attempt(
+                [name, ranking.default], shape, functools.partial(race, [(name, None)])
+            ):
                 heats += [(us / heat[0], *run) for us, *run in heat[2]]
             elif name == ranking.default:  # there is nothing to compare the others with
                 return None

@@ -58,7 +58,7 @@ def search(config, worker, budget=math.inf):
         return [Outcome(program, Binary(b"", 0, 0, False)) for program in programs]
 
     warnings = []
-    run = Search([worker], build, config.tuning, 3, budget, 1, warnings.append)
+    run = Search([worker], [worker], build, config.tuning, 3, budget, 1, warnings.append)
     return [entry for _, entry in run.run(subjects(config, (), {}))], warnings
 
 

@@ -14,8 +14,10 @@ FULL = "acc + beta * c[m, n] + bias[n] + shift[m]"
 
 
 @pytest.fixture(scope="module")
-def kernels(tmp_path_factory):
-    return library_of(tmp_path_factory.mktemp("bundle"), design("plain"), design("full", epilogue=FULL))
+def kernels(tmp_path_factory, arch):
+    return library_of(
+        tmp_path_factory.mktemp("bundle"), design("plain", arch=arch), design("full", arch=arch, epilogue=FULL)
+    )
 
 
 def full_arguments(m=64, n=64, k=64):

@@ -171,10 +171,10 @@ def test_the_plan_cache_is_bounded(kernels, monkeypatch):
     assert len(kernels._dispatcher._plans) == 8
 
 
-def test_another_gpu_is_refused_by_name(monkeypatch, tmp_path, designs):
-    FakeGpu(monkeypatch, capability=(8, 6))
+def test_a_gpu_before_ampere_is_refused_by_name(monkeypatch, tmp_path, designs):
+    FakeGpu(monkeypatch, capability=(7, 5))
     for library in (library_of(tmp_path, *designs), codegen.jit()):
-        with pytest.raises(runtime.DeviceError, match="sm_86"):
+        with pytest.raises(runtime.DeviceError, match="sm_75"):
             library.gemm(Array(16, 64), weight(32, 64))
 
 

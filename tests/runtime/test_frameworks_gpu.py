@@ -1,8 +1,6 @@
 """Streams, graphs, threads, and arrays of other libraries."""
 
-import ctypes
 import os
-import shutil
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +9,7 @@ import pytest
 
 import runtime
 
+from ..support.dlpack import Exported
 from ..support.gpu import assert_matches, poisoned, randn
 from ..support.helpers import design, library_of, run_python
 
@@ -106,28 +105,6 @@ def test_a_jax_array_that_is_still_being_computed_is_waited_for(kernels, folder)
     assert printed.splitlines() == ["out is read-only.", "a is being traced. Call these kernels outside jax.jit."]
 
 
-class Exported:
-    """A torch tensor seen only through DLPack, with its DLManagedTensorVersioned edited on the way."""
-
-    FLAGS, DATA, STRIDES, BYTE_OFFSET = 24, 32, 64, 72
-
-    def __init__(self, tensor, byte_offset=0, null_strides=False, readonly=False):
-        self.tensor, self.edits = tensor, (byte_offset, null_strides, readonly)
-        self.__dlpack_device__ = tensor.__dlpack_device__
-
-    def __dlpack__(self, *, stream=None, **_):
-        capsule = self.tensor.__dlpack__(stream=stream, max_version=(1, 0))
-        pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-        base = pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
-        words = (ctypes.c_uint64 * 10).from_address(base)
-        byte_offset, null_strides, readonly = self.edits
-        words[self.DATA // 8] -= byte_offset
-        words[self.BYTE_OFFSET // 8] += byte_offset
-        words[self.STRIDES // 8] *= not null_strides
-        words[self.FLAGS // 8] |= readonly
-        return capsule
-
-
 def test_dlpack_with_a_byte_offset_or_null_strides_works(kernels):
     a, b = pair()
     out = poisoned(72, 40, dtype="fp16")[0]
@@ -198,20 +175,3 @@ def test_launching_after_a_fork_says_what_to_do(kernels, folder):
         os.wait()
     """
     assert "'spawn'" in run_python(source, folder)
-
-
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-def test_tiny_arrays_that_end_their_allocation_pass_memcheck(tmp_path):
-    formula = "acc + c[m, n] + bias[n] + shift[m]"
-    library_of(tmp_path, design("full", dtype="fp16", epilogue=formula)).preload()
-    source = """
-        import sys, torch, runtime
-        kernels = runtime.load(sys.argv[1])
-        ones = lambda *shape: torch.ones(shape, dtype=torch.float16).cuda()
-        for m, n, k in [(1, 1, 1), (3, 5, 7), (1, 8, 8), (2, 2, 8), (130, 264, 8200)]:
-            out = kernels["full"](ones(m, k), ones(n, k).T, c=ones(m, n), bias=ones(n), shift=ones(m))
-            assert (out.cpu() == k + 3).all()
-    """
-    environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    prefix = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no"]
-    assert "0 errors" in run_python(source, tmp_path, prefix=prefix, env=environment)

@@ -4,12 +4,19 @@ import copy
 
 import pytest
 
+import codegen
 import runtime
 
 from ..support.gpu import randn
 from ..support.helpers import design, library_of
 
 pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def jit():
+    """What is tested here lies above the kernels, so one skeleton is enough."""
+    return codegen.jit()
 
 
 def experts(torch, *shape):

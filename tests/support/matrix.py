@@ -5,6 +5,7 @@ import itertools
 import random
 
 from codegen.errors import RuleError
+from runtime.archs import HOPPER
 
 from .helpers import design
 
@@ -48,6 +49,29 @@ FACTORS = {
     },
 }
 
+# The portable kernels' are in the least shared memory of any architecture.
+FACTORS |= {
+    "portable gemm": {
+        **{key: FACTORS["gemm"][key] for key in ("dtype", "layout", "schedule", "epilogue")},
+        "tile": [{"tile": tile} for tile in ("128x128x32", "64x256x64", "256x64x32")],
+        "warps": [{"warps": warps} for warps in ("2x2", "1x8", "4x2")],
+    },
+    "portable attention": {
+        **{key: FACTORS["attention"][key] for key in ("dtype", "heads", "layout", "score")},
+        "tile": [{"tile": "128x96", "warps": "8x1"}, {"tile": "64x48", "stages": 3}, {"tile": "32x64", "warps": "1x1"}],
+    },
+    "portable conv2d": {
+        "dtype": [*FACTORS["conv2d"]["dtype"], {"dtype": "fp32", "precision": "tf32"}],
+        "tile": [{"tile": "128x64x32"}, {"tile": "64x128x32", "warps": "2x4", "stages": 2}],
+        "epilogue": FACTORS["conv2d"]["epilogue"],
+    },
+    "portable moe_gemm": {
+        "dtype": [{"dtype": "bf16", "tile": "128x128x64", "warps": "4x2"}, {"dtype": "fp32", "tile": "32x128x32"}],
+        "layout": [{"layout": {"b": "row"}}, {"layout": {"b": "col"}}],
+        "epilogue": FACTORS["moe_gemm"]["epilogue"],
+    },
+}
+
 # What no pair of those values reaches.
 CORNERS = [
     {"tile": "64x8x16", "stages": 2, "cluster": "4x1", "layout": {"b": "row"}, "raster": "along_n"},
@@ -86,6 +110,25 @@ CORNERS = [
     },
     {"op": "moe_gemm", "dtype": {"a": "bf16", "b": "int4"}, "tile": "64x256x128", "epilogue": "gate * s[e] * up"},
 ]
+PORTABLE_CORNERS = [
+    {},
+    {"tile": "16x16x64", "warps": "1x1", "stages": 2, "raster": "along_n"},
+    {"tile": "96x192x64", "warps": "2x3", "schedule": "split_k", "splits": 5},
+    {"tile": "128x128x32", "warps": "4x4", "epilogue": "relu(acc + r[m]) * c[m, n] + d[m, n]"},
+    {"op": "attention", "head_dim": 64, "tile": "128x64", "warps": "4x1"},
+    {"op": "attention", "head_dim": 128, "tile": "128x128", "warps": "4x1"},
+    {"op": "attention", "head_dim": 256, "causal": True},
+    {"op": "attention", "head_dim": 24, "tile": "96x16", "warps": "6x1", "stages": 5},
+    {"dtype": "fp32"},
+    {"dtype": {"a": "e4m3", "b": "e5m2", "out": "e4m3"}, "tile": "64x128x128", "epilogue": "acc * sa[m] * sb[n]"},
+    {"dtype": "int8"},
+    {"op": "grouped_gemm", "dtype": "e4m3", "precision": "fast", "tile": "64x128x64"},
+    {"dtype": {"a": "bf16", "b": "int4"}, "tile": "16x128x128"},
+    {"dtype": {"a": "fp16", "b": "int4"}, "group_size": 32, "epilogue": "silu(gate + bg[n]) * up"},
+    {"dtype": {"a": "bf16", "b": "int8", "out": "fp32"}, "group_size": 64, "tile": "48x96x128", "warps": "3x4"},
+    {"op": "grouped_gemm", "dtype": {"a": "fp16", "b": "int8"}, "tile": "32x32x128"},
+    {"op": "moe_gemm", "dtype": {"a": "bf16", "b": "int4"}, "tile": "64x128x128", "epilogue": "gate * s[e] * up"},
+]
 DIRECT = [
     {"op": "conv2d", "depthwise": True, "dtype": "fp16", "epilogue": "relu6(acc + bias[n])"},
     {
@@ -97,9 +140,9 @@ DIRECT = [
 ]
 
 
-def _legal(op, keys):
+def _legal(keys):
     try:
-        design(op=op, **keys)
+        design(**keys)
     except RuleError:
         return False
     return True
@@ -109,11 +152,12 @@ def _legal(op, keys):
 def legal_rows(op):
     """Each row has one (factor, index of its value) for every factor."""
     axes = [[(name, index) for index in range(len(values))] for name, values in FACTORS[op].items()]
-    return [row for row in itertools.product(*axes) if _legal(op, keys_of(op, row))]
+    return [row for row in itertools.product(*axes) if _legal(keys_of(op, row))]
 
 
 def keys_of(op, row):
-    return {key: value for name, index in row for key, value in FACTORS[op][name][index].items()}
+    keys = {key: value for name, index in row for key, value in FACTORS[op][name][index].items()}
+    return {"op": op.split()[-1], "arch": "sm_89" if op.startswith("portable") else HOPPER, **keys}
 
 
 def pairs(row):
@@ -137,12 +181,30 @@ def _greedy_cover(rows):
 
 
 @functools.cache
+def specs():
+    """Those for Hopper, and the portable ones."""
+    rows = [keys_of(op, row) for op in FACTORS for row in chosen_rows(op)]
+    hopper, portable = ([keys for keys in rows if (keys["arch"] == HOPPER) == which] for which in (True, False))
+    return hopper + CORNERS + DIRECT, portable + PORTABLE_CORNERS + DIRECT
+
+
 def designs():
-    specs = [{"op": op, **keys_of(op, row)} for op in FACTORS for row in chosen_rows(op)] + CORNERS + DIRECT
-    return [design(f"case{index}", **spec) for index, spec in enumerate(specs)]
+    return [design(f"case{index}", **spec) for index, spec in enumerate(specs()[0])]
+
+
+def portable_design(index, arch):
+    """None where the architecture lacks the format."""
+    try:
+        return design(f"portable{index}", **{**specs()[1][index], "arch": arch})
+    except RuleError as error:
+        if error.key != "arch":
+            raise
+        return None
 
 
 def describe(case):
     spec = case.kernel.spec
     shapes = ["x".join(map(str, spec[key])) for key in ("tile", "warps", "cluster") if key in spec]
-    return "-".join([case.kernel.name, case.kernel.op, "".join(spec.get("layout", {}).values()), *shapes])
+    return "-".join(
+        [case.kernel.name, case.kernel.arch, case.kernel.op, "".join(spec.get("layout", {}).values()), *shapes]
+    )

@@ -41,7 +41,7 @@ def drawn(seed):
 
 def faults(library, seed):
     problem, queries, keys, rows, sms = drawn(seed)
-    _, work = divide(problem, (rows, KEYS), H100, sms)
+    _, work = divide(problem, (rows, KEYS), None, H100, sms)
     sizes = [problem.batches, work.head_tiles, work.pack, problem.group, work.tile_queries]
     sizes += [sum(queries) if problem.ragged else queries[0], problem.keys, *problem.window]
     sizes += [work.section, work.whole_tiles, work.splits, work.chunk, work.workers]
@@ -96,7 +96,7 @@ def test_an_off_by_one_is_caught(tmp_path, edit):
 def test_the_last_wave_is_cut_and_whole_waves_are_not():
     def division(heads, queries):
         return divide(
-            Problem(2, heads, 1, queries, 4096, 256, window_of(False, None), False, 0), (128, 128), H100, 132
+            Problem(2, heads, 1, queries, 4096, 256, window_of(False, None), False, 0), (128, 128), None, H100, 132
         )[1]
 
     assert (division(8, 3328).whole_tiles, division(8, 3328).splits > 2) == (3 * 132, True)

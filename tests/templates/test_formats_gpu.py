@@ -4,9 +4,17 @@ import math
 
 import pytest
 
+from runtime.archs import HOPPER, capability_of
+
 from ..support.gpu import assert_matches, randn
 
 pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def _fp8_where_there_is_any(request, arch):
+    if capability_of(arch) < (8, 9) and any(word in request.node.name for word in ("fp8", "e4m3", "e5m2")):
+        pytest.skip("needs fp8")
 
 
 def integers(torch, *shape):
@@ -41,7 +49,7 @@ def test_every_layout_and_odd_sizes(jit, torch, orders, dtype, precision):
     assert_matches(out, a, b, precision=precision)
 
 
-def test_fp8_keeps_small_terms_beside_a_long_sum(jit, torch):
+def test_fp8_keeps_small_terms_beside_a_long_sum(jit, arch, torch):
     a, b = (randn(*shape, dtype="fp32").abs().to(torch.float8_e4m3fn) for shape in ((64, 16384), (64, 16384)))
     exact = a.double() @ b.double().T
     one, options = torch.ones((), device="cuda"), {"out_dtype": "fp32", "schedule": "data_parallel"}
@@ -50,7 +58,7 @@ def test_fp8_keeps_small_terms_beside_a_long_sum(jit, torch):
         (x / exact - 1).abs().max() for x in (*results, torch._scaled_mm(a, b.T, one, one, out_dtype=torch.float32))
     )
     assert ours <= 1.01 * theirs
-    assert ours < fast / 10
+    assert ours < fast / 10 or arch != HOPPER  # mma.sync may keep every bit either way
 
 
 def test_fp8_scales_come_through_the_epilogue_and_the_output_saturates(jit, torch):

@@ -7,6 +7,7 @@ import pytest
 
 from codegen import reference
 from runtime import epilogue as language
+from runtime.archs import HOPPER
 from runtime.dtypes import dtype_name
 from runtime.formats import Format
 
@@ -75,16 +76,18 @@ def test_tokens_reach_their_experts_and_weights_are_not_copied(
 
 
 @pytest.mark.parametrize("order", ["row", "col"])
-def test_int8_weights_are_exact_either_way_round(jit, torch, order):
+def test_int8_weights_are_exact_either_way_round(jit, arch, torch, order):
     x, w = (torch.randint(-128, 128, shape, dtype=torch.int8, device="cuda") for shape in ((300, 400), (5, 400, 400)))
     w, chosen = w if order == "row" else w.mT, torch.randint(5, (300,), device="cuda")
-    assert jit.plan("moe_gemm", x, w, chosen).repacks == ()
+    assert jit.plan("moe_gemm", x, w, chosen).repacks == (("w",) if arch != HOPPER and order == "row" else ())
     assert (jit.moe_gemm(x, w, chosen) == (x.double() @ w.double())[chosen, torch.arange(300)]).all()
 
 
 @pytest.mark.parametrize("rows", [150, 17_200])
-def test_a_last_wave_is_cut_along_k_and_gives_the_same_bits_on_every_run(torch, tmp_path, rows):
-    kernels = library_of(tmp_path, *(design(op, op, tile="128x128x64") for op in ("grouped_gemm", "moe_gemm")))
+def test_a_last_wave_is_cut_along_k_and_gives_the_same_bits_on_every_run(torch, tmp_path, arch, rows):
+    kernels = library_of(
+        tmp_path, *(design(op, op, arch=arch, tile="128x128x64") for op in ("grouped_gemm", "moe_gemm"))
+    )
     x, w, chosen = randn(rows, 4096), randn(2, 4096, 72, order="col"), torch.randint(3, (rows,), device="cuda")
     ends = chosen.bincount()[:2].cumsum(0)
     for call, indices, groups in (

@@ -10,17 +10,20 @@ import pytest
 from hypothesis import strategies as st
 
 from codegen.errors import RuleError
-from codegen.ops import OPERATIONS
+from codegen.ops import OPERATIONS, helper_kernels
 from codegen.render import render
 from runtime import cache, driver
 
 from ..support import matrix
 from ..support.helpers import design, library_of
 
+PORTABLE_ARCHS = ("sm_80", "sm_86", "sm_89", "sm_120", "sm_100")
+PORTABLE_SPILL_BYTES = 64  # the largest warp tiles use every register, and ptxas allots them differently on each
 
-def slow_but_for_one_of_each_kind():
+
+def slow_but_for_one_of_each_kind(cases):
     seen = set()
-    for case in matrix.designs():
+    for case in cases:
         spec = case.kernel.spec
         kind = case.kernel.op, spec.get("depthwise"), getattr(case.context.get("geometry"), "product", None)
         yield pytest.param(case, marks=[pytest.mark.slow] * (kind in seen))
@@ -35,7 +38,7 @@ def disassemble(cubin, folder):
     return subprocess.check_output(["nvdisasm", "-c", folder / "kernel.cubin"], env=environment, text=True)
 
 
-@pytest.mark.parametrize("case", list(slow_but_for_one_of_each_kind()), ids=matrix.describe)
+@pytest.mark.parametrize("case", list(slow_but_for_one_of_each_kind(matrix.designs())), ids=matrix.describe)
 def test_compiles_to_wgmma_and_tma_without_spills(case, tmp_path):
     spec = case.kernel.spec
     binary = cache.compile_cached(render(case))
@@ -54,14 +57,51 @@ def test_compiles_to_wgmma_and_tma_without_spills(case, tmp_path):
     assert ("MULTICAST" in code) == (case.kernel.launch.cluster > 1)
 
 
-@pytest.mark.parametrize("case", matrix.designs(), ids=matrix.describe)
-@pytest.mark.gpu
-def test_matches_float64_on_awkward_shapes(case, tmp_path):
-    library = library_of(tmp_path, case)
+def portable_cases():
+    """The architectures take the matrix in turn, and each has the first of every kind."""
+    seen = set()
+    for index in range(len(matrix.specs()[1])):
+        first = matrix.portable_design(index, "sm_89")
+        kind = first.kernel.op, first.kernel.spec.get("depthwise"), "group_size" in first.kernel.spec
+        archs = [PORTABLE_ARCHS[index % len(PORTABLE_ARCHS)]] if kind in seen else PORTABLE_ARCHS
+        yield from (matrix.portable_design(index, arch) or first for arch in archs)
+        seen.add(kind)
+
+
+@pytest.mark.parametrize("case", list(slow_but_for_one_of_each_kind(portable_cases())), ids=matrix.describe)
+def test_compiles_to_mma_sync_and_cp_async(case, tmp_path):
+    binary, entry = cache.compile_cached(render(case)), case.kernel.launch
+    assert binary.spill_bytes <= PORTABLE_SPILL_BYTES
+    assert binary.registers * entry.block * (entry.resident or 1) <= 65536
+    code = disassemble(binary.cubin, tmp_path)
+    assert not any(word in code for word in ("GMMA", "UTMA"))
+    assert all(word in code for word in (["LDG.E.128"] if case.kernel.spec.get("depthwise") else ["MMA.168", "LDGSTS"]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch_name", PORTABLE_ARCHS)
+def test_the_helper_kernels_compile_for_each_architecture(arch_name):
+    assert {cache.compile_cached(render(make(arch_name))).spill_bytes for make in helper_kernels.ALL.values()} == {0}
+
+
+def assert_verified(case, folder):
+    library = library_of(folder, case)
     with driver.on_device(0):
         checks = list(OPERATIONS[case.kernel.op].verify(library, case.kernel, (), driver.device(0)))
     assert len(checks) >= 5
     assert [check for check in checks if not check.passed] == []
+
+
+@pytest.mark.parametrize("case", matrix.designs(), ids=matrix.describe)
+@pytest.mark.gpu
+def test_matches_float64_on_awkward_shapes(case, tmp_path):
+    assert_verified(case, tmp_path)
+
+
+@pytest.mark.parametrize("index", range(len(matrix.specs()[1])))
+@pytest.mark.gpu
+def test_a_portable_kernel_matches_float64_on_awkward_shapes(portable_arch, index, tmp_path):
+    assert_verified(matrix.portable_design(index, portable_arch) or pytest.skip("needs fp8"), tmp_path)
 
 
 @pytest.mark.parametrize("op", matrix.FACTORS)
@@ -104,8 +144,18 @@ def conv_specs(draw):
     return {key: keys[key] for key in keys if key != "layout"} | {"op": "conv2d", "tile": [*keys["tile"][:2], 64]}
 
 
+@st.composite
+def portable_specs(draw):
+    warps = [draw(st.sampled_from([1, 2, 2, 3, 4])) for _ in "mn"]
+    tile = [count * draw(st.sampled_from([16, 32, 32, 48, 64])) for count in warps]
+    keys = {"arch": "sm_80", "tile": [*tile, draw(st.sampled_from([32, 64]))], "warps": warps}
+    for factor in ("dtype", "layout", "epilogue"):
+        keys |= draw(st.sampled_from(matrix.FACTORS["gemm"][factor]))
+    return keys
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", [gemm_specs, attention_specs, conv_specs])
+@pytest.mark.parametrize("strategy", [gemm_specs, attention_specs, conv_specs, portable_specs])
 @hypothesis.settings(
     max_examples=3, phases=[hypothesis.Phase.generate], suppress_health_check=list(hypothesis.HealthCheck)
 )

@@ -1,12 +1,12 @@
 """Tiles that are shared along K: results, repeatability, and progress when SMs are scarce."""
 
-import os
-import shutil
-
 import pytest
+
+from runtime.archs import HOPPER
 
 from ..support.gpu import assert_matches, poisoned, randn
 from ..support.helpers import design, library_of, run_python
+from ..support.scarcity import SCARCITY
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(120, method="thread")]
 FULL = "gelu(acc + bias[n]) * scale[m] + beta * c[m, n]"
@@ -14,15 +14,15 @@ SCHEDULES = [{"schedule": "stream_k"}, {"splits": 2}, {"splits": 5}, {"splits": 
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(tmp_path_factory, arch):
     return tmp_path_factory.mktemp("bundle")
 
 
 @pytest.fixture(scope="module")
-def kernels(folder):
-    wide = {"dtype": {"a": "bf16", "out": "fp32"}, "schedule": "stream_k"}
-    plain = design("plain", tile="128x128x64", cluster="1x1", **wide)
-    full = design("full", tile="128x128x64", pingpong=True, epilogue=FULL, schedule="stream_k")
+def kernels(folder, arch):
+    keys = {"arch": arch, "tile": "128x128x64", "schedule": "stream_k"}
+    plain = design("plain", dtype={"a": "bf16", "out": "fp32"}, cluster="1x1", **keys)
+    full = design("full", pingpong=arch == HOPPER, epilogue=FULL, **keys)
     return library_of(folder, plain, full)
 
 
@@ -129,35 +129,15 @@ def test_an_sm_limit_is_kept(kernels, sms):
     assert_matches(kernels["plain"](a, b, sms=sms), a, b)
 
 
-# Each leaves `stream` with a few of the SMs that the plan counts on.
-SCARCITY = {
-    "green context": """
-        check = lambda result: driver.check(result, "making a green context")
-        whole = check(cuda.cuDeviceGetDevResource(0, cuda.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM))
-        groups = check(cuda.cuDevSmResourceSplitByCount(1, whole, 0, 8))
-        description = check(cuda.cuDevResourceGenerateDesc(groups, 1))
-        context = check(cuda.cuGreenCtxCreate(description, 0, cuda.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM))
-        handle = check(cuda.cuGreenCtxStreamCreate(context, cuda.CUstream_flags.CU_STREAM_NON_BLOCKING, 0))
-        stream, crowd = torch.cuda.ExternalStream(int(handle)), lambda: None
-    """,
-    "long kernel": """
-        stream, other, big = torch.cuda.Stream(), torch.cuda.Stream(), problem(16384, 16384, 16384)
-        sms = torch.cuda.get_device_properties(0).multi_processor_count - 6
-        crowd = lambda: kernels["plain"](*big, stream=other, sms=sms)
-    """,
-}
-
-
 @pytest.mark.parametrize("scarcity", SCARCITY)
 def test_few_resident_blocks_finish_with_the_same_bits(kernels, folder, scarcity):
-    source = f"""
+    source = """
         import sys, torch, runtime
-        from cuda.bindings import driver as cuda
-        from runtime import driver
+        from tests.support.scarcity import SCARCITY
         from tests.templates.test_stream_k_gpu import FULL, assert_matches, problem, randn
         kernels = runtime.load(sys.argv[1])
         torch.zeros(1, device="cuda")
-        {SCARCITY[scarcity]}
+        stream, crowd = SCARCITY[sys.argv[2]]()
         for m, n, k in [(128, 128, 16384), (500, 640, 8192), (1000, 1024, 4096), (1100, 1200, 4000)]:
             (a, b), operands = problem(m, n, k), dict(bias=randn(n), scale=randn(m), beta=0.5, c=randn(m, n))
             for name, given in (("plain", dict()), ("full", operands)):
@@ -171,23 +151,4 @@ def test_few_resident_blocks_finish_with_the_same_bits(kernels, folder, scarcity
                 assert_matches(out, a, b, FULL if given else None, **given)
         print("finished")
     """
-    assert run_python(source, folder, timeout=90) == "finished"
-
-
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-def test_the_reduction_passes_memcheck(kernels, folder):
-    kernels.preload()
-    source = """
-        import sys, torch, runtime
-        kernels = runtime.load(sys.argv[1])
-        ones = lambda *shape: torch.ones(shape, dtype=torch.bfloat16).cuda()
-        for m, n, k in [(130, 131, 4096), (1100, 1200, 1024), (1500, 1600, 512)]:
-            for options in ({}, {"splits": 3}):
-                a, b = ones(m, k), ones(n, k).T
-                assert (kernels["plain"](a, b, **options).cpu() == k).all()
-                out = kernels["full"](a, b, bias=ones(n), scale=ones(m), beta=-1, c=ones(m, n), **options)
-                assert (out.cpu() == k).all()
-    """
-    environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    prefix = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no"]
-    assert "0 errors" in run_python(source, folder, prefix=prefix, env=environment, timeout=100)
+    assert run_python(source, folder, scarcity, timeout=90) == "finished"

@@ -5,15 +5,11 @@
 
 namespace codegen {
 
-// Of an offset in a slab. It spans one row, and repeats every 8 rows.
-template <int RowBytes>
-__device__ int swizzle(int offset) {
-  return offset ^ (offset >> 3 & (RowBytes - 16));
-}
-
+// The swizzle spans one row, and `slab` starts where its pattern does.
 template <class T, int RowBytes>
 __device__ T& swizzled(void* slab, int row, int byte) {
-  return *reinterpret_cast<T*>(static_cast<char*>(slab) + swizzle<RowBytes>(row * RowBytes + byte));
+  const int offset = row * RowBytes + byte;
+  return *reinterpret_cast<T*>(static_cast<char*>(slab) + (offset ^ (offset >> 3 & (RowBytes - 16))));
 }
 
 }  // namespace codegen

@@ -29,11 +29,15 @@ class Attention {
   using Scheduler = attention::Scheduler<Kernel::kBlockKeys, attention::Warp>;
   using Output = attention::Output<Element, Kernel::kHeadDimV, kWarps, Kernel::kRegisters>;
 
+  struct Located : Piece {
+    const Element *k_start, *v_start;
+  };
+
   struct Shared {
     Q q;
     K k[kSlots];
     V v[kSlots];
-    Piece pieces[2];  // the first warp writes the next while others still finish the last
+    Located piece;
     typename Scheduler::State scheduler;
     int ticket;
   };
@@ -62,9 +66,10 @@ class Attention {
     release_next_kernel();
     wait_for_inputs();
 
-    for (int turn = 0;; ++turn) {
-      Piece& piece = shared.pieces[turn % 2];
-      if (rows.first == 0) deal(schedule, shared, turn == 0, piece);
+    if (threadIdx.x == 0) shared.ticket = -1;
+    for (const Located& piece = shared.piece;;) {
+      __syncthreads();
+      if (rows.first == 0) deal(in, schedule, shared);
       __syncthreads();
       if (uniform(piece.queries) == 0) return;
 
@@ -85,11 +90,12 @@ class Attention {
 
  private:
   // The scheduler waits in shared memory between pieces, because the products need the registers.
-  static __device__ void deal(const attention::Schedule& schedule, Shared& shared, bool first, Piece& next) {
+  static __device__ void deal(const Inputs& in, const attention::Schedule& schedule, Shared& shared) {
+    const bool first = shared.ticket < 0;
     Scheduler scheduler = first ? Scheduler(schedule.problem, schedule.division, gridDim.x)
                                 : Scheduler(schedule.problem, schedule.division, shared.scheduler);
     int ticket = first ? blockIdx.x : shared.ticket;
-    Piece piece;
+    Piece piece{};
     for (bool draws = !first;; draws = true) {
       if (draws) ticket = attention::draw_ticket(schedule.tickets, scheduler.tickets(), ticket == blockIdx.x);
       piece.queries = 0;
@@ -98,16 +104,24 @@ class Attention {
       if (piece.part < piece.parts) break;
     }
     __syncwarp();
-    if (lane_index() == 0) next = piece, shared.scheduler = scheduler.state(), shared.ticket = ticket;
+    if (lane_index() != 0) return;
+    shared.piece = {piece, in.k.row(piece.batch, piece.kv_head, piece.k.begin),
+                    in.v.row(piece.batch, piece.kv_head, piece.k.begin)};
+    shared.scheduler = scheduler.state();
+    shared.ticket = ticket;
   }
 
   template <class Weigh>
-  static __device__ void multiply(const Inputs& in, Shared& shared, const Piece& piece, Rows rows, Sums& sums,
+  static __device__ void multiply(const Inputs& in, Shared& shared, const Located& piece, Rows rows, Sums& sums,
                                   Weigh weigh) {
     const int first = uniform(piece.key), seen = ::min(piece.high + piece.queries - 1, piece.k.length);
     const int end = uniform(first + ::min(piece.blocks * Kernel::kBlockKeys, seen - first));
-    const auto load = [&](auto& tile, const HeadMatrix<Element>& x, int key) {
-      if (key < end) tile.template load<kThreads>(x, in.pages, piece, key);
+    const auto load_k = [&](int slot, int key) {
+      if (key < end) shared.k[slot].template load<kThreads>(in.k, piece.k_start, in.pages, piece, key);
+      cp_async_fence();
+    };
+    const auto load_v = [&](int slot, int key) {
+      if (key < end) shared.v[slot].template load<kThreads>(in.v, piece.v_start, in.pages, piece, key);
       cp_async_fence();
     };
     // After this, one more tile has arrived, and the one before it is free.
@@ -118,17 +132,17 @@ class Attention {
 
     CUTE_NO_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
-      load(shared.k[slot], in.k, first + slot * kKeys);
-      if (slot < kSlots - 1) load(shared.v[slot], in.v, first + slot * kKeys);
+      load_k(slot, first + slot * kKeys);
+      if (slot < kSlots - 1) load_v(slot, first + slot * kKeys);
     }
     CUTE_NO_UNROLL
     for (int key = first, slot = 0; key < end; key += kKeys, slot = slot + 1 < kSlots ? slot + 1 : 0) {
       Scores scores{};
       await();
-      load(shared.v[slot ? slot - 1 : kSlots - 1], in.v, key + (kSlots - 1) * kKeys);
+      load_v(slot ? slot - 1 : kSlots - 1, key + (kSlots - 1) * kKeys);
       add_scores(shared.q, shared.k[slot], rows, scores);
       await();
-      load(shared.k[slot], in.k, key + kSlots * kKeys);
+      load_k(slot, key + kSlots * kKeys);
       const auto rescaling = weigh(scores, key);
       if (__builtin_expect(rescaling.needed, false)) sums.scale(rescaling.factors);
       add_values(scores, shared.v[slot], sums);
@@ -136,15 +150,17 @@ class Attention {
   }
 
   static __device__ void add_scores(Q& q, K& k, Rows rows, Scores& scores) {
+    const auto read_q = q.as_a(rows.first);
+    const auto read_k = k.as_b();
     CUTE_UNROLL
     for (int column = 0; column < Kernel::kHeadDim; column += 16) {
       Block a[kBands];
       CUTE_UNROLL
-      for (int band = 0; band < kBands; ++band) q.read_a(rows.first + band * Rows::kBandStride, column, a[band]);
+      for (int band = 0; band < kBands; ++band) read_q(band * Rows::kBandStride, column, a[band]);
       CUTE_UNROLL
       for (int key = 0; key < kKeys; key += 16) {
         Block b;
-        k.read_b(key, column, b);
+        read_k(key, column, b);
         add_block(a, b, key, scores);
       }
     }
@@ -152,6 +168,7 @@ class Attention {
 
   // Two fragments of scores lie as one block of the first operand does, so the weights never leave the registers.
   static __device__ void add_values(Scores& weights, V& v, Sums& sums) {
+    const auto read_v = v.values();
     CUTE_UNROLL
     for (int key = 0; key < kKeys; key += 16) {
       Block a[kBands];
@@ -163,7 +180,7 @@ class Attention {
       CUTE_UNROLL
       for (int column = 0; column < Kernel::kHeadDimV; column += 16) {
         Block b;
-        v.read_values(key, column, b);
+        read_v(key, column, b);
         add_block(a, b, column, sums);
       }
     }

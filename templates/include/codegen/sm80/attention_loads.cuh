@@ -39,13 +39,14 @@ template <class Element, int Keys, int Columns>
 struct RowPerKey : Slabs<Keys, (Columns + 31) / 32 * 32> {
   static constexpr int kKeys = Keys;
 
+  // `start` is the sequence's first row, unless the cache is paged.
   template <int Threads>
-  __device__ void load(const HeadMatrix<Element>& x, const Pages& pages, const Piece& piece, int key) {
-    const int keys = piece.k.length - key;
+  __device__ void load(const HeadMatrix<Element>& x, const Element* start, const Pages& pages, const Piece& piece,
+                       int key) {
+    const int keys = uniform(piece.k.length) - key;
     if (__builtin_expect(keys >= Keys && !pages.table.data, true)) {
-      const Element* start = x.row(piece.batch, piece.kv_head, piece.k.begin + key);
       return this->template fill<Threads, Columns>([&](int first, int step) {
-        return SourceRow{start + first * x.query_stride + step * x.query_stride, Columns};
+        return SourceRow{start + (key + first) * x.query_stride + step * x.query_stride, Columns};
       });
     }
     this->template fill<Threads>([&](int first, int step) {
@@ -57,21 +58,24 @@ struct RowPerKey : Slabs<Keys, (Columns + 31) / 32 * 32> {
     });
   }
 
-  __device__ void read_values(int key, int column, Block& block) { this->read_b_down(key, column, block); }
+  // Takes a key and a column.
+  __device__ auto values() { return this->as_b_down(); }
 };
 
 // Of column-major V, which is never paged or packed.
 template <class Element, int Keys, int Columns>
 struct ColumnPerKey : Slabs<(Columns + 31) / 32 * 32, Keys> {
   template <int Threads>
-  __device__ void load(const HeadMatrix<Element>& x, const Pages&, const Piece& piece, int key) {
+  __device__ void load(const HeadMatrix<Element>& x, const Element* start, const Pages&, const Piece& piece, int key) {
     const int keys = ::min(piece.k.length - key, Keys);
     this->template fill<Threads>([&](int first, int step) {
-      return SourceRow{x.row(piece.batch, piece.kv_head, first + step) + key, first + step < Columns ? keys : 0};
+      return SourceRow{start + (first + step) * x.query_stride + key, first + step < Columns ? keys : 0};
     });
   }
 
-  __device__ void read_values(int key, int column, Block& block) { this->read_b(column, key, block); }
+  __device__ auto values() {
+    return [read = this->as_b()](int key, int column, Block& block) { read(column, key, block); };
+  }
 };
 
 }  // namespace codegen::sm80

@@ -93,8 +93,9 @@ struct MultistageProduct : Warps<TileShape, WarpLayout, Gated> {
   // For fp8, the plain operator promotes its sums.
   using Unsplit = cute::conditional_t<How == Summing::kPlain && sizeof(typename A::Element) == 1,
                                       cutlass::arch::OpMultiplyAddFastAccum, cutlass::arch::OpMultiplyAdd>;
-  using Math = cute::conditional_t<kIntegerSums, cutlass::arch::OpMultiplyAddSaturate,
-                                   cute::conditional_t<How == Summing::kSplit, cutlass::arch::OpMultiplyAddFastF32, Unsplit>>;
+  using Math =
+      cute::conditional_t<kIntegerSums, cutlass::arch::OpMultiplyAddSaturate,
+                          cute::conditional_t<How == Summing::kSplit, cutlass::arch::OpMultiplyAddFastF32, Unsplit>>;
 
   using Core = cutlass::gemm::threadblock::DefaultMmaCore<
       Shape<Base::kTileM, Base::kTileN, Base::kTileK>, Shape<Base::kRows, Base::kColumns, Base::kTileK>,

@@ -111,13 +111,14 @@ struct QuantizedProduct : Warps<TileShape, WarpLayout, Gated> {
  private:
   static __device__ void multiply_stage(Stage& stage, int warp, typename Base::Sums& sums) {
     constexpr int kBands = Base::kRows / 16, kFragments = Base::kColumns / 8, kRun = Base::WarpStrip::kBandFragments;
+    const auto read_a = stage.a.as_a(Base::strip_row(warp));
     typename B::Reader readers[kFragments];
     CUTE_UNROLL
     for (int part = 0; part < 4; ++part) {
       Block a[2][kBands];
       CUTE_UNROLL
       for (int i = 0; i < 2 * kBands; ++i) {
-        stage.a.read_a(Base::strip_row(warp) + i % kBands * 16, 32 * part + i / kBands * 16, a[i / kBands][i % kBands]);
+        read_a(i % kBands * 16, 32 * part + i / kBands * 16, a[i / kBands][i % kBands]);
       }
       CUTE_UNROLL
       for (int n = 0; n < kFragments; ++n) {

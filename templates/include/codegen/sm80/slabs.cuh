@@ -56,32 +56,39 @@ class alignas(128) Slabs {
     }
   }
 
-  // The block at (row, column), as the instruction's first operand.
-  __device__ void read_a(int row, int column, Block& x) {
-    const int lane = lane_index();
-    cute::SM75_U32x4_LDSM_N::copy(in_block(row, column, lane % 16, lane / 16), x[0], x[1], x[2], x[3]);
-  }
+  // Reads 16x16 blocks. A lane's part of the address is the same for all of them, but for one exclusive or.
+  template <bool Transposes>
+  class Reader {
+   public:
+    __device__ Reader(Slabs& tile, int row, int half) : own_(cute::cast_smem_ptr_to_uint(tile.at(row, 8 * half))) {
+      asm volatile("" : "+r"(own_));  // or the compiler keeps the address of every block, for the whole kernel
+    }
 
-  // As its second, twice. The sum runs along the tile's rows.
-  __device__ void read_b(int row, int column, Block& x) {
-    const int lane = lane_index();
-    cute::SM75_U32x4_LDSM_N::copy(in_block(row, column, lane / 16 * 8 + lane % 8, lane / 8 % 2), x[0], x[1], x[2],
-                                  x[3]);
-  }
+    __device__ void operator()(int row, int column, Block& x) const {
+      const uint32_t address = (own_ ^ column % kInner * 2) + (column / kInner * Rows + row) * kRowBytes;
+      if constexpr (Transposes) {
+        asm volatile("ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                     : "r"(address));
+      } else {
+        asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                     : "r"(address));
+      }
+    }
 
-  // The same, where the sum runs down its columns.
-  __device__ void read_b_down(int row, int column, Block& x) {
-    const int lane = lane_index();
-    cute::SM75_U16x8_LDSM_T::copy(in_block(row, column, lane % 16, lane / 16), x[0], x[1], x[2], x[3]);
-  }
+   private:
+    uint32_t own_;
+  };
+
+  // As the instruction's first operand, from this row on.
+  __device__ Reader<false> as_a(int first) { return {*this, first + lane_index() % 16, lane_index() / 16}; }
+
+  // As two of its second. The sum runs along the tile's rows, or else down its columns.
+  __device__ Reader<false> as_b() { return {*this, lane_index() / 16 * 8 + lane_index() % 8, lane_index() / 8 % 2}; }
+  __device__ Reader<true> as_b_down() { return {*this, lane_index() % 16, lane_index() / 16}; }
 
  private:
-  // A lane's part of the address is the same for every block, but for one exclusive or.
-  __device__ cute::uint128_t& in_block(int row, int column, int own_row, int half) {
-    const int own = swizzle<kRowBytes>(own_row * kRowBytes + 16 * half);
-    return *reinterpret_cast<cute::uint128_t*>(slabs_[column / kInner] + row * kRowBytes + (own ^ column % kInner * 2));
-  }
-
   char slabs_[Width / kInner][Rows * kRowBytes];
 };
 

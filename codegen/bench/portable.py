@@ -1,0 +1,100 @@
+"""The `portable` suite: our mma.sync kernels beside peers that use the same instructions, on whichever GPU this is."""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from cuda.bindings import driver as cuda
+
+from runtime import Library, cache, driver
+from runtime.toolchain import Program
+
+from .. import jit
+from ..errors import CheckError, RuleError
+from ..ops import gemm
+from ..render import Design, headers
+from ..resolver import Resolver
+from . import attention, timing
+from .gemm import Inputs
+from .report import Result
+from .workloads import AttentionWorkload, GemmWorkload, suites
+
+SUITE = "portable"
+_SIDE = 4096
+# CUTLASS's own favourites for sm_80, with their warps and stages.
+_TILINGS = (("128x256x64", "2x4", 3), ("128x256x32", "2x4", 3), ("128x128x32", "2x2", 4))
+_HEADER_BYTES = 16  # of a Launch, before its Params
+
+
+def measure() -> Iterator[Result]:
+    arch = driver.device(0).arch.removesuffix("a")
+    yield from map(_gemm, designs(arch))
+    library = jit(arch=arch)
+    for workload in suites()["attention"]:
+        assert isinstance(workload, AttentionWorkload)
+        result = attention.measure(library, workload, wanted=["flash2"])
+        yield dataclasses.replace(result, suite=SUITE, unit="µs")
+
+
+def designs(arch: str) -> Iterator[Design]:
+    for tile, warps, stages in _TILINGS:
+        keys = {"op": "gemm", "dtype": "bf16", "arch": arch, "tile": tile, "warps": warps, "stages": stages}
+        with contextlib.suppress(RuleError):  # for lack of shared memory
+            yield gemm.design(gemm.Config.model_validate({"name": f"bf16_{tile}", **keys}), "bf16")
+
+
+def stock(design: Design) -> Program:
+    (m, n, k), warps, stages = (design.kernel.spec[key] for key in ("tile", "warps", "stages"))
+    macros = {"TILE": f"{m}, {n}, {k}", "WARP_TILE": f"{m // warps[0]}, {n // warps[1]}, {k}", "STAGES": stages}
+    source = "".join(f"#define {name} {value}\n" for name, value in macros.items()).encode()
+    source += Path(__file__).with_name("stock_sm80.cu").read_bytes()
+    return Program("stock_sm80", design.kernel.arch, source, headers())
+
+
+def _gemm(design: Design) -> Result:
+    workload = GemmWorkload(SUITE, _SIDE, _SIDE, _SIDE)
+    library = Library(Resolver(only=design), compile=True, cache_dir=None, repack="error")
+    sets = timing.rotation(lambda: Inputs(workload))
+    peers = [_stock_call(cache.compile_cached(stock(design)).cubin, inputs) for inputs in sets]
+    sets[0].check(library)
+    ours = sets[0].out.clone()
+    sets[0].out.fill_(math.nan)
+    peers[0]()
+    if not sets[0].out.allclose(ours, rtol=2**-6, atol=2**-6):
+        raise CheckError(f"CUTLASS's kernel disagrees with {design.kernel.name}, so neither was timed.")
+    calls: list[timing.Call] = [lambda index: peers[index](), lambda index: sets[index].ours(library)]
+    calls.append(lambda index: sets[index].ours(library, schedule="data_parallel"))
+    report = sets[0].plan(library)
+    peer_us, us, plain_us = timing.microseconds(calls, len(sets), report.estimated_us)
+    label, kernel = f"{_SIDE}x{_SIDE}x{_SIDE} {design.kernel.name}", f"{report.kernel}, {report.schedule}"
+    return Result(
+        SUITE, label, kernel, us, "CUTLASS", peer_us, workload.flops / us / 1e6, None, {"data_parallel": plain_us}
+    )
+
+
+def _stock_call(cubin: bytes, inputs: Inputs) -> Callable[[], None]:
+    check = functools.partial(driver.check, doing="running CUTLASS's kernel")
+    module = check(cuda.cuModuleLoadData(cubin))
+    prepare, kernel = (check(cuda.cuModuleGetFunction(module, name)) for name in (b"prepare", b"stock_gemm"))
+
+    def launch(function: Any, grid: list[int], threads: int, shared_bytes: int, *arguments: Any) -> None:
+        addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+        stream = torch.cuda.current_stream().cuda_stream
+        check(
+            cuda.cuLaunchKernel(function, *grid, 1, threads, 1, 1, shared_bytes, stream, ctypes.addressof(addresses), 0)
+        )
+
+    written = torch.zeros(1024, dtype=torch.int32, device="cuda")
+    arrays = (ctypes.c_void_p(x.data_ptr()) for x in (written, inputs.a, inputs.b, inputs.out))
+    launch(prepare, [1, 1], 1, 0, *arrays, ctypes.c_int(_SIDE))
+    *grid, threads, shared_bytes = written[:4].tolist()
+    limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    check(cuda.cuFuncSetAttribute(kernel, limit, shared_bytes))
+    params = ctypes.create_string_buffer(written.cpu().numpy().tobytes()[_HEADER_BYTES:])
+    return functools.partial(launch, kernel, grid, threads, shared_bytes, params)
