@@ -114,7 +114,7 @@ PORTABLE_CORNERS = [
     {},
     {"tile": "16x16x64", "warps": "1x1", "stages": 2, "raster": "along_n"},
     {"tile": "96x192x64", "warps": "2x3", "schedule": "split_k", "splits": 5},
-    {"tile": "128x128x32", "warps": "4x4", "epilogue": "relu(acc + r[m]) * c[m, n] + d[m, n]"},
+    {"tile": "128x128x32", "warps": "8x2", "epilogue": "relu(acc + r[m]) * c[m, n]"},
     {"op": "attention", "head_dim": 64, "tile": "128x64", "warps": "4x1"},
     {"op": "attention", "head_dim": 128, "tile": "128x128", "warps": "4x1"},
     {"op": "attention", "head_dim": 256, "causal": True},
