@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 HOPPER = "sm_90a"  # the only one with wgmma and TMA kernels; every other gets the portable ones
 OLDEST = (8, 0)
-RESERVED_BYTES = 1024  # of shared memory, that the driver keeps beside each block
+_RESERVED_BYTES = 1024  # of shared memory, that the driver keeps beside each block
+_ORIN = (8, 7)
 _NAME = re.compile(r"sm_([1-9][0-9]?)([0-9])a?")
 
 
@@ -49,10 +50,15 @@ def capability_of(name: str) -> tuple[int, int]:
     return (int(found[1]), int(found[2])) if found else (0, 0)
 
 
-def runs_on(name: str, shared_bytes: int, capability: tuple[int, int]) -> bool:
-    """A cubin runs on the later GPUs of its own generation, if they have the shared memory that it needs."""
-    major, minor = capability_of(name)
-    return major == capability[0] and minor <= capability[1] and shared_bytes <= facts(name_of(capability)).shared_bytes
+def holds(name: str, shared_bytes: int, blocks: int) -> bool:
+    """Whether an SM has the shared memory for that many blocks."""
+    return blocks * (shared_bytes + _RESERVED_BYTES) <= facts(name).shared_bytes + _RESERVED_BYTES
+
+
+def runs_on(name: str, capability: tuple[int, int]) -> bool:
+    """A cubin runs on the later GPUs of its own generation, but not between a Jetson and a card."""
+    own = capability_of(name)
+    return own == capability or (own[0] == capability[0] and own < capability and _ORIN not in (own, capability))
 
 
 def launches_early(name: str) -> bool:

@@ -78,7 +78,9 @@ class Device:
         return sms * (resident or 1) if sms == self.sms else sms
 
     def runs(self, kernel: Kernel) -> bool:
-        return archs.runs_on(kernel.arch, kernel.launch.shared_bytes, self.capability)
+        """Schedules count on all of a kernel's resident blocks."""
+        fits = archs.holds(self.arch, kernel.launch.shared_bytes, kernel.launch.resident or 1)
+        return fits and archs.runs_on(kernel.arch, self.capability)
 
     def refusal(self, kernels: Sequence[Kernel]) -> DeviceError:
         """For kernels none of which it runs."""

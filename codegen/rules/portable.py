@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from runtime.archs import RESERVED_BYTES, capability_of, facts
+from runtime.archs import capability_of, holds
 from runtime.formats import Format
 
 from ..errors import RuleError
@@ -31,10 +31,6 @@ _QUANTIZED_TILES = ((128, 128, 64), (64, 128, 64), (32, 128, 64))
 def register_limit(warps: int, resident: int = 1) -> int:
     """A thread's. Each quarter of an SM has its own registers, and its own whole warps."""
     return min(255, 512 // -(-warps * resident // 4) // 8 * 8)
-
-
-def fits_together(arch: str, shared_bytes: int, resident: int) -> bool:
-    return resident * (shared_bytes + RESERVED_BYTES) <= facts(arch).shared_bytes + RESERVED_BYTES
 
 
 def takes_row_major_b(form: Format) -> bool:
@@ -116,7 +112,7 @@ class Geometry(gemm.Geometry):
 
         def fits(stages: int, resident: int) -> bool:
             in_registers = accumulators + others <= register_limit(warps, resident)
-            return in_registers and fits_together(self.arch, shared_bytes(stages), resident)
+            return in_registers and holds(self.arch, shared_bytes(stages), resident)
 
         # A second block on the SM comes before a fourth stage.
         least = 3 if self.stages == "auto" else self.stages

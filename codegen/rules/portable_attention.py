@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from runtime.archs import holds
+
 from ..render import CPP_TYPES, Signature
 from . import attention
 from .attention import Budget
 from .gemm import Extents
-from .portable import fits_together, register_limit
+from .portable import register_limit
 
 _MOST_RESIDENT = 3
 _WAITING_BYTES = 128  # the piece and the scheduler
@@ -62,8 +64,7 @@ class Geometry(attention.Geometry):
         resident = max(
             n
             for n in range(1, _MOST_RESIDENT + 1)
-            if accumulators(keys) + others <= register_limit(warps, n)
-            and fits_together(self.arch, shared_bytes(stages), n)
+            if accumulators(keys) + others <= register_limit(warps, n) and holds(self.arch, shared_bytes(stages), n)
         )
         limit = register_limit(warps, resident)
         return Budget(

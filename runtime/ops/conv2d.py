@@ -198,12 +198,19 @@ def _problem(given: Arguments, x: View, product: gemm_arguments.Arguments, loade
 
 
 def _image_values(given: Arguments, x: View, groups: int) -> dict[str, Value]:
-    channels = x.shape[3] // groups
-    values: dict[str, Value] = {"image": x, "channels": channels, "image_step": x.strides[0], "group_step": channels}
+    channels, image = x.shape[3] // groups, x if x.elements else None
+    if not image:  # nothing is read, but a gather still divides by the channels and aligns its addresses
+        channels, x = channels or ALIGNMENT, x._replace(strides=(0,) * 4)
+    values: dict[str, Value] = {
+        "image": image,
+        "channels": channels,
+        "image_step": x.strides[0],
+        "group_step": channels,
+    }
     for name, axis, step in (("height", given.height, x.strides[1]), ("width", given.width, x.strides[2])):
         values |= {name: axis.size, f"{name}_out": axis.out, f"{name}_step": step}
         values |= {f"{name}_{key}": getattr(axis, key) for key in ("taps", "stride", "dilation", "padding")}
-    taps, values["stage_channel"] = divmod(STAGE_BYTES // x.size, max(channels, 1))
+    taps, values["stage_channel"] = divmod(STAGE_BYTES // x.size, channels)
     values["stage_row"], values["stage_column"] = divmod(taps, given.width.taps)
     return values
 

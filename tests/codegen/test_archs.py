@@ -7,6 +7,7 @@ import pytest
 import codegen
 import runtime
 from codegen.errors import ConfigError, RuleError
+from runtime.driver import Device
 
 from ..support.fake_gpu import Array, FakeGpu
 from ..support.helpers import design, library_of
@@ -114,3 +115,18 @@ def test_blocks_share_an_sm_unless_there_is_a_limit(tmp_path, monkeypatch):
     for sms in (None, 50):
         kernels.gemm(Array(4096, 64), Array(4096, 64).T, sms=sms)
     assert [launch["blocks"] for launch in gpu.launches] == [216, 50]
+
+
+@pytest.mark.parametrize(
+    ("arch", "tile", "capability", "runs"),
+    [
+        ("sm_80", "32x64x32", (8, 6), True),
+        ("sm_80", "128x128x32", (8, 6), False),  # one block would fit, and it is planned for two
+        ("sm_89", "32x64x32", (8, 6), False),
+        ("sm_80", "32x64x32", (8, 7), False),
+        ("sm_87", "32x64x32", (8, 9), False),
+        ("sm_90", "32x64x32", (9, 0), True),
+    ],
+)
+def test_a_kernel_runs_on_later_cards_of_its_generation_that_have_room(arch, tile, capability, runs):
+    assert Device(0, "Fake", capability, 10, 1e6).runs(design(arch=arch, tile=tile).kernel) == runs

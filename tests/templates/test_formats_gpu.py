@@ -77,6 +77,12 @@ def test_int8_sums_are_exact_beyond_what_fp32_holds(jit, torch, options):
     assert (out == a.double() @ b.double()).all()
 
 
+def test_an_int8_sum_may_leave_int32_on_its_way(jit, torch):
+    a = torch.full((16, 280_000), 127, dtype=torch.int8, device="cuda")
+    b = torch.cat([-a[:, :140_000], a[:, 140_000:]], 1)
+    assert (jit.gemm(a, b.T, schedule="data_parallel") == 0).all()
+
+
 @pytest.mark.parametrize("precision", [None, "tf32"])
 @pytest.mark.parametrize(("channels", "groups"), [(3, 1), (32, 1), (12, 12)])
 def test_fp32_convolution(jit, torch, precision, channels, groups):

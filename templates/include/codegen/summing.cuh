@@ -12,7 +12,12 @@ namespace codegen {
 __device__ __forceinline__ uint32_t remainder_of(uint32_t bits) {
   const float x = __uint_as_float(bits), magnitude = fabsf(x);
   const float rest = fmaxf(magnitude - __uint_as_float(bits & 0x7FFFE000), magnitude * 0x1p-40f);
-  return cutlass::NumericConverter<tfloat32_t, float>{}(copysignf(rest, x)).raw();
+#if __CUDA_ARCH__ >= 900  // before that, rounding to even takes many instructions
+  constexpr auto kRound = cutlass::FloatRoundStyle::round_to_nearest;
+#else
+  constexpr auto kRound = cutlass::FloatRoundStyle::round_half_ulp_truncate;
+#endif
+  return cutlass::NumericConverter<tfloat32_t, float, kRound>{}(copysignf(rest, x)).raw();
 }
 
 enum class Summing {

@@ -31,6 +31,23 @@ struct cp_async<16, kByCursor> {
   }
 };
 
+// CUTLASS's only int8 product saturates, which would make a sum depend on where K is cut.
+struct Wrapping;
+using Saturating = Mma<gemm::GemmShape<16, 8, 32>, 32, int8_t, layout::RowMajor, int8_t, layout::ColumnMajor, int,
+                       layout::RowMajor, OpMultiplyAddSaturate>;
+
+template <>
+struct Mma<Saturating::Shape, 32, int8_t, layout::RowMajor, int8_t, layout::ColumnMajor, int, layout::RowMajor,
+           Wrapping> : Saturating {
+  __device__ void operator()(FragmentC& sums, const FragmentA& x, const FragmentB& y, const FragmentC& before) const {
+    const auto words = [](const auto& fragment) { return reinterpret_cast<const uint32_t*>(&fragment); };
+    const uint32_t *a = words(x), *b = words(y), *c = words(before);
+    auto* d = reinterpret_cast<uint32_t*>(&sums);
+    cute::SM80_16x8x32_S32S8S8S32_TN::fma(d[0], d[1], d[2], d[3], a[0], a[1], a[2], a[3], b[0], b[1], c[0], c[1], c[2],
+                                          c[3]);
+  }
+};
+
 }  // namespace cutlass::arch
 
 namespace codegen::sm80 {
@@ -94,7 +111,7 @@ struct MultistageProduct : Warps<TileShape, WarpLayout, Gated> {
   using Unsplit = cute::conditional_t<How == Summing::kPlain && sizeof(typename A::Element) == 1,
                                       cutlass::arch::OpMultiplyAddFastAccum, cutlass::arch::OpMultiplyAdd>;
   using Math =
-      cute::conditional_t<kIntegerSums, cutlass::arch::OpMultiplyAddSaturate,
+      cute::conditional_t<kIntegerSums, cutlass::arch::Wrapping,
                           cute::conditional_t<How == Summing::kSplit, cutlass::arch::OpMultiplyAddFastF32, Unsplit>>;
 
   using Core = cutlass::gemm::threadblock::DefaultMmaCore<
