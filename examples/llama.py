@@ -17,6 +17,8 @@ import runtime
 import runtime.torch
 from codegen.bench.timing import microseconds
 
+RMS = "(1 / sqrt(norm[m] ** 2 * share + eps))"  # what RMSNorm multiplies a row by. Its weight is folded into the next
+
 
 class Cache:
     """One layer's keys and values. A prompt fills all but the last place, and a step of decoding fills that."""
@@ -32,31 +34,35 @@ class Cache:
 
 
 class Layer(torch.nn.Module):  # type: ignore[misc]
-    """Q, K and V are one product, as are gate and up, and the residuals are added in epilogues. The rest is torch's."""
+    """Four products and the attention. Their epilogues finish the norms, gate, and add the residuals."""
 
     def __init__(self, original: Any, kernels: runtime.torch.Wrapped, bits: int | None) -> None:
-        def joined(*layers: Any) -> Any:
-            weight = torch.cat([layer.weight for layer in layers]).T
+        def joined(*layers: Any, norm: Any = None) -> Any:
+            weight = torch.cat([layer.weight for layer in layers])
+            weight = (weight * norm.weight if norm else weight).T
             return kernels.quantize(weight, bits=bits) if bits else weight
 
         super().__init__()
-        attention, mlp = original.self_attn, original.mlp
-        self.kernels, self.norms = kernels, (original.input_layernorm, original.post_attention_layernorm)
-        self.qkv, self.out = joined(attention.q_proj, attention.k_proj, attention.v_proj), joined(attention.o_proj)
-        self.gate_up, self.down = joined(mlp.gate_proj, mlp.up_proj), joined(mlp.down_proj)
+        attention, mlp, self.kernels = original.self_attn, original.mlp, kernels
+        self.qkv = joined(attention.q_proj, attention.k_proj, attention.v_proj, norm=original.input_layernorm)
+        self.gate_up = joined(mlp.gate_proj, mlp.up_proj, norm=original.post_attention_layernorm)
+        self.out, self.down = joined(attention.o_proj), joined(mlp.down_proj)
         self.head_dim, config = attention.head_dim, attention.config
         self.heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
+        self.norm = {"share": 1 / config.hidden_size, "eps": config.rms_norm_eps}
+
+    def normed(self, x: Any, weight: Any, epilogue: str) -> Any:
+        norm = torch.linalg.vector_norm(x, dim=-1, dtype=torch.float32)
+        return self.kernels.gemm(x, weight, epilogue=epilogue, norm=norm, **self.norm)
 
     def forward(self, x: Any, position_embeddings: tuple[Any, Any], past_key_values: Cache) -> Any:
-        gemm, residual = self.kernels.gemm, "acc + skip[m, n]"
-        q, k, v = (
-            gemm(self.norms[0](x), self.qkv).unflatten(2, (-1, self.head_dim)).transpose(1, 2).split(self.heads, 1)
-        )
+        heads = self.normed(x, self.qkv, f"acc * {RMS}").unflatten(2, (-1, self.head_dim))
+        q, k, v = heads.transpose(1, 2).split(self.heads, 1)
         q, k = apply_rotary_pos_emb(q, k, *position_embeddings)
         attended = self.kernels.attention(q, *past_key_values.update(k, v), causal=True, out_layout="bshd")
-        x = gemm(attended.flatten(2), self.out, epilogue=residual, skip=x)
-        hidden = gemm(self.norms[1](x), self.gate_up, epilogue="silu(gate) * up")
-        return gemm(hidden, self.down, epilogue=residual, skip=x)
+        x = self.kernels.gemm(attended.flatten(2), self.out, epilogue="acc + skip[m, n]", skip=x)
+        hidden = self.normed(x, self.gate_up, f"silu(gate * {RMS}) * up * {RMS}")
+        return self.kernels.gemm(hidden, self.down, epilogue="acc + skip[m, n]", skip=x)
 
 
 def phases(model: Any, layers: list[Any], x: Any, compiled: bool) -> list[Callable[[int], Any]]:

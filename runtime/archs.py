@@ -11,33 +11,31 @@ _NAME = re.compile(r"sm_([1-9][0-9]?)([0-9])a?")
 
 
 class Arch(NamedTuple):
+    cards: str
     shared_bytes: int  # the most for one block
     multiplies: float  # by one SM's mma.sync in a µs, of 16-bit elements into fp32
-    # Of a typical card, to plan for where no GPU is present.
+    # Of the first of the cards, to plan for where no GPU is present.
     sms: int
     bytes_per_us: float
 
 
-_H100 = Arch(232_448, 2.1e6, 132, 3.35e6)
-_B200 = Arch(232_448, 1.9e6, 148, 8.0e6)
-_RTX_5090 = Arch(101_376, 6.2e5, 170, 1.79e6)
 ARCHS = {
-    HOPPER: _H100,
-    "sm_80": Arch(166_912, 1.35e6, 108, 2.04e6),  # A100
-    "sm_86": Arch(101_376, 6.0e5, 72, 6.0e5),  # A10
-    "sm_87": Arch(166_912, 1.2e6, 16, 2.0e5),  # Orin
-    "sm_89": Arch(101_376, 7.0e5, 58, 3.0e5),  # L4
-    "sm_90": _H100,
-    "sm_100": _B200,
-    "sm_103": _B200,
-    "sm_120": _RTX_5090,
-    "sm_121": _RTX_5090._replace(sms=48, bytes_per_us=2.7e5),
+    HOPPER: Arch("H100, H200", 232_448, 2.5e6, 132, 3.35e6),
+    "sm_80": Arch("A100", 166_912, 1.35e6, 108, 2.04e6),
+    "sm_86": Arch("A10, RTX 30", 101_376, 6.0e5, 72, 6.0e5),
+    "sm_87": Arch("Orin", 166_912, 1.2e6, 16, 2.0e5),
+    "sm_89": Arch("L4, L40S, RTX 40", 101_376, 7.0e5, 58, 3.0e5),
+    "sm_90": Arch("H100, with the slower portable kernels", 232_448, 2.5e6, 132, 3.35e6),
+    "sm_100": Arch("B200", 232_448, 1.9e6, 148, 8.0e6),
+    "sm_103": Arch("B300", 232_448, 1.9e6, 148, 8.0e6),
+    "sm_120": Arch("RTX 5090", 101_376, 6.2e5, 170, 1.79e6),
+    "sm_121": Arch("GB10", 101_376, 6.2e5, 48, 2.7e5),
 }
 
 
 def facts(name: str) -> Arch:
     """One that is not listed is taken to have the least shared memory of any."""
-    return ARCHS.get(name, _RTX_5090)
+    return ARCHS.get(name, ARCHS["sm_120"])
 
 
 def name_of(capability: tuple[int, int]) -> str:

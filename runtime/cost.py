@@ -194,10 +194,10 @@ class Model:
 
 
 class PortableModel(Model):
-    """Blocks share an SM, and each tile fills its pipeline afresh. These rates follow from the hardware's."""
+    """Blocks share an SM, and each tile fills its pipeline afresh. The rates were read from an H100's times."""
 
-    SHARED_BYTES = 2.0e5  # that one SM reads and writes
-    L2_BYTES = 4.0e4  # to one SM, when all are loading
+    SHARED_BYTES = 2.6e5  # that one SM reads and writes
+    L2_BYTES = 8.0e4  # to one SM, when all are loading
     CONVERTED = 6.0e4  # codes, by one SM
     FILLING = 1.2
     LONE_WARPS = 1.2  # where no second warp on a quarter of the SM hides the first one's waits

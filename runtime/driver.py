@@ -84,11 +84,7 @@ class Device:
 
     def refusal(self, kernels: Sequence[Kernel]) -> DeviceError:
         """For kernels none of which it runs."""
-        advice = (
-            f"Add {self.arch} to the config's arch."
-            if self.capability >= archs.OLDEST
-            else "Kernels need sm_80 or later."
-        )
+        advice = f"Emit it for {self.arch} too." if self.capability >= archs.OLDEST else "Kernels need sm_80 or later."
         return DeviceError(
             f"kernel '{kernels[0].family}' is for {', '.join(dict.fromkeys(kernel.arch for kernel in kernels))}, and"
             f" device {self.index} ({self.name}) is {self.arch}. {advice}"

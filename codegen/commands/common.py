@@ -18,9 +18,11 @@ from runtime.manifest import Kernel
 from runtime.toolchain import Program
 
 from ..build import Outcome, compile_all
+from ..config import loader
 from ..errors import UsageError
 from ..ops import OPERATIONS
 from ..ops.common import problems
+from ..render import Design
 
 BundleArgument = Annotated[Path, typer.Argument(metavar="[BUNDLE]", help="A folder that `emit` wrote.")]
 ConfigOption = Annotated[Path, typer.Option("--config", "-c", help="The config to read.")]
@@ -40,6 +42,14 @@ RayOption = Annotated[
 ]
 T = TypeVar("T")
 _SIZE = r"\s*([1-9][0-9]{0,8})\s*"
+
+
+def designs_for(config: Path, name: str | None) -> list[Design]:
+    """All of the config's, unless the one of this name was skipped."""
+    loaded = loader.load(config)
+    if reason := next((x for x in loaded.skipped if f"skipped '{name}':" in x), None):
+        raise UsageError(reason)
+    return loaded.designs
 
 
 def typical_device(arch: str, sms: int | None) -> Device:
@@ -142,4 +152,4 @@ def check_image(flag: str, path: Path) -> None:
 
 def require(package: str) -> None:
     if importlib.util.find_spec(package) is None:
-        raise UsageError(f"this needs {package}. Install cutlass-codegen with its 'bench' extra.")
+        raise UsageError(f"this needs {package}. Install it, or cutlass-codegen's 'bench' extra.")

@@ -8,10 +8,9 @@ import typer
 
 from runtime.errors import suggestion
 
-from ..config import loader
 from ..errors import UsageError
 from ..ops import OPERATIONS, gemm_drawing
-from .common import SHAPE_HELP, ConfigOption, SmsOption, check_image, serving, typical_device
+from .common import SHAPE_HELP, ConfigOption, SmsOption, check_image, designs_for, serving, typical_device
 
 VERSION = 1
 
@@ -25,7 +24,7 @@ def explain(
     image: Annotated[Path | None, typer.Option(help="Draw one kernel's schedule, as .png, .svg or .pdf.")] = None,
 ) -> None:
     """Show a kernel's budgets, its tile and warps, and which SM does what."""
-    designs = loader.load(config).designs
+    designs = designs_for(config, name)
     chosen = [design for design in designs if name in (None, design.kernel.name, design.kernel.family)]
     if not chosen:
         names = dict.fromkeys(design.kernel.family for design in designs)

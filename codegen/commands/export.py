@@ -8,10 +8,9 @@ import typer
 from runtime.errors import suggestion
 from runtime.files import read_if_present, write_atomically
 
-from ..config import loader
 from ..errors import UsageError
 from ..export import files
-from .common import ConfigOption, ShapesOption, SmsOption, shapes_by_kernel, typical_device
+from .common import ConfigOption, ShapesOption, SmsOption, designs_for, shapes_by_kernel, typical_device
 
 
 def export(
@@ -23,7 +22,7 @@ def export(
     force: Annotated[bool, typer.Option("--force", help="Overwrite files that differ.")] = False,
 ) -> None:
     """Write a kernel with a C++ launcher for its shapes, and a CMake file."""
-    designs = {design.kernel.name: design for design in loader.load(config).designs}
+    designs = {design.kernel.name: design for design in designs_for(config, name)}
     if name not in designs:
         members = [x for x, design in designs.items() if design.kernel.family == name]
         raise UsageError(

@@ -14,6 +14,7 @@ from runtime.manifest import NAME
 from runtime.quantized.layout import GROUP_SIZES, STAGE
 
 MAX_NAME = 64
+_ARCH = {"enum": list(ARCHS)}
 _COUNT = {"type": "integer", "minimum": 1}
 
 
@@ -108,6 +109,20 @@ DTYPE_SCHEMA = {"type": "string", "examples": list(DTYPES)}
 order = choice(("row", "col"), {"row_major": "row", "column": "col", "col_major": "col", "column_major": "col"})
 
 
+def arch(value: object) -> str:
+    """No near name is suggested, because a near architecture is no use."""
+    if (name := re.sub("^sm[-_]?", "sm_", str(value).strip().lower())) not in ARCHS:
+        known = ", ".join(f"{key} ({facts.cards})" for key, facts in ARCHS.items())
+        raise ValueError(f"{show(value)} is not known. Choose from: {known}.")
+    return name
+
+
+def _archs(value: object) -> tuple[str, ...]:
+    if not (given := value.split(",") if isinstance(value, str) else value if isinstance(value, list) else [value]):
+        raise ValueError("the list is empty.")
+    return tuple(dict.fromkeys(map(arch, given)))
+
+
 def _name(value: str) -> str:
     if not NAME.fullmatch(value) or len(value) > MAX_NAME:
         raise ValueError(f"{show(value)} must be a letter followed by letters, digits or '_', {MAX_NAME} at most.")
@@ -147,15 +162,12 @@ Flag = Annotated[bool, PlainValidator(flag), WithJsonSchema({"type": "boolean"})
 Stages = Annotated[
     int | Literal["auto"], PlainValidator(_stages), WithJsonSchema({"anyOf": [_COUNT, {"const": "auto"}]})
 ]
-arch = choice(list(ARCHS), {name.replace("_", ""): name for name in ARCHS})
-Arch = Annotated[str, PlainValidator(arch), WithJsonSchema({"enum": list(ARCHS)})]
 Archs = Annotated[
     tuple[str, ...],
-    PlainValidator(
-        lambda value: tuple(dict.fromkeys(map(arch, value if isinstance(value, list) and value else [value])))
-    ),
-    WithJsonSchema({"anyOf": [{"enum": list(ARCHS)}, {"type": "array", "items": {"enum": list(ARCHS)}}]}),
+    PlainValidator(_archs),
+    WithJsonSchema({"anyOf": [_ARCH, {"type": "array", "items": _ARCH, "minItems": 1}]}),
 ]
+Arch = Annotated[str, PlainValidator(arch), WithJsonSchema(_ARCH)]
 Expression = Annotated[StrictStr, AfterValidator(lambda source: epilogue.parse(source).text)]
 OperandTypes = Annotated[
     dict[str, str],
@@ -178,7 +190,7 @@ class KernelConfig(Section):
     """What the kernel is called, in Python and on disk."""
     op: str
     arch: Arch | None = None
-    """Overrides the file's architecture."""
+    """Overrides the file's architecture. It may be a list too."""
     sweep: dict[str, list[Any]] = {}
     """Lists of values for other keys. Each legal combination becomes a kernel."""
     template: StrictStr | None = None

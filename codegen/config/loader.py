@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, StrictStr, ValidationError
 
@@ -96,6 +96,19 @@ class Place:
         raise self.error(swept or keys, message)
 
 
+class Entry(NamedTuple):
+    """One item of `kernels`."""
+
+    place: Place
+    operation: Operation
+    sweep: dict[str, list[Any]]
+    archs: Sequence[str]
+
+
+class _OwnArchs(Section):
+    arch: Archs
+
+
 def _nested_keys(model: type[BaseModel], key: str) -> Sequence[str]:
     annotation: Any = model.model_fields[key].annotation
     return list(next(x for x in annotation.__args__ if hasattr(x, "model_fields")).model_fields)
@@ -111,8 +124,9 @@ def load(path: Path) -> Config:
         raise top.error(["kernels"], "the list is empty.")
 
     entries = [_entry(path, item, file.arch) for item in top.item.children["kernels"].children.values()]
+    entries = _with_arch_sweeps(entries)
     total = 0
-    for place, _, sweep in entries:
+    for place, _, sweep, _ in entries:
         total += math.prod(map(len, sweep.values()))
         if total > MAX_KERNELS:
             raise place.error(["sweep"] * bool(sweep), f"this makes {total:,} kernels; the limit is {MAX_KERNELS:,}.")
@@ -121,16 +135,21 @@ def load(path: Path) -> Config:
     own = _own(top, file, config.headers)
     lines: dict[str, int] = {}  # by lower-case name, since names become files
     helpers = {make(arch).kernel.name for make in helper_kernels.ALL.values() for arch in ARCHS}
+    families: dict[tuple[str, Operation], set[str]] = {}  # entries for different architectures may share a name
     problems = 0
-    for place, operation, sweep in entries:
+    for place, operation, sweep, archs in entries:
         designs = []
-        for member in _members(place, operation, sweep, file.arch[0], own, config.skipped):
+        for member in _members(place, operation, sweep, archs[0], own, config.skipped):
             designs.append(design := member.design)
             config.members[design.kernel.name] = member
             problems += len(design.kernel.spec.get("shapes", ()))
             if problems > MAX_PROBLEMS:
                 raise place.error(["shapes"], f"over all kernels, this passes the limit of {MAX_PROBLEMS:,} problems.")
-        for name in dict.fromkeys([designs[0].kernel.family, *(design.kernel.name for design in designs)]):
+        family = designs[0].kernel.family
+        served = families.setdefault((family, operation), set())
+        joins = bool(served) and served.isdisjoint(archs)
+        served |= {*archs}
+        for name in dict.fromkeys([family] * (not joins) + [design.kernel.name for design in designs]):
             if name.lower() in helpers:
                 raise place.error(["name"], f"'{name}' is the name of a helper kernel. Choose another.")
             if name.lower() in lines:
@@ -161,7 +180,7 @@ def _own(top: Place, file: File, headers: dict[str, Path]) -> Own:
     )
 
 
-def _entry(path: Path, item: Item, archs: Sequence[str]) -> tuple[Place, Operation, dict[str, list[Any]]]:
+def _entry(path: Path, item: Item, archs: Sequence[str]) -> Entry:
     data = Place(path, item).mapping("a kernel: a mapping with name, op and dtype")
     place = Place(path, item, f"kernel {show(data['name'])}" if isinstance(data.get("name"), str) else "kernel")
     if "op" not in data:
@@ -178,8 +197,19 @@ def _entry(path: Path, item: Item, archs: Sequence[str]) -> tuple[Place, Operati
             raise place.error(["sweep", key], f"this cannot be swept. {suggestion(key, operation.Config.SWEEPABLE)}")
         if not isinstance(values, list) or not values:
             raise place.error(["sweep", key], f"expected a list of values, not {show(values)}.")
-    inherits = len(archs) > 1 and "arch" not in (*data, *sweep)
-    return place, operation, {**sweep, "arch": list(archs)} if inherits else sweep
+    if (own := sweep.get("arch", data.get("arch"))) is not None:
+        archs = place.validate(_OwnArchs, {"arch": own}, ["sweep", "arch"] * ("arch" in sweep)).arch
+    return Entry(place, operation, sweep, archs)
+
+
+def _with_arch_sweeps(entries: Sequence[Entry]) -> list[Entry]:
+    """A name that stands for kernels of several architectures is a family, whose members are named by theirs."""
+    archs: dict[str, set[str]] = {}
+    for entry in entries:
+        archs.setdefault(entry.place.subject, set()).update(entry.archs)
+    return [
+        x._replace(sweep={**x.sweep, "arch": [*x.archs]}) if len(archs[x.place.subject]) > 1 else x for x in entries
+    ]
 
 
 def _members(
@@ -187,7 +217,8 @@ def _members(
 ) -> Iterator[Member]:
     required = {key: values[0] for key, values in sweep.items() if key not in place.item.value}
     axes = {key: _axis(place, operation.Config, key, values) for key, values in sweep.items()}
-    data, key = {**place.item.value, **required, "sweep": {}}, "score" if "score" in place.item.value else "epilogue"
+    data = {**place.item.value, **required, "sweep": {}, "arch": arch}
+    key = "score" if "score" in place.item.value else "epilogue"
     try:
         if calls := functions.parse(data.get(key), own.functions):
             data[key] = str(functions.expanded(calls, own.functions))
@@ -202,7 +233,7 @@ def _members(
     for values in itertools.product(*axes.values()):
         swept = dict(zip(axes, values, strict=True))
         name = "_".join([base.name, *(label(key, swept[key]) for key in base.SWEEPABLE if key in swept)])
-        member = base.model_copy(update={"arch": base.arch or arch, **swept, "name": name})
+        member = base.model_copy(update={**swept, "name": name})
         try:
             design = make(member)
             for shape in design.kernel.spec["shapes"]:
@@ -211,16 +242,25 @@ def _members(
             yield Member(design, member, make)
         except RuleError as error:
             failures.append((member, error))
-            skipped.append(Place(place.path, place.item).describe(["sweep"], f"skipped '{name}': {error}"))
+            # A list of architectures makes few kernels, and each is wanted, so it is worth a search for advice.
+            keys, advice = (
+                ([error.key], _advice(operation, member, error)[1]) if [*sweep] == ["arch"] else (["sweep"], "")
+            )
+            reason = error.reason if keys == [error.key] else error
+            skipped.append(Place(place.path, place.item).describe(keys, f"skipped '{name}': {reason} {advice}".strip()))
     if len(failures) == math.prod(map(len, axes.values())):
         member, failure = failures[0]
-        try:
-            advice = operation.advice(member, failure.key)
-        except RuleError as other:  # no value of this key helps, because another is wrong too
-            failure, advice = other, operation.advice(member, other.key)
+        failure, advice = _advice(operation, member, failure)
         keys = ["sweep", failure.key] if failure.key in sweep else [failure.key]
         start = f"no combination is legal. For '{member.name}': " if sweep else ""
         raise place.error(keys, f"{start}{failure.reason} {advice}".strip())
+
+
+def _advice(operation: Operation, member: KernelConfig, failure: RuleError) -> tuple[RuleError, str]:
+    try:
+        return failure, operation.advice(member, failure.key)
+    except RuleError as other:  # no value of this key helps, because another is wrong too
+        return other, operation.advice(member, other.key)
 
 
 def _axis(place: Place, model: type[KernelConfig], key: str, values: list[Any]) -> list[Any]:
@@ -242,6 +282,7 @@ def schema() -> dict[str, Any]:
         names = [name, *(alias for alias in ALIASES if ALIASES[alias] == name)]
         keys["op"] = {"enum": names, "description": "The operation."}
         lists = {key: {"type": "array", "items": keys[key]} for key in operation.Config.SWEEPABLE}
+        keys["arch"] = result["properties"]["arch"] | {"default": None, "description": keys["arch"]["description"]}
         keys["sweep"] |= {"properties": lists, "additionalProperties": False}
         for key in [key for key in kernel["required"] if key in lists]:
             kernel["required"].remove(key)

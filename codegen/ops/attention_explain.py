@@ -42,8 +42,8 @@ def describe(kernel: dict[str, Any]) -> Iterator[str]:
     yield "  {:10} {} for the scores, {} for the sums".format(kernel["mma"], *map(times, kernel["instructions"]))
     yield f"  registers  {budget['accumulators']} of a thread's {budget['registers']} hold the products"
     yield (
-        f"  shared     {budget['shared_bytes']:,} of {budget['shared_limit']:,} bytes: {budget['stages']} stages of"
-        f" {budget['stage_bytes']:,}, and {budget['query_stages']} of Q"
+        f"  shared     {budget['shared_bytes']:,} of {budget['shared_limit']:,} bytes: {budget['stages']} x"
+        f" {budget['stage_bytes']:,} of K and V, and {budget['query_stages']} of Q"
     )
     if schedule:
         cut = schedule["tiles"] - schedule["whole_tiles"]

@@ -1,6 +1,5 @@
 """What every operation does with its config."""
 
-import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -46,23 +45,35 @@ def advice(
     options: Mapping[str, Sequence[tuple[int, ...]]],
     max_stages: int,
 ) -> str:
-    """Tries values of the key, nearest first."""
+    """Tries values of the key, nearest first. Another architecture's keys are best left out altogether."""
+
+    def works(**keys: object) -> bool:
+        try:
+            return bool(fit(config.model_copy(update=keys)))
+        except RuleError:
+            return False
+
     given = getattr(config, key, None)
     if key == "stages":
         fit(config.model_copy(update={key: "auto"}))  # raises if the fault is the tile's after all
-        for stages in range(2, 3) if given == 1 else range(max_stages, 0, -1):
-            with contextlib.suppress(RuleError):
-                fit(config.model_copy(update={key: stages}))
-                return f"Use {stages}, or 'auto'."
+        counts = range(2, 3) if given == 1 else range(max_stages, 0, -1)
+        return next((f"Use {stages}, or 'auto'." for stages in counts if works(stages=stages)), "")
 
     def distance(value: tuple[int, ...]) -> float:
         return sum(abs(math.log(x / y)) for x, y in zip(value, given or value, strict=True))
 
+    advised = []
     for value in sorted(options.get(key, ()), key=distance):
-        with contextlib.suppress(RuleError):
-            fit(config.model_copy(update={key: value, "stages": "auto"}))
-            return f"The nearest that works is {show(value)}."
-    return ""
+        if works(**{key: value, "stages": "auto"}):
+            advised.append(
+                f"The nearest that works is {show(value)}{', with stages: auto' * (not works(**{key: value}))}."
+            )
+            break
+    defaults = {x: type(config).model_fields[x].default for x in config.TILING[::-1] if config.fixes(x)}
+    subsets = (names for count in range(len(defaults)) for names in itertools.combinations(defaults, count + 1))
+    if config.target != HOPPER and (names := next((x for x in subsets if works(**{y: defaults[y] for y in x})), ())):
+        advised.append(f"{'Or l' if advised else 'L'}eave out {' and '.join(names)}, for {config.target}'s defaults.")
+    return " ".join(advised)
 
 
 def operand_types(formula: Epilogue, dialect: Dialect, given: Mapping[str, str], default: str) -> dict[str, str]:

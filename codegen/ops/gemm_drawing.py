@@ -13,14 +13,15 @@ _LISTED_PIECES = 3
 
 def describe(kernel: dict[str, Any]) -> Iterator[str]:
     spec, budget = kernel["spec"], kernel["budget"]
-    mode = "ping-pong: two teams of" if spec["pingpong"] else "cooperative:"
+    mode = "ping-pong: two teams of " if spec["pingpong"] else "cooperative: " * (not budget["resident"])
+    cluster = f", cluster {times(spec['cluster'])}" * (not budget["resident"])
     boxes = ", ".join(
         f"{name} {budget[name]['inner']}x{budget[name]['outer']}" for name in ("a", "b", "store") if name in budget
     )
     by = f" by {spec['dtype']['b']} in groups of {spec['group_size']}" if "group_size" in spec else ""
     yield f"{kernel['name']}: {spec['dtype']['a']}{by} to {spec['dtype']['out']}, {spec['epilogue']}"
-    yield f"  tile       {times(spec['tile'])}, cluster {times(spec['cluster'])}, schedule {spec['schedule']}"
-    yield f"  warps      {mode} {times(spec['warps'])}; {threads_text(budget)}"
+    yield f"  tile       {times(spec['tile'])}{cluster}, schedule {spec['schedule']}"
+    yield f"  warps      {mode}{times(spec['warps'])}; {threads_text(budget)}"
     yield f"  {kernel['mma']:10} {times(kernel['instruction'])}"
     yield f"  registers  {budget['accumulators']} of a thread's {budget['registers']} are accumulators"
     buffers = f", and {budget['store_buffers']} store buffers a warp" if "store_buffers" in budget else ""
@@ -28,8 +29,8 @@ def describe(kernel: dict[str, Any]) -> Iterator[str]:
         f"  shared     {budget['shared_bytes']:,} of {budget['shared_limit']:,} bytes: {budget['stages']} stages of"
         f" {budget['stage_bytes']:,}{buffers}"
     )
-    yield f"  boxes      {boxes}"
-    yield from _tile(kernel["warpgroups"])
+    yield from [f"  TMA boxes  {boxes}"] * (not budget["resident"])
+    yield from _tile(kernel["layout"])
     if kernel["schedule"]:
         yield from _schedule(kernel["schedule"])
 

@@ -127,6 +127,6 @@ class Geometry(abc.ABC):
         if stages * self.stage_bytes + other_bytes > self.shared_limit:
             raise RuleError(
                 "stages" if self.LEAST_STAGES * self.stage_bytes + other_bytes <= self.shared_limit else "tile",
-                f"{stages} stages of {self.tile[1]} keys need {stages * self.stage_bytes:,} bytes of shared memory and"
+                f"{stages} x {self.tile[1]} keys need {stages * self.stage_bytes:,} bytes of shared memory and"
                 f" {self.tile[0]} queries {other_bytes:,} more, and {self.arch} has {self.shared_limit:,}.",
             )

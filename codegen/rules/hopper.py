@@ -152,7 +152,7 @@ class Geometry(gemm.Geometry):
             }
             for group in range(count)
         ]
-        return {"mma": "wgmma", "instruction": [64, self.instruction_n, 32 // self.format.size], "warpgroups": groups}
+        return {"mma": "wgmma", "instruction": [64, self.instruction_n, 32 // self.format.size], "layout": groups}
 
     def budget(self) -> Budget:
         _check_shape(self)

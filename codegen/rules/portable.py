@@ -93,7 +93,7 @@ class Geometry(gemm.Geometry):
             }
             for index, (n, m) in enumerate(places)
         ]
-        return {"mma": "mma.sync", "instruction": [16, 8, 32 // self.format.size], "warpgroups": groups}
+        return {"mma": "mma.sync", "instruction": [16, 8, 32 // self.format.size], "layout": groups}
 
     def budget(self) -> Budget:
         self._check_arch()
@@ -161,17 +161,20 @@ class Geometry(gemm.Geometry):
     def _check_loads(self, axis: str, extent: int, own: int, k_major: bool) -> None:
         """Every thread copies as many 16-byte vectors, and a warp takes 512 bytes at a time."""
         size, warps = self.format.size, math.prod(self.warps)
+        factor = {"M": "a: col", "N": "b: row"}[axis]
         if (not k_major or (axis == "N" and self.epilogue.gated)) and (extent.bit_count() > 1 or warps.bit_count() > 1):
-            which = "gate and up need" if k_major else f"a factor that lies along {axis} needs"
-            raise RuleError("tile", f"tile {axis} is {extent} on {warps} warps, and {which} both to be powers of two.")
-        if not k_major and (extent * size < 128 or own < 32):
+            which = "gate and up" if k_major else factor
             raise RuleError(
-                "tile" if extent * size < 128 else "warps",
-                f"tile {axis} is {extent}, and a warp has {own} of it. A factor that lies along {axis} needs at least"
-                f" {128 // size} and 32.",
+                "tile", f"tile {axis} is {extent} on {warps} warps. With {which}, both must be powers of two."
             )
+        if not k_major and extent * size < 128:
+            raise RuleError("tile", f"tile {axis} is {extent}. With {factor}, it must be at least {128 // size}.")
+        if not k_major and own < 32:
+            raise RuleError("warps", f"each warp would have {own} of tile {axis}. With {factor}, it needs at least 32.")
         if extent % (step := warps * 512 // (self.tile[2] * size)):
-            raise RuleError("warps", f"{warps} warps load {step} along {axis} at a time, and tile {axis} is {extent}.")
+            raise RuleError(
+                "warps", f"tile {axis} is {extent}, and must be a multiple of {step} for {warps} warps to load it."
+            )
 
     def _registers(self) -> tuple[int, int]:
         """A thread's accumulators, and the most that it needs beside them. The epilogue follows the mainloop."""

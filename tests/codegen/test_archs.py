@@ -30,7 +30,13 @@ def kernel(keys, top=""):
         ("arch: sm_89, tile: 128x128x128", "tile K is 128.* must be 32 or 64"),
         ("arch: sm_89, tile: 128x128x32, warps: [3, 1]", r"3 warps along M cover 48.* nearest that works is \[4, 1\]"),
         ("arch: sm_89, tile: 256x256x32, warps: [2, 4]", "needs 256 registers a thread for its accumulators"),
-        ("arch: sm_75", "'sm_75' is not known"),
+        (
+            "arch: sm_80, tile: 128x256x64, warps: 8x1, cluster: 2x1",
+            "Leave out cluster and warps, for sm_80's defaults",
+        ),
+        ("arch: sm_89, tile: 128x256x64, warps: 8x1, stages: 4", r"\[128, 192, 64\], with stages: auto"),
+        ("arch: sm_75", r"'sm_75' is not known. Choose from: sm_90a \(H100, H200\), sm_80 \(A100\)"),
+        ("arch: []", "arch: the list is empty"),
     ],
 )
 def test_what_an_architecture_lacks_is_refused_by_name(load, keys, message):
@@ -47,7 +53,7 @@ def test_fp8_needs_ada():
 def test_warps_set_the_layout_of_the_tile(load, command):
     load(kernel("op: gemm, dtype: fp16, arch: sm_80, tile: 128x64x32, warps: [4, 2]"))
     (explained,) = json.loads(command("explain", "--json", "--shape", "4096x4096x4096").out)["kernels"]
-    assert explained["warpgroups"][5] == {"warps": [5, 6], "rows": [[32, 64]], "columns": [32, 64]}
+    assert explained["layout"][5] == {"warps": [5, 6], "rows": [[32, 64]], "columns": [32, 64]}
     assert (explained["budget"]["threads"], explained["schedule"]["sms"]) == (256, 108)
     assert "warp 7" in command("explain", "--shape", "512x512x4096").out
 
@@ -78,9 +84,7 @@ def test_a_device_gets_the_kernel_that_it_can_run(load, here, monkeypatch, capab
     assert gpu.launches[0]["kernel"] in ([f"repack_{helper}"] if helper else ["repack_sm_80", "repack_sm_86"])
 
 
-@pytest.mark.parametrize(
-    ("capability", "advice"), [((8, 9), "Add sm_89 to the config's arch"), ((7, 5), "sm_80 or later")]
-)
+@pytest.mark.parametrize(("capability", "advice"), [((8, 9), "Emit it for sm_89 too"), ((7, 5), "sm_80 or later")])
 def test_a_device_with_no_kernel_is_told_what_to_do(tmp_path, monkeypatch, capability, advice):
     FakeGpu(monkeypatch, capability)
     with pytest.raises(runtime.DeviceError, match=f"is for sm_90a, sm_80, and device 0 .*{advice}"):
@@ -130,3 +134,17 @@ def test_blocks_share_an_sm_unless_there_is_a_limit(tmp_path, monkeypatch):
 )
 def test_a_kernel_runs_on_later_cards_of_its_generation_that_have_room(arch, tile, capability, runs):
     assert Device(0, "Fake", capability, 10, 1e6).runs(design(arch=arch, tile=tile).kernel) == runs
+
+
+def test_entries_for_different_architectures_may_share_a_name(load, refusal):
+    entry = "\n  - {{name: it, op: gemm, dtype: bf16, arch: {}}}"
+    designs = load("kernels:" + entry.format("sm_90a, pingpong: true") + entry.format("[sm_80, sm_89]")).designs
+    assert {(x.kernel.family, x.kernel.name) for x in designs} == {("it", f"it_sm_{x}") for x in ("90a", 80, 89)}
+    assert "already a kernel's name" in refusal("kernels:" + entry.format("sm_80") + entry.format("[sm_89, sm_80]"))
+
+
+def test_a_kernel_that_one_architecture_lacks_comes_with_advice(load, command):
+    (reason,) = load(kernel("op: gemm, dtype: bf16, cluster: 2x1", "arch: [sm_90a, sm_80]")).skipped
+    assert "cluster: skipped 'it_sm_80'" in reason
+    assert "leave out cluster" in reason
+    assert "have no clusters" in command("explain", "it_sm_80").err

@@ -20,7 +20,7 @@ def explain(command, here):
 def test_the_json_gives_budgets_and_every_iteration_once(explain):
     (kernel,) = json.loads(explain("wide", "--shape", "768x384x4096", "--sms", 16, "--json").out)["kernels"]
     assert (kernel["budget"]["stage_bytes"], kernel["budget"]["accumulators"]) == ((256 + 128) * 64 * 2, 128)
-    assert kernel["warpgroups"][1]["rows"] == [[64, 128], [192, 256]]
+    assert kernel["layout"][1]["rows"] == [[64, 128], [192, 256]]
     work = kernel["schedule"]["work"]
     done = collections.Counter(
         (x["m"], x["n"], k) for worker in work for x in worker["pieces"] for k in range(x["k_begin"], x["k_end"])
