@@ -1,8 +1,8 @@
 """Just enough of a GPU array for `codegen verify`, which must work with no array library installed."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
 import numpy
@@ -10,7 +10,6 @@ from cuda.bindings import driver as cuda
 
 from runtime import QuantizedWeight, driver, frameworks
 from runtime.dtypes import ALL_DTYPES
-from runtime.epilogue import Epilogue
 from runtime.formats import Format
 from runtime.frameworks import foreign
 from runtime.quantized.layout import STAGE
@@ -23,7 +22,7 @@ _POISON = 0xFF  # NaN in every floating-point format
 class DeviceArray:
     """A copy of `values` on the current device, between two bands of poison."""
 
-    def __init__(self, values: numpy.ndarray, dtype: str, order: Literal["row", "col"] = "row") -> None:
+    def __init__(self, values: numpy.ndarray, dtype: str, order: str = "row") -> None:
         self._transposed = order == "col"
         stored = numpy.ascontiguousarray(self._turn(values).astype(ALL_DTYPES[dtype].array_name))
         self._image = numpy.full(stored.nbytes + 2 * _GUARD_BYTES, _POISON, numpy.uint8)
@@ -86,30 +85,6 @@ class DeviceWeight(QuantizedWeight):
 
     def values(self) -> numpy.ndarray:
         return self.exact
-
-
-def random_factors(
-    random: numpy.random.Generator, a: Sequence[int], b: Sequence[int], form: Format, layout: Mapping[str, Any]
-) -> tuple[DeviceArray, DeviceArray | DeviceWeight]:
-    """Of these shapes. Their product is near 1, unless they are integers, which take their whole range."""
-    if form.integer:
-        first, second = (random.integers(-128, 128, shape).astype(float) for shape in (a, b))
-    else:
-        first, second = (random.standard_normal(shape) / max(a[-1], 1) ** 0.25 for shape in (a, b))
-    weight = DeviceWeight.random(random, b, form) if form.bits else DeviceArray(second, form.b, layout["b"])
-    return DeviceArray(first, form.a, layout["a"]), weight
-
-
-def random_operands(
-    random: numpy.random.Generator, formula: Epilogue, dtypes: dict[str, str], shape_of: Callable[[str], Sequence[int]]
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """An expression's operands for a call, and their values for the reference."""
-    operands: dict[str, Any] = {name: random.uniform(0.5, 2) for name, _ in formula.operands}
-    for name, kind in formula.operands:
-        if kind != "scalar":
-            drawn = random.standard_normal([1] if kind == "device_scalar" else shape_of(kind))
-            operands[name] = DeviceArray(drawn > -1 if dtypes[name] == "bool" else drawn, dtypes[name])
-    return operands, {name: x.values() if isinstance(x, DeviceArray) else x for name, x in operands.items()}
 
 
 class _Adapter(foreign.Adapter):

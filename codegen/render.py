@@ -39,10 +39,10 @@ class Design:
     """A kernel that has passed the rules. `signature` groups its parameters into the lines of its declaration."""
 
     kernel: Kernel
-    template: str
     signature: tuple[tuple[str, ...], ...]
     context: dict[str, Any]
     headers: Mapping[str, bytes] | None = None  # if there are more than ours
+    own: Path | None = None  # where its template is, if it is not one of ours
 
 
 class Signature:
@@ -112,8 +112,7 @@ def headers() -> dict[str, bytes]:
 def render(design: Design) -> Program:
     kernel = design.kernel
     values = {"kernel": kernel, "signature": design.signature, **design.context}
-    own = Path(design.template) if "template" in kernel.spec else None
-    source = _render_own(own, values).encode() if own else render_file(design.template, values)
+    source = _render_own(design.own, values).encode() if design.own else render_file(kernel.template, values)
     return Program(kernel.name, kernel.arch, source, design.headers or headers(), template=kernel.template)
 
 

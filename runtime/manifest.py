@@ -48,16 +48,11 @@ class Kernel:
     arch: str
     spec: dict[str, Any]  # read by the operation's own module
     launch: Entry
+    template: str  # that its source was rendered from, for errors
 
     @property
     def source_file(self) -> str:
         return f"{self.name}.cu"
-
-    @property
-    def template(self) -> str:
-        """That its source was rendered from."""
-        ours = "depthwise" if self.spec.get("depthwise") else {"moe_gemm": "grouped_gemm"}.get(self.op, self.op)
-        return str(self.spec.get("template", f"{ours}.cu.j2"))
 
 
 @dataclass(frozen=True)

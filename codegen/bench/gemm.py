@@ -14,7 +14,7 @@ from runtime.plan import Report
 
 from .. import reference
 from ..errors import CheckError
-from ..ops.gemm_verify import operand_shape
+from ..ops.calls import gemm_extents
 from . import timing
 from .report import Result
 from .workloads import GemmWorkload
@@ -72,7 +72,7 @@ class Inputs:
         self.out = torch.empty((*batch, w.m, n), dtype=out_dtype, device="cuda")
         self.options: dict[str, Any] = {"epilogue": w.epilogue, "precision": w.precision, "out": self.out}
         self.operands: dict[str, Any] = {
-            name: 0.5 if kind == "scalar" else random(operand_shape(kind, batch, w.m, n))
+            name: 0.5 if kind == "scalar" else random(gemm_extents(batch, w.m, n).get(kind, (1,)))
             for name, kind in self.formula.operands
         }
 

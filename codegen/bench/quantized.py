@@ -15,16 +15,19 @@ from .workloads import QuantizedWorkload
 _INT4PACK_ROWS = 256  # beyond which torch's kernel takes too long to be worth timing
 
 
+def random_weight(shape: tuple[int, ...], bits: int, group_size: int, dtype: str, scale: float) -> QuantizedWeight:
+    """Its elements spread about as far as `scale`."""
+    levels, factors = 2**bits, (*shape[:-2], -(-shape[-2] // group_size), shape[-1])
+    codes = torch.randint(levels, shape, dtype=torch.int32, device="cuda")
+    scales = (3 + torch.rand(factors, device="cuda")) / levels * scale
+    offsets = scales * (1 - levels) / 2
+    return QuantizedWeight.from_codes(codes, scales, offsets=offsets, bits=bits, group_size=group_size, dtype=dtype)
+
+
 class Inputs(gemm.Inputs):
     def __init__(self, workload: QuantizedWorkload) -> None:
         super().__init__(workload)
-        w, levels = workload, 2**workload.bits
-        codes = torch.randint(levels, self.b.shape, dtype=torch.int32, device="cuda")
-        factors = (*self.b.shape[:-2], -(-w.k // w.group_size), w.n)
-        scales = (3 + torch.rand(factors, device="cuda")) / levels * w.k**-0.5
-        self.weight = QuantizedWeight.from_codes(
-            codes, scales, offsets=scales * (1 - levels) / 2, bits=w.bits, group_size=w.group_size, dtype=w.dtype
-        )
+        self.weight = random_weight(self.b.shape, workload.bits, workload.group_size, workload.dtype, workload.k**-0.5)
         self.b.copy_(self.weight.dequantize())
 
     @property
@@ -53,14 +56,8 @@ def measure(library: Library, workload: QuantizedWorkload) -> Result:
     sets, w = timing.rotation(lambda: Inputs(workload)), workload
     sets[0].check(library)
     calls: list[timing.Call] = [lambda index: sets[index].peer(), lambda index: sets[index].ours(library)]
-    if (w.bits, w.dtype, w.batch, w.layout[0], w.k % 128, w.n % 8) == (
-        4,
-        "bf16",
-        1,
-        "row",
-        0,
-        0,
-    ) and w.m <= _INT4PACK_ROWS:
+    whole = w.k % 128 == 0 and w.n % 8 == 0
+    if (w.bits, w.dtype, w.batch, w.layout[0]) == (4, "bf16", 1, "row") and whole and w.m <= _INT4PACK_ROWS:
         packed = [inputs.int4pack() for inputs in sets]
         calls.append(lambda index: packed[index]())
     report = sets[0].plan(library)

@@ -50,11 +50,7 @@ class Own:
 
     def apply(self, design: Design, config: KernelConfig, calls: Node | None) -> Design:
         """`calls` is the kernel's expression, if it uses the config's functions."""
-        context, kernel, template = (
-            design.context | {"params": types.SimpleNamespace(**config.params)},
-            design.kernel,
-            design.template,
-        )
+        context, kernel, path = design.context | {"params": types.SimpleNamespace(**config.params)}, design.kernel, None
         if calls:
             text = epilogue_cpp.expression(epilogue.Epilogue(calls, "", (), False), sixteen_bit_output=False)
             out_dtype = "" if isinstance(dtype := kernel.spec["dtype"], str) else dtype["out"]
@@ -66,12 +62,10 @@ class Own:
         if config.template:
             if not os.path.isfile(path := self.folder / config.template):
                 raise RuleError("template", f"{path} is not a file.")
-            template, kernel = (
-                str(path.absolute()),
-                dataclasses.replace(kernel, spec=kernel.spec | {"template": config.template}),
-            )
-            context["base"] = design.template
-        design = dataclasses.replace(design, kernel=kernel, template=template, context=context, headers=self.headers)
+            context["base"], kernel = kernel.template, dataclasses.replace(kernel, template=config.template)
+        design = dataclasses.replace(
+            design, kernel=kernel, context=context, headers=self.headers, own=path and path.absolute()
+        )
         if config.template:
             render.render(design)  # so that its faults come with their place in the config
         return design

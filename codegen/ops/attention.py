@@ -140,8 +140,8 @@ def design(config: Config, family: str) -> Design:
         "score": score,
         "expression": epilogue_cpp.expression(score, sixteen_bit_output=False),
     }
-    kernel = Kernel(config.name, family, "attention", config.target, spec, entry)
-    return Design(kernel, "attention.cu.j2", signature.lines, context)
+    kernel = Kernel(config.name, family, "attention", config.target, spec, entry, "attention.cu.j2")
+    return Design(kernel, signature.lines, context)
 
 
 def fault(spec: dict[str, Any], shape: dict[str, int]) -> str:

@@ -1,12 +1,11 @@
-"""The arguments with which a kernel runs one of its shapes, as plain data, for `tune` and `export`."""
+"""The arguments with which a kernel runs one of its shapes, as plain data, for `verify`, `tune` and `export`."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from runtime import epilogue
 from runtime.epilogue import Epilogue
-
-from .conv2d_verify import axes_of
+from runtime.ops.conv2d_arguments import Axis
 
 
 class Array(NamedTuple):
@@ -37,16 +36,11 @@ def gemm(spec: dict[str, Any], shape: dict[str, int]) -> Call:
     return Call(arrays, operands, Array((*batch, m, n), spec["dtype"]["out"]), {})
 
 
-def grouped_extents(tokens: int, experts: int, n: int) -> dict[str, tuple[int, ...]]:
-    """Of each kind of operand."""
-    return {"column": (n,), "row": (tokens,), "element": (tokens, n), "group": (experts,), "group_column": (experts, n)}
-
-
 def grouped_gemm(spec: dict[str, Any], shape: dict[str, int]) -> Call:
     formula, (tokens, experts, k, columns) = _formula(spec), (shape[key] for key in ("tokens", "experts", "k", "n"))
     n = columns // (1 + formula.gated)
     arrays = {"x": Array((tokens, k), spec["dtype"]["a"]), "w": _b(spec, experts, k, columns)}
-    extents = grouped_extents(tokens, experts, n)
+    extents = gemm_extents((), tokens, n) | {"group": (experts,), "group_column": (experts, n)}
     out = Array((tokens, n), spec["dtype"]["out"])
     return Call(arrays | {"ends": Array((experts,), "int32")}, _operands(spec, formula, extents), out, {})
 
@@ -56,6 +50,11 @@ def moe_gemm(spec: dict[str, Any], shape: dict[str, int]) -> Call:
     del call.arrays["ends"]
     call.arrays["experts"] = Array((shape["tokens"],), "int32", groups=shape["experts"])
     return call
+
+
+def axes_of(shape: dict[str, int]) -> list[Axis]:
+    half = shape["size"] // 2
+    return [Axis(shape[key], shape["size"], shape["stride"], 1, half, half) for key in ("height", "width")]
 
 
 def conv2d(spec: dict[str, Any], shape: dict[str, int]) -> Call:

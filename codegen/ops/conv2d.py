@@ -17,7 +17,6 @@ from ..config.fields import Counts, Flag, Section
 from ..errors import RuleError
 from ..render import CPP_TYPES, Design, Signature
 from . import calls, common, gemm_catalog, gemm_drawing, gemm_explain, helper_kernels, skeleton
-from .conv2d_verify import axes_of
 from .conv2d_verify import verify as verify
 from .gemm_catalog import Choices
 from .skeleton import SkeletonConfig
@@ -112,7 +111,7 @@ def explain(design: Design, shape: dict[str, int] | None, device: Device) -> dic
     if design.kernel.spec["depthwise"]:
         return {"schedule": None}
     if shape:
-        pixels = shape["batch"] * math.prod(axis.out for axis in axes_of(shape))
+        pixels = shape["batch"] * math.prod(axis.out for axis in calls.axes_of(shape))
         depth = shape["size"] ** 2 * padded(
             shape["channels"] // shape["groups"], design.context["geometry"].format.size
         )
@@ -149,8 +148,8 @@ def _depthwise(config: Config, family: str, keys: dict[str, Any]) -> Design:
     }
     entry = Entry(f"conv2d_{config.name}", DEPTHWISE_THREADS, 1, 0, tuple(signature.parameters))
     context = {"struct": common.struct_name(family, "Epilogue"), **skeleton.epilogue_context(formula, form, out_dtype)}
-    kernel = Kernel(config.name, family, "conv2d", config.target, spec, entry)
-    return Design(kernel, "depthwise.cu.j2", signature.lines, context)
+    kernel = Kernel(config.name, family, "conv2d", config.target, spec, entry, "depthwise.cu.j2")
+    return Design(kernel, signature.lines, context)
 
 
 def _add_image(signature: Signature, element: str) -> Signature:

@@ -7,17 +7,12 @@ from runtime import Library, epilogue
 from runtime.driver import Device
 from runtime.manifest import Kernel
 from runtime.ops import gemm_spec
-from runtime.ops.conv2d import Spec, spec_of
-from runtime.ops.conv2d_arguments import Axis
+from runtime.ops.conv2d import spec_of
 
+from . import calls
 from .check import Check, shape_text
 
 _KEYS = ("batch", "height", "width", "channels", "filters", "size", "stride", "groups")
-
-
-def axes_of(shape: dict[str, int]) -> list[Axis]:
-    half = shape["size"] // 2
-    return [Axis(shape[key], shape["size"], shape["stride"], 1, half, half) for key in ("height", "width")]
 
 
 def verify(library: Library, kernel: Kernel, shapes: Sequence[dict[str, int]], device: Device) -> Iterator[Check]:
@@ -25,7 +20,7 @@ def verify(library: Library, kernel: Kernel, shapes: Sequence[dict[str, int]], d
     for shape in (
         shapes or spec.shapes or (dict(zip(_KEYS, x, strict=True)) for x in _awkward_sizes(kernel, device.sms))
     ):
-        yield _check(library, kernel.name, spec, shape)
+        yield _check(library, kernel, shape)
 
 
 def _awkward_sizes(kernel: Kernel, sms: int) -> list[tuple[int, ...]]:
@@ -52,25 +47,15 @@ def _awkward_sizes(kernel: Kernel, sms: int) -> list[tuple[int, ...]]:
     ]
 
 
-def _check(library: Library, name: str, spec: Spec, shape: dict[str, int]) -> Check:
-    import numpy  # these are slow to import, and no other command needs them
+def _check(library: Library, kernel: Kernel, shape: dict[str, int]) -> Check:
+    from .. import reference  # these are slow to import, and no other command needs them
+    from .trial import Trial
 
-    from .. import reference
-    from ..device_array import DeviceArray, random_operands
-
-    formula, random, axes = epilogue.parse(spec.epilogue), numpy.random.default_rng(0), axes_of(shape)
-    batch, height, width, channels, filters, size, stride, groups = (shape[key] for key in _KEYS)
-    each, result = (size, size, channels // groups), (batch, axes[0].out, axes[1].out, filters // (1 + formula.gated))
-    x = DeviceArray(random.standard_normal((batch, height, width, channels)), spec.dtype["a"])
-    w = DeviceArray(random.standard_normal((filters, *each)) / math.sqrt(math.prod(each)), spec.dtype["b"])
-    extents = {"column": result[3:], "row": result[:3], "element": result}
-    operands, values = random_operands(random, formula, spec.operands, extents.__getitem__)
-    out = DeviceArray.poisoned(result, spec.dtype["out"])
-    library[name](x, w, stride=stride, padding=size // 2, groups=groups, out=out, operands=operands)
-
-    expected = reference.conv2d(x.values(), w.values(), axes, groups, formula, values, spec.dtype["out"], spec.format)
-    worst = reference.worst(out.values(), expected, spec.dtype["out"])
-    if not out.guards_intact():
-        return Check(name, shape_text(shape), math.inf, "memory outside the output was written")
-    text = f"{list(worst.at)}: {worst.got:.7g}, expected {worst.expected:.7g}"
-    return Check(name, shape_text(shape), worst.ratio, text)
+    spec, call = spec_of(kernel), calls.conv2d(kernel.spec, shape)
+    trial = Trial(call, math.prod(call.arrays["w"].shape[1:]))
+    (got,), formula, dtype = trial.run(library[kernel.name]), epilogue.parse(spec.epilogue), spec.dtype["out"]
+    x, w = (array.values() for array in trial.arrays.values())
+    expected = reference.conv2d(
+        x, w, calls.axes_of(shape), shape["groups"], formula, trial.operands(), dtype, spec.format
+    )
+    return trial.verdict(kernel.name, shape_text(shape), reference.worst(got, expected, dtype))

@@ -8,12 +8,8 @@ from runtime.driver import Device
 from runtime.manifest import Kernel
 from runtime.ops.gemm_spec import Spec, spec_of
 
-from .calls import gemm_extents
+from . import calls
 from .check import Check
-
-
-def operand_shape(kind: str, batch: tuple[int, ...], m: int, n: int) -> tuple[int, ...]:
-    return gemm_extents(batch, m, n).get(kind, (1,))
 
 
 def shape_text(shape: dict[str, int]) -> str:
@@ -23,7 +19,7 @@ def shape_text(shape: dict[str, int]) -> str:
 def verify(library: Library, kernel: Kernel, shapes: Sequence[dict[str, int]], device: Device) -> Iterator[Check]:
     spec = spec_of(kernel)
     for shape in shapes or spec.shapes or _awkward_shapes(spec, device.sms):
-        yield _check(library, kernel.name, spec, shape)
+        yield _check(library, kernel, shape)
 
 
 def _awkward_shapes(spec: Spec, sms: int) -> list[dict[str, int]]:
@@ -34,25 +30,13 @@ def _awkward_shapes(spec: Spec, sms: int) -> list[dict[str, int]]:
     return [dict(zip(("m", "n", "k", "batch"), size, strict=True)) for size in sizes]
 
 
-def _check(library: Library, name: str, spec: Spec, shape: dict[str, int]) -> Check:
-    import numpy  # these are slow to import, and no other command needs them
+def _check(library: Library, kernel: Kernel, shape: dict[str, int]) -> Check:
+    from .. import reference  # these are slow to import, and no other command needs them
+    from .trial import Trial
 
-    from .. import reference
-    from ..device_array import DeviceArray, random_factors, random_operands
-
-    formula, random = epilogue.parse(spec.epilogue), numpy.random.default_rng(0)
-    batch = (shape["batch"],) * (shape["batch"] > 1)
-    m, columns, k = shape["m"], shape["n"], shape["k"]
-    n, tile_n = (extent // (1 + formula.gated) for extent in (columns, spec.tile[1]))
-    a, b = random_factors(random, (*batch, m, k), (*batch, k, columns), spec.format, spec.layout)
-    operands, values = random_operands(random, formula, spec.operands, lambda kind: operand_shape(kind, batch, m, n))
-    out = DeviceArray.poisoned((*batch, m, n), spec.dtype["out"])
-    library[name](a, b, out=out, operands=operands)
-
-    expected = reference.gemm(a.values(), b.values(), formula, values, spec.dtype["out"], spec.format)
-    worst = reference.worst(out.values(), expected, spec.dtype["out"])
-    if not out.guards_intact():
-        return Check(name, shape_text(shape), math.inf, "memory outside the output was written")
-    tile = worst.at[-2] // spec.tile[0], worst.at[-1] // tile_n
-    text = f"{list(worst.at)} in tile {list(tile)}: {worst.got:.7g}, expected {worst.expected:.7g}"
-    return Check(name, shape_text(shape), worst.ratio, text)
+    spec, trial = spec_of(kernel), Trial(calls.gemm(kernel.spec, shape), shape["k"])
+    (got,), formula, dtype = trial.run(library[kernel.name]), epilogue.parse(spec.epilogue), spec.dtype["out"]
+    a, b = (x.values() for x in trial.arrays.values())
+    worst = reference.worst(got, reference.gemm(a, b, formula, trial.operands(), dtype, spec.format), dtype)
+    tile = [worst.at[-2] // spec.tile[0], worst.at[-1] * (1 + formula.gated) // spec.tile[1]]
+    return trial.verdict(kernel.name, shape_text(shape), worst, f" in tile {tile}")

@@ -1,6 +1,5 @@
 """Runs one grouped or mixture-of-experts kernel on random data and compares every element with float64."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 from runtime import Library, epilogue
@@ -8,7 +7,7 @@ from runtime.driver import Device
 from runtime.manifest import Kernel
 from runtime.ops.gemm_spec import spec_of
 
-from .calls import grouped_extents
+from . import calls
 from .check import Check, shape_text
 
 _KEYS = ("tokens", "experts", "k", "n")
@@ -29,26 +28,25 @@ def _check(library: Library, kernel: Kernel, shape: dict[str, int]) -> Check:
     import numpy  # these are slow to import, and no other command needs them
 
     from .. import reference
-    from ..device_array import DeviceArray, random_factors, random_operands
+    from ..device_array import DeviceArray
+    from .trial import Trial
 
-    spec, random = spec_of(kernel), numpy.random.default_rng(0)
-    formula, (tokens, experts, k, columns) = epilogue.parse(spec.epilogue, epilogue.ANY), (shape[key] for key in _KEYS)
-    n = columns // (1 + formula.gated)
-    x, w = random_factors(random, (tokens, k), (experts, k, columns), spec.format, spec.layout)
+    spec, trial = spec_of(kernel), Trial(calls.grouped_gemm(kernel.spec, shape), shape["k"])
+    tokens, experts, draw = shape["tokens"], shape["experts"], trial.random.random
     # Skewed, and with some tokens that have no expert.
-    groups = numpy.where(random.random(tokens) < 0.05, experts, (experts * random.random(tokens) ** 2).astype(int))
+    groups = numpy.where(draw(tokens) < 0.05, experts, (experts * draw(tokens) ** 2).astype(int))
     if kernel.op == "grouped_gemm":
         groups.sort()
     indices = groups if kernel.op == "moe_gemm" else numpy.searchsorted(groups, range(experts), side="right")
-    operands, values = random_operands(random, formula, spec.operands, grouped_extents(tokens, experts, n).__getitem__)
-    out, dtype = DeviceArray.poisoned((tokens, n), spec.dtype["out"]), spec.dtype["out"]
-    library[kernel.name](x, w, DeviceArray(indices, "int32"), out=out, operands=operands)
+    trial.arrays["ends"] = DeviceArray(indices, "int32")
+    (got,), formula, dtype = (
+        trial.run(library[kernel.name]),
+        epilogue.parse(spec.epilogue, epilogue.ANY),
+        spec.dtype["out"],
+    )
 
     groups[groups == experts] = -1
-    weights = w.values().__getitem__
-    expected = reference.grouped(x.values(), weights, groups, (tokens, n), formula, values, dtype, spec.format)
-    worst = reference.worst(out.values(), expected, dtype)
-    if not out.guards_intact():
-        return Check(kernel.name, shape_text(shape), math.inf, "memory outside the output was written")
-    text = f"{list(worst.at)} of expert {groups[worst.at[0]]}: {worst.got:.7g}, expected {worst.expected:.7g}"
-    return Check(kernel.name, shape_text(shape), worst.ratio, text)
+    x, w, _ = (array.values() for array in trial.arrays.values())
+    expected = reference.grouped(x, w.__getitem__, groups, got.shape, formula, trial.operands(), dtype, spec.format)
+    worst = reference.worst(got, expected, dtype)
+    return trial.verdict(kernel.name, shape_text(shape), worst, f" of expert {groups[worst.at[0]]}")

@@ -76,4 +76,4 @@ ALL = {make.__name__: make for make in (repack, pad_channels, route, combine, qu
 def _design(op: str, arch: str, threads: int, signature: Signature) -> Design:
     name = f"{op}_{arch}"
     entry = Entry(name, threads, 1, 0, tuple(signature.parameters))
-    return Design(Kernel(name, name, op, arch, {}, entry), f"{op}.cu.j2", signature.lines, {})
+    return Design(Kernel(name, name, op, arch, {}, entry, f"{op}.cu.j2"), signature.lines, {})

@@ -123,8 +123,8 @@ def design(
         "stored_type": _stored_type(geometry.out_dtype),
         **epilogue_context(formula, geometry.format, geometry.out_dtype),
     }
-    kernel = Kernel(config.name, family, op, config.target, spec, entry)
-    return Design(kernel, config.TEMPLATE, signature.lines, context)
+    kernel = Kernel(config.name, family, op, config.target, spec, entry, config.TEMPLATE)
+    return Design(kernel, signature.lines, context)
 
 
 def advice(config: SkeletonConfig, key: str) -> str:

@@ -10,6 +10,7 @@ import torch
 from runtime import QuantizedWeight
 from runtime.dtypes import ALL_DTYPES
 
+from ..bench.quantized import random_weight
 from ..ops.calls import Array, Call
 
 
@@ -56,14 +57,7 @@ class Inputs:
 def _random(array: Array, first: Array, scale: float, name: str = "") -> Any:
     shape, device = array.shape, "cuda"
     if array.group_size:
-        levels = 2 ** (bits := int(array.dtype.removeprefix("int")))
-        scales = torch.full(
-            (*shape[:-2], -(-shape[-2] // array.group_size), shape[-1]), 4 * scale / levels, device=device
-        )
-        codes, offsets = torch.randint(levels, shape, dtype=torch.int32, device=device), scales * (1 - levels) / 2
-        return QuantizedWeight.from_codes(
-            codes, scales, offsets=offsets, bits=bits, group_size=array.group_size, dtype=first.dtype
-        )
+        return random_weight(shape, int(array.dtype.removeprefix("int")), array.group_size, first.dtype, scale)
     if array.order == "col":
         return _random(array._replace(shape=(*shape[:-2], shape[-1], shape[-2]), order="row"), first, scale).mT
     if name == "ends":

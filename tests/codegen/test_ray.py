@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from codegen.config import tuned
 from codegen.errors import CheckError
 from codegen.tune.workers import RayWorker
 
@@ -65,3 +66,11 @@ def test_a_hang_or_a_crash_costs_only_its_own_call(address):
             worker.call(2, function, argument)
         assert worker.call(30, abs, -3) == 3
     worker.stop()
+
+
+@pytest.mark.gpu
+def test_tuning_compiles_and_times_on_the_cluster(address, load, command, here):
+    load("tuning: tuned.json\nkernels: [{name: it, op: gemm, dtype: bf16, shapes: [{m: 16, n: 1024, k: 4096}]}]")
+    assert command("tune", "--candidates", 1, "--ray", address).status == 0
+    ((entry,),) = tuned.read(here / "tuned.json").values()
+    assert 0 < entry.us <= entry.default_us

@@ -24,7 +24,7 @@ def bundle(header=b"// header", built=False, **sources):
     """The files of a bundle of made-up kernels."""
     headers, entry = {"include/codegen/all.cuh": header}, Entry("symbol", 32, 1, 0, ())
     kernels = [
-        (Kernel(name, name, "repack", "sm_90a", {}, entry), Program(name, "sm_90a", source, headers))
+        (Kernel(name, name, "repack", "sm_90a", {}, entry, "repack.cu.j2"), Program(name, "sm_90a", source, headers))
         for name, source in sources.items()
     ]
     binaries = {name: Binary(b"built " + source, 0, 0, False) for name, source in sources.items() if built}
