@@ -1,7 +1,11 @@
 """Compiles many programs at once, in processes, because NVRTC's front end runs one thread at a time."""
 
+import dataclasses
 import multiprocessing
 import os
+import re
+import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
@@ -14,6 +18,8 @@ from runtime.toolchain import Binary, Program
 from . import cluster
 
 RETRIES = 3
+MIN_USES = 3  # of a precompiled header, that repay the time to write it
+MAX_PRECOMPILED = 2
 
 
 class Outcome(NamedTuple):
@@ -42,9 +48,32 @@ def compile_all(
         yield from _on_cluster(ray, missing, ptx, cache_dir)
         return
     workers = min(jobs or len(os.sched_getaffinity(0)), len(missing))
-    if workers <= 1:
-        yield from (_compile(program, ptx, cache_dir) for program in missing)
-        return
+    with tempfile.TemporaryDirectory(prefix="codegen-") as folder:
+        missing = _sharing_headers(missing, workers, Path(folder))
+        if workers <= 1:
+            yield from (_compile(program, ptx, cache_dir) for program in missing)
+        else:
+            yield from _in_processes(workers, missing, ptx, cache_dir)
+
+
+def _sharing_headers(programs: Sequence[Program], workers: int, folder: Path) -> list[Program]:
+    """Gives a precompiled header to those that start alike, if each worker will use it enough and the disk has room."""
+    alike: dict[object, list[Program]] = {}
+    for program in programs:
+        includes = re.findall(rb"^#include .*", program.source, re.MULTILINE)
+        headers = tuple(program.headers.items())  # NVRTC would not notice that these differ
+        alike.setdefault((program.arch, program.flags, *includes, headers), []).append(program)
+    room = shutil.disk_usage(folder).free // (2 * max(workers, 1) * toolchain.PRECOMPILED_BYTES)
+    return [
+        dataclasses.replace(program, precompiled=folder / str(index))
+        if index < min(room, MAX_PRECOMPILED) and len(group) >= MIN_USES * workers
+        else program
+        for index, group in enumerate(sorted(alike.values(), key=len, reverse=True))
+        for program in group
+    ]
+
+
+def _in_processes(workers: int, missing: Sequence[Program], ptx: bool, cache_dir: Path | None) -> Iterator[Outcome]:
     pool = ProcessPoolExecutor(workers, mp_context=multiprocessing.get_context("spawn"))
     try:
         for future in as_completed([pool.submit(_compile, program, ptx, cache_dir) for program in missing]):

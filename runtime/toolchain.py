@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import importlib.util
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ HEADER_PACKAGES = {
 
 # -modify-stack-limit=false: a failed compile otherwise leaves the whole process's stack limit raised.
 OPTIONS = ("-std=c++17", "-default-device", "-DNDEBUG", "-Xptxas=-v", "-modify-stack-limit=false", "--no-cache")
+PRECOMPILED_BYTES = 512 << 20  # CuTe with every wgmma takes 430 MiB
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Program:
     headers: Mapping[str, bytes]  # by their path in the bundle
     flags: tuple[str, ...] = ()
     template: str = ""  # for errors
+    # Where to keep the parsed form of its first #includes. Every program that shares the folder has the same headers.
+    precompiled: Path | None = None
 
     @property
     def digest(self) -> str:
@@ -118,10 +122,20 @@ def _nvrtc() -> Any:
     return nvrtc
 
 
+@functools.cache
+def _reserve_heap() -> None:
+    """Only once, because a new heap makes every precompiled header useless."""
+    _nvrtc().nvrtcSetPCHHeapSize(PRECOMPILED_BYTES)
+
+
 def _run(program: Program, product: str) -> tuple[bytes, str]:
     options = [f"-arch={program.arch}", *OPTIONS, *program.flags, *(f"-I{folder}" for folder in include_folders())]
     nvrtc_version()
     nvrtc = _nvrtc()
+    if program.precompiled:
+        _reserve_heap()
+        (folder := program.precompiled / str(os.getpid())).mkdir(parents=True, exist_ok=True)  # it serves one process
+        options += ["--pch", f"--pch-dir={folder}", "--pch-messages=false"]
     names = [path.removeprefix("include/").encode() for path in program.headers]
     file = f"{program.name}.cu".encode()
     _, handle = nvrtc.nvrtcCreateProgram(program.source, file, len(names), list(program.headers.values()), names)

@@ -15,6 +15,7 @@ from runtime import toolchain
 from runtime.archs import HOPPER
 
 from .. import jit
+from ..build import compile_all
 from ..ops import gemm
 from ..ops.gemm_catalog import POOL
 from ..render import headers, render
@@ -23,7 +24,6 @@ from .report import Result
 from .workloads import GemmWorkload
 
 _CALLS, _ROUNDS = 500, 21
-_EVERY = 5
 
 # Prints the seconds to the first result of torch.mm, then from `import runtime` to ours.
 _FIRST_LAUNCH = """
@@ -71,22 +71,24 @@ def _first_launch(library: runtime.Library) -> Result:
 
 
 def compiles() -> Iterator[Result]:
-    """A batch is what one worker of `codegen build` does: one kernel after another, in one process."""
+    """The batch is built by one worker, and its time includes writing the precompiled headers."""
 
-    def microseconds(program: toolchain.Program) -> float:
+    def microseconds(*programs: toolchain.Program) -> float:
         start = time.perf_counter()
-        toolchain.compile_program(program)
-        return (time.perf_counter() - start) * 1e6
+        with tempfile.TemporaryDirectory() as cold:
+            if errors := [x.error for x in compile_all(programs, jobs=1, cache_dir=Path(cold)) if x.error]:
+                raise runtime.CompileError(errors[0])
+        return (time.perf_counter() - start) * 1e6 / len(programs)
 
-    def ours(**keys: object) -> float:
+    def ours(**keys: object) -> toolchain.Program:
         config = gemm.Config.model_validate({"name": "it", "op": "gemm", "dtype": "bf16", **keys})
-        return microseconds(render(gemm.design(config, config.name)))
+        return render(gemm.design(config, config.name))
 
-    cold, batch = ours(), [ours(tile=x.tile, cluster=x.cluster, pingpong=x.pingpong) for x in POOL[::_EVERY]]
-    source = Path(__file__).with_name("stock_gemm.cu").read_bytes()
-    stock = microseconds(toolchain.Program("stock", HOPPER, source, headers()))
-    yield Result("overhead", "cold compile", "the default kernel", cold, "GemmUniversal", stock)
-    kernels = f"{len(batch)} of the JIT's tilings"
+    toolchain.headers_digest()  # which a process reads once
+    batch = [ours(tile=x.tile, cluster=x.cluster, pingpong=x.pingpong) for x in POOL[::2]]
+    stock = toolchain.Program("stock", HOPPER, Path(__file__).with_name("stock_gemm.cu").read_bytes(), headers())
+    cold_us, batch_us, stock_us = microseconds(ours()), microseconds(*batch), microseconds(stock)
+    yield Result("overhead", "cold compile", "the default kernel", cold_us, "GemmUniversal", stock_us)
     yield Result(
-        "overhead", "compile in a batch", kernels, statistics.mean(batch), "GemmUniversal", stock, max_us=max(batch)
+        "overhead", "compile in a batch", f"{len(batch)} of the JIT's tilings", batch_us, "GemmUniversal", stock_us
     )

@@ -33,6 +33,7 @@ def rotation(make: Callable[[], Inputs]) -> list[Inputs]:
 def microseconds(calls: Sequence[Call], sets: int, rough_us: float, rounds: int = ROUNDS) -> list[float]:
     """The median time of each call. The order is reversed every other round, so none always follows another."""
     repeats = sets * max(1, min(math.ceil(max(_GRAPH_US / rough_us, 2) / sets), _MAX_CALLS // sets))
+    torch.cuda.empty_cache()  # the last graphs' memory, which cannot be released during a capture
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):

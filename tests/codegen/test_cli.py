@@ -10,11 +10,13 @@ import shutil
 import pytest
 
 import runtime
+from codegen.build import compile_all
 from codegen.commands import config
 from codegen.ops import helper_kernels
 from codegen.render import render
 from runtime import bundle_writer, driver, toolchain
 from runtime.bundle import Bundle
+from runtime.toolchain import Program, compile_program
 
 from ..support.helpers import ROOT, run_python
 from .configs import kernel
@@ -238,3 +240,17 @@ def test_a_system_error_that_names_no_file_is_printed_plainly(command, monkeypat
 
     monkeypatch.setattr(config.loader, "schema", full)
     assert command("schema") == (2, "", "[Errno 28] No space left on device\n")
+
+
+def test_a_batch_shares_precompiled_headers_and_gives_the_same_cubins(tmp_path):
+    def program(index, value):
+        source = f'#include <value.cuh>\nextern "C" __global__ void it(int* x) {{ *x = kValue + {index}; }}'
+        return Program(
+            f"it{index}", "sm_90a", source.encode(), {"include/value.cuh": b"constexpr int kValue = %d;" % value}
+        )
+
+    programs = [program(index, value) for value in (10, 20) for index in range(3)] + [program(0, 30)]
+    outcomes = list(compile_all(programs, jobs=1, cache_dir=tmp_path))
+    assert [bool(x.program.precompiled) for x in outcomes] == [True] * 6 + [False]
+    assert [x.binary.cubin for x in outcomes] == [compile_program(x).cubin for x in programs]
+    assert not outcomes[0].program.precompiled.exists()

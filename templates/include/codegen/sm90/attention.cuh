@@ -31,13 +31,14 @@ class Attention {
   using Output = attention::Output<typename Q::Element, Kernel::kHeadDimV, kWarps, Kernel::kConsumerRegisters>;
 
   static constexpr int kQueued = 4;
+  using Queue = Ring<kQueued, true>;
   using QueryRing = Ring<Kernel::kQueryStages>;
   using BlockRing = Ring<Kernel::kStages>;
 
   struct Shared {
     typename Products::Storage tiles;
     Piece pieces[kQueued];
-    Ring<kQueued> queue;
+    Queue queue;
     QueryRing q;
     BlockRing k, v;
     Barrier wanted;  // K's loader is nearly through its piece
@@ -102,7 +103,7 @@ class Attention {
   // A ticket is drawn as late as the loads allow, so that it goes to the block that will really be free first.
   static __device__ void deal(const attention::Schedule& schedule, Shared& shared) {
     attention::Scheduler<kKeys, attention::Warp> scheduler(schedule.problem, schedule.division, gridDim.x);
-    typename Ring<kQueued>::State state;
+    typename Queue::State state;
     for (int ticket = blockIdx.x;;) {
       Barrier& full = shared.queue.acquire(state);
       Piece& piece = shared.pieces[state.index()];
@@ -114,7 +115,7 @@ class Attention {
       }
       __syncwarp();
       if (finished || uniform(piece.part < piece.parts)) {
-        if (cute::elect_one_sync()) full.arrive();
+        full.arrive();
         if (finished) return;
         shared.wanted.wait(state.count() % 2);
         ++state;
@@ -125,7 +126,7 @@ class Attention {
 
   template <class Work>
   static __device__ void for_each_piece(Shared& shared, Work work) {
-    for (typename Ring<kQueued>::State state;; ++state) {
+    for (typename Queue::State state;; ++state) {
       shared.queue.wait(state);
       const Piece& piece = shared.pieces[state.index()];
       if (uniform(piece.queries) == 0) return;

@@ -9,7 +9,9 @@ namespace codegen::sm90 {
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
-template <int Stages>
+// With EveryLane, a whole warp fills it, and each lane arrives for its own accesses, as racecheck wants for ordinary
+// ones.
+template <int Stages, bool EveryLane = false>
 class Ring {
  public:
   using State = cutlass::PipelineState<Stages>;  // both sides start from State{}
@@ -17,8 +19,8 @@ class Ring {
   __device__ void init(int reading_warps) {
     CUTE_UNROLL
     for (int stage = 0; stage < Stages; ++stage) {
-      full_[stage].init(1);
-      empty_[stage].init(reading_warps);
+      full_[stage].init(kLanes);
+      empty_[stage].init(kLanes * reading_warps);
     }
   }
 
@@ -31,10 +33,11 @@ class Ring {
   __device__ void wait(State state) const { full_[state.index()].wait(state.phase()); }
 
   __device__ void release(State state) const {
-    if (cute::elect_one_sync()) empty_[state.index()].arrive();
+    if (EveryLane || cute::elect_one_sync()) empty_[state.index()].arrive();
   }
 
  private:
+  static constexpr int kLanes = EveryLane ? 32 : 1;
   Barrier full_[Stages], empty_[Stages];
 };
 
