@@ -35,7 +35,7 @@ class Rates(NamedTuple):
     spread: float = 0.825  # more, when several finish a strip
     partial_bytes: float = 8.22e4  # through one SM
     all_partial_bytes: float = 5.77e6
-    tail_misses: float = 0.195  # the share of the tails' operands that must come from memory
+    tail_misses: float = 0.45  # the share of the tails' operands that must come from memory
     sharpness: float = 3.61  # of `_slowest`
     # These were read from the times of single stages, where B goes through registers.
     fewest_rows: float = 28  # that an instruction costs as much as
