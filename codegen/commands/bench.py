@@ -13,6 +13,7 @@ from runtime.bundle import Bundle
 from runtime.dtypes import FLOATS
 
 from ..bench import report
+from ..bench.plot import write_plot
 from ..bench.workloads import (
     AttentionWorkload,
     ConvWorkload,
@@ -98,7 +99,7 @@ def bench(
         if json and results:
             report.write_json(json, machine, results)
         if plot and results:
-            report.write_plot(plot, machine, results)
+            write_plot(plot, machine, results)
 
 
 def _module(name: str) -> Any:

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from codegen.bench import report, workloads
+from codegen.bench import plot, report, workloads
 
 MACHINE = {"gpu": "Some GPU"}
 
@@ -28,6 +28,16 @@ def test_a_ratio_is_our_speed_over_the_peers(tmp_path):
     )
     report.write_json(tmp_path / "it.json", MACHINE, results)
     assert json.loads((tmp_path / "it.json").read_text())["results"][0]["ratio"] == pytest.approx(4)
-    for rows in (results, results[:2]):  # a scatter, and bars
-        report.write_plot(tmp_path / "it.svg", MACHINE, rows)
-        assert "<svg" in (tmp_path / "it.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("suites", "count", "label"), [(1, 2, "workload 1"), (1, 40, "the peer's time"), (4, 2, "Each dot is a workload")]
+)
+def test_the_plot_suits_the_number_of_results(tmp_path, suites, count, label):
+    results = [
+        report.Result(f"suite {suite}", f"workload {index}", "k", 1.0 + index, "peer", 2.0)
+        for suite in range(suites)
+        for index in range(count)
+    ]
+    plot.write_plot(tmp_path / "it.svg", MACHINE, results)
+    assert label in (tmp_path / "it.svg").read_text()
