@@ -201,6 +201,7 @@ class PortableModel(Model):
     CONVERTED = 6.0e4  # codes, by one SM
     FILLING = 1.2
     LONE_WARPS = 1.2  # where no second warp on a quarter of the SM hides the first one's waits
+    SHARING = 1.05  # a margin against sharing tiles: partial sums are charged at Hopper's rates, which flatter these
 
     def __init__(self, problem: Problem, tiling: Tiling, device: Device) -> None:
         rates = RATES._replace(l2_bytes=self.L2_BYTES * device.sms, epilogue=self.FILLING, store_bytes=3.0e4)
@@ -210,6 +211,9 @@ class PortableModel(Model):
         converting = n * k * warps_m * bool(form.bits) / self.CONVERTED
         shared = k * (m * form.size * (warps_n + 1) + n * form.b_size * (warps_m + 1)) / self.SHARED_BYTES
         self._sms, self._alone = device.sms, self._slowest(multiplying + converting, shared) + rates.iteration
+
+    def estimate(self, schedule: Schedule) -> float:
+        return super().estimate(schedule) * (self.SHARING if schedule.shared_tiles else 1)
 
     def _iteration(self, workers: int) -> float:
         blocks, rates = -(-workers // self._sms), self._rates

@@ -148,3 +148,9 @@ def test_a_kernel_that_one_architecture_lacks_comes_with_advice(load, command):
     assert "cluster: skipped 'it_sm_80'" in reason
     assert "leave out cluster" in reason
     assert "have no clusters" in command("explain", "it_sm_80").err
+
+
+@pytest.mark.parametrize(("m", "n", "k", "shares"), [(4096, 4096, 4096, False), (2304, 2048, 8192, True)])
+def test_a_portable_kernel_shares_tiles_only_for_a_clear_gain(fake_gpu, tmp_path, m, n, k, shares):
+    kernels = library_of(tmp_path, design(arch="sm_90", tile="128x256x32", warps="2x4", stages=3))
+    assert (kernels.plan("gemm", Array(m, k), Array(n, k).T).schedule != "data_parallel") == shares
