@@ -27,6 +27,7 @@ def _overview(figure: Any, suites: dict[str, list[Result]]) -> None:
     axes.scatter(means, range(len(suites)), s=160, marker="|", color="black")
     axes.axvline(1, color="gray", linewidth=0.8, zorder=0)
     axes.set_xscale("log", base=2)
+    axes.xaxis.get_major_locator().set_params(subs=(1, 1.5))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set_xlabel("Each dot is a workload. The mark and the number are the geometric mean.", fontsize=9)
     axes.set_yticks(range(len(suites)), list(suites))
