@@ -6,7 +6,7 @@ namespace codegen::repack {
 
 static_assert(kThreads == 256);  // as manifest.json launches it
 
-extern "C" __global__ void __launch_bounds__(kThreads) repack_sm_90a(
+extern "C" __global__ void __launch_bounds__(kThreads, 4) repack_sm_90a(
     int element_bytes,
     int row_extent, int column_extent, int batch0_extent, int batch1_extent, int batch2_extent,
     const void* source, int64_t source_row_stride, int64_t source_column_stride,
