@@ -11,6 +11,8 @@ __device__ __forceinline__ void wait_for_inputs() {
 }
 
 // Lets the next kernel take each SM as we leave it. That kernel still waits for all of our writes.
+// Where several blocks fit on an SM, call it after wait_for_inputs(). Otherwise a queue of waiting kernels fills
+// every place, and each later one crowds onto the few SMs that have just been left.
 __device__ __forceinline__ void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

@@ -63,8 +63,8 @@ class Attention {
     extern __shared__ __align__(128) char memory[];
     auto& shared = *reinterpret_cast<Shared*>(memory);
     const Rows rows{16 * uniform(threadIdx.x / 32)};
-    release_next_kernel();
     wait_for_inputs();
+    release_next_kernel();
 
     if (threadIdx.x == 0) shared.ticket = -1;
     for (const Located& piece = shared.piece;;) {

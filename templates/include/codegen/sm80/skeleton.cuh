@@ -42,8 +42,8 @@ class Skeleton {
     extern __shared__ __align__(128) char memory[];
     auto& shared = *reinterpret_cast<Shared*>(memory);
     if (threadIdx.x == 0) shared.scheduler = scheduler;
-    release_next_kernel();
     wait_for_inputs();
+    release_next_kernel();
 
     for (int step = 0;; ++step) {
       __syncthreads();  // the last tile's boxes are this one's stages
