@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .archs import facts
+from .archs import HOPPER, facts
 from .driver import Device
 from .schedule import Choice, Problem, Schedule, Tiling, data_parallel, split_k, stream_k
 
@@ -43,9 +43,41 @@ class Rates(NamedTuple):
     bytes_converted: float = 5.8e4
     splits: float = 3.5e4  # of fp32 elements
     lone_warpgroup: float = 0.05  # of latency in each stage, that no other hides
+    # Only the portable kernels pay these.
+    lone_warps: float = 0.0  # the extra cost where no second warp on a quarter of the SM hides the first one's waits
+    half_lines: float = 0.0  # the extra cost to L2 of stages whose rows have only 64 bytes
+    part: float = 0.0  # for each part of a shared tile
+    refill: float = 0.0  # of the pipeline, for each tile whose tail a worker takes
 
 
 RATES = Rates()
+PORTABLE_RATES = Rates(  # fitted in the same way, except shared_bytes and bytes_converted
+    launch=1.53,
+    multiplies=2.38e6,
+    shared_bytes=2.6e5,
+    l2_bytes=1.47e7,
+    both_halves=0.0445,
+    latency=0.524,
+    iteration=0.0115,
+    epilogue=0.673,
+    store_bytes=4.09e4,
+    all_store_bytes=3.84e6,
+    split_line=0.353,
+    split_sector=1.36,
+    split_store=0.162,
+    handover=1.19,
+    spread=1.72,
+    partial_bytes=8.17e4,
+    all_partial_bytes=7.08e6,
+    tail_misses=0.154,
+    sharpness=2.94,
+    bytes_converted=6e4,
+    lone_warps=0.0386,
+    half_lines=0.268,
+    part=0.046,
+    refill=2.12,
+)
+_H100 = facts(HOPPER)  # another card's multiplies and l2_bytes are scaled from this one's
 GATHER_BYTES = 5.4e4  # that one SM's threads copy in a µs: a quarter of L1's rate. This one is not fitted.
 
 
@@ -121,7 +153,7 @@ class Model:
             for count in [splits] if splits else {2, *counts} - {1}:
                 yield split_k(whole, workers, count)
         if kind in ("auto", "stream_k"):
-            yield stream_k(whole, workers, most, self._exchange(workers) / self._iteration(workers))
+            yield stream_k(whole, workers, most, self._tail_cost(workers))
         if kind == "auto":
             yield from (stream_k(whole, workers, count, None) for count in counts)
 
@@ -184,6 +216,10 @@ class Model:
         rates = self._rates
         return self._partial_bytes / min(rates.partial_bytes, rates.all_partial_bytes / (workers * self._blocks))
 
+    def _tail_cost(self, workers: int) -> float:
+        """Of taking up another tile's tail, in iterations."""
+        return (self._exchange(workers) + self._rates.refill) / self._iteration(workers)
+
     def _reduction(self, schedule: Schedule, active: int) -> float:
         shared, rates = schedule.shared_tiles, self._rates
         parts = schedule.splits + (1 + schedule.tail_workers / shared if schedule.tail_workers else 0)
@@ -194,32 +230,32 @@ class Model:
 
 
 class PortableModel(Model):
-    """Blocks share an SM, and each tile fills its pipeline afresh. The rates were read from an H100's times."""
+    """Blocks share an SM, and each tile fills its pipeline afresh, which `epilogue` includes."""
 
-    SHARED_BYTES = 2.6e5  # that one SM reads and writes
-    L2_BYTES = 8.0e4  # to one SM, when all are loading
-    CONVERTED = 6.0e4  # codes, by one SM
-    FILLING = 1.2
-    LONE_WARPS = 1.2  # where no second warp on a quarter of the SM hides the first one's waits
-    SHARING = 1.05  # a margin against sharing tiles: partial sums are charged at Hopper's rates, which flatter these
-
-    def __init__(self, problem: Problem, tiling: Tiling, device: Device) -> None:
-        rates = RATES._replace(l2_bytes=self.L2_BYTES * device.sms, epilogue=self.FILLING, store_bytes=3.0e4)
-        super().__init__(problem, tiling, device, rates)
+    def __init__(self, problem: Problem, tiling: Tiling, device: Device, rates: Rates = PORTABLE_RATES) -> None:
         (m, n, k), (warps_m, warps_n), form = tiling.tile, tiling.warps, tiling.format
-        multiplying = m * n * k * (1 + 2 * form.split) * form.size / 2 / facts(device.arch).multiplies
-        converting = n * k * warps_m * bool(form.bits) / self.CONVERTED
-        shared = k * (m * form.size * (warps_n + 1) + n * form.b_size * (warps_m + 1)) / self.SHARED_BYTES
+        l2_bytes = rates.l2_bytes * device.sms / _H100.sms / (1 + rates.half_lines * (k * form.size < 128))
+        super().__init__(problem, tiling, device, rates._replace(l2_bytes=l2_bytes))
+        multiplies = rates.multiplies * facts(device.arch).multiplies / _H100.multiplies
+        multiplying = m * n * k * (1 + 2 * form.split) * form.size / 2 / multiplies
+        converting = n * k * warps_m * bool(form.bits) / rates.bytes_converted
+        shared = k * (m * form.size * (warps_n + 1) + n * form.b_size * (warps_m + 1)) / rates.shared_bytes
         self._sms, self._alone = device.sms, self._slowest(multiplying + converting, shared) + rates.iteration
-
-    def estimate(self, schedule: Schedule) -> float:
-        return super().estimate(schedule) * (self.SHARING if schedule.shared_tiles else 1)
 
     def _iteration(self, workers: int) -> float:
         blocks, rates = -(-workers // self._sms), self._rates
-        own = blocks * self._alone * (self.LONE_WARPS if blocks * math.prod(self._tiling.warps) <= 4 else 1)
+        own = blocks * self._alone * (1 + rates.lone_warps * (blocks * math.prod(self._tiling.warps) <= 4))
         waiting = rates.latency / (self._tiling.stages - 1)
         return self._slowest(own, waiting, workers * self._iteration_bytes / rates.l2_bytes)
+
+    def _reduction(self, schedule: Schedule, active: int) -> float:
+        late = 0.0  # the iterations by which the tails end after the heads
+        if schedule.tail_workers:
+            tiles = schedule.shared_tiles / schedule.tail_workers
+            tails = tiles * (schedule.k_tiles - schedule.head) + (tiles + 1) * self._tail_cost(active)
+            late = max(0.0, tails - schedule.head / schedule.splits)
+        extra = self._rates.part * schedule.splits + late * self._iteration(active)
+        return super()._reduction(schedule, active) + extra
 
 
 def _model(problem: Problem, tiling: Tiling, device: Device) -> Model:

@@ -1,0 +1,38 @@
+"""The scripts that fit the cost model."""
+
+import subprocess
+import sys
+
+import pytest
+
+from runtime import cost
+from runtime.driver import Device
+from runtime.schedule import Problem, Tiling
+from tools import fit_cost_model
+
+from .support.helpers import ROOT
+
+H100 = Device(0, "H100", (9, 0), 132, 3.35e6)
+
+
+def test_the_fit_finds_a_rate_that_has_changed():
+    true = cost.PORTABLE_RATES._replace(spread=2 * cost.PORTABLE_RATES.spread)
+    tiling = Tiling((64, 64, 64), (2, 2), (1, 1), 5, False, False, "auto", resident=2)
+    shapes = []
+    for problem in (Problem(m, n, k, 1, 2) for m in (16, 200) for n in (256, 1024) for k in (512, 2048, 8192)):
+        model = cost.PortableModel(problem, tiling, H100, true)
+        schedules = model.schedules(264, ("auto", None))
+        shapes.append([fit_cost_model.Time(problem, tiling, x, model.estimate(x)) for x in schedules])
+    fitted = fit_cost_model.fit(shapes, H100, cost.PORTABLE_RATES)
+    assert fitted.spread == pytest.approx(true.spread, rel=0.15)
+    assert fitted.memory_share == true.memory_share
+
+
+@pytest.mark.gpu
+def test_measured_times_can_be_fitted(tmp_path, portable_arch):
+    times = tmp_path / "times.jsonl"
+    measure = [sys.executable, ROOT / "tools/time_schedules.py", times, "--arch", portable_arch, "--shapes", "4"]
+    subprocess.run(measure, check=True)
+    output = subprocess.check_output([sys.executable, ROOT / "tools/fit_cost_model.py", times], text=True)
+    assert len(fit_cost_model.read(times)[1]) == 4
+    assert output.splitlines()[-1].startswith("The fitted rates")

@@ -1,0 +1,93 @@
+"""Fits the cost model's rates to the times that `time_schedules.py` took, and says how well they then choose."""
+
+import argparse
+import itertools
+import json
+import math
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from runtime import cost
+from runtime.driver import Device
+from runtime.formats import Format
+from runtime.schedule import Problem, Schedule, Tiling
+
+PULL = 0.3  # towards the present rates, which keeps those that the times say little about
+KEPT = ("memory_share", "shared_bytes")  # free, these go beyond the hardware's limits, and mislead on other cards
+OUTLIER = 0.05  # the relative error beyond which a time counts for less
+
+
+class Time(NamedTuple):
+    problem: Problem
+    tiling: Tiling
+    schedule: Schedule
+    us: float
+
+
+def tuples(fields: list[Any]) -> list[Any]:
+    return [tuple(x) if isinstance(x, list) else x for x in fields]
+
+
+def read(path: Path) -> tuple[Device, list[list[Time]]]:
+    """The times are grouped by shape."""
+    device, *records = map(json.loads, path.read_text().splitlines())
+    times = []
+    for record in records:
+        problem, tiling = Problem(*tuples(record["problem"])), Tiling(*tuples(record["tiling"]))
+        tiling = tiling._replace(format=Format(*tiling.format))
+        times.append(Time(problem, tiling, Schedule(*record["schedule"]), record["us"]))
+    return Device(*tuples(device)), [list(same) for _, same in itertools.groupby(times, lambda x: x.problem)]
+
+
+def estimates(times: Sequence[Time], device: Device, rates: cost.Rates) -> list[float]:
+    model = cost.PortableModel if times[0].tiling.resident else cost.Model
+    return [model(x.problem, x.tiling, device, rates).estimate(x.schedule) for x in times]
+
+
+def fit(shapes: Sequence[Sequence[Time]], device: Device, start: cost.Rates) -> cost.Rates:
+    """Least squares on logarithms. An error that all of a shape's times share changes no choice, so it counts half."""
+    free = {name: rate for name, rate in start._asdict().items() if name not in KEPT}
+
+    def rates(logs: Sequence[float]) -> cost.Rates:
+        return start._replace(**{name: free[name] * math.exp(log) for name, log in zip(free, logs, strict=True)})
+
+    def residuals(logs: Sequence[float]) -> list[float]:
+        found = [PULL * log for log in logs]
+        for times in shapes:
+            errors = np.log(estimates(times, device, rates(logs))) - np.log([x.us for x in times])
+            found.extend(errors - errors.mean() / 2)
+        return found
+
+    return rates(least_squares(residuals, np.zeros(len(free)), loss="soft_l1", f_scale=OUTLIER, ftol=1e-4).x)
+
+
+def quality(shapes: Sequence[Sequence[Time]], device: Device, rates: cost.Rates) -> str:
+    errors, losses = list[float](), []
+    for times in shapes:
+        pairs = list(zip(estimates(times, device, rates), (x.us for x in times), strict=True))
+        errors += (abs(estimate / us - 1) for estimate, us in pairs)
+        losses.append(min(pairs)[1] / min(x.us for x in times))
+    loss = f"{statistics.geometric_mean(losses) - 1:.1%} longer than the best, and at worst {max(losses) - 1:.0%}"
+    return f"the median error is {statistics.median(errors):.1%}; its choices take {loss}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("times", type=Path)
+    device, shapes = read(parser.parse_args().times)
+    start = cost.PORTABLE_RATES if shapes[0][0].tiling.resident else cost.RATES
+    fitted, held_out = fit([x for index, x in enumerate(shapes) if index % 4], device, start), shapes[::4]
+    for name, old, new in zip(cost.Rates._fields, start, fitted, strict=True):
+        if not math.isclose(new, old, rel_tol=0.005):
+            print(f"{name}={new:.3g},")
+    for name, rates in (("present", start), ("fitted", fitted)):
+        print(f"The {name} rates, on {len(held_out)} shapes left out of the fit: {quality(held_out, device, rates)}.")
+
+
+if __name__ == "__main__":
+    main()
