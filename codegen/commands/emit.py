@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from runtime import bundle_writer
+from runtime.archs import HOPPER
 
 from ..config import loader
 from ..emit import bundle_files
@@ -24,6 +25,8 @@ def emit(
     loaded = loader.load(config)
     for line in loaded.skipped:
         print(line, file=sys.stderr)
+    if {design.kernel.arch for design in loaded.designs} & {"sm_90", HOPPER} == {"sm_90"}:
+        print(f"sm_90 gets the portable kernels. For Hopper's faster ones, write arch: {HOPPER}.", file=sys.stderr)
     for header in loaded.headers.values():
         if header.resolve().is_relative_to((out / "include").resolve()):
             raise UsageError(

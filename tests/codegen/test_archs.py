@@ -154,3 +154,10 @@ def test_a_kernel_that_one_architecture_lacks_comes_with_advice(load, command):
 def test_a_portable_kernel_shares_tiles_only_for_a_clear_gain(fake_gpu, tmp_path, m, n, k, shares):
     kernels = library_of(tmp_path, design(arch="sm_90", tile="128x256x32", warps="2x4", stages=3))
     assert (kernels.plan("gemm", Array(m, k), Array(n, k).T).schedule != "data_parallel") == shares
+
+
+@pytest.mark.parametrize(("arch", "warned"), [("sm_90", True), ("[sm_90a, sm_90]", False), ("sm_80", False)])
+def test_emit_says_when_hopper_would_get_only_portable_kernels(load, command, arch, warned):
+    load(f"arch: {arch}\nkernels: [{{name: it, op: gemm, dtype: bf16}}]")
+    status, _, error = command("emit")
+    assert (status, "write arch: sm_90a" in error) == (0, warned)
