@@ -29,8 +29,12 @@ def namespace(**arrays: Array) -> Any:
 
 
 def cast(x: Array, dtype: str) -> Array:
+    """NumPy alone would warn of a value that is not finite, before the caller could refuse it."""
+    import numpy
+
     xp, name = namespace(x=x), ALL_DTYPES[dtype].array_name
-    return xp.astype(x, getattr(xp, name, None) or getattr(importlib.import_module("ml_dtypes"), name), copy=False)
+    with numpy.errstate(over="ignore", invalid="ignore"):
+        return xp.astype(x, getattr(xp, name, None) or getattr(importlib.import_module("ml_dtypes"), name), copy=False)
 
 
 def is_integer(x: Array) -> bool:

@@ -65,6 +65,7 @@ def test_a_symmetric_gptq_checkpoint_stores_sevens_for_a_zero_of_eight():
     assert (str(weight.dtype), weight.dequantize()[:8, 0].tolist()) == ("bfloat16", [*range(-8, 0)])
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("change", "text"),
     [
@@ -75,6 +76,7 @@ def test_a_symmetric_gptq_checkpoint_stores_sevens_for_a_zero_of_eight():
         ({"codes": CODES[0]}, "must be [..., K, N]"),
         ({"scales": SCALES.astype("float32")}, "Pass dtype="),
         ({"scales": SCALES * numpy.nan}, "scales holds a NaN"),
+        ({"scales": SCALES.astype("float64") * 1e9, "dtype": "fp16"}, "infinite in fp16"),
         ({"scales": SCALES[:, :7]}, "need [3, 8]"),
         ({"scales": SCALES[:2]}, "Pass group_size="),
         ({"zeros": ZEROS + 0.5}, "whole numbers"),
