@@ -28,6 +28,14 @@ def codegen(folder, *arguments):
     return child.stdout
 
 
+def need_weights(model):
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download(model, "model.safetensors")
+    except OSError:
+        pytest.skip(f"{model} is not cached, and cannot be downloaded")
+
+
 @pytest.mark.parametrize("text", examples("yaml"))
 def test_a_config_is_accepted(text, tmp_path):
     (tmp_path / "tiles.yaml").write_text(text)
@@ -65,6 +73,7 @@ def test_an_example_runs(name, package, lines):
 @pytest.mark.gpu
 def test_a_pretrained_model_survives_quantization():
     pytest.importorskip("transformers")
+    need_weights("HuggingFaceTB/SmolLM2-135M-Instruct")
     lines = subprocess.check_output([sys.executable, ROOT / "examples/quantize.py"], text=True).splitlines()
     plain, eight, four = map(float, re.findall(r"perplexity ([\d.]+)", "\n".join(lines)))
     assert eight == pytest.approx(plain, rel=0.02)
@@ -78,6 +87,8 @@ def test_a_pretrained_model_survives_quantization():
 )
 def test_a_model_from_a_bundle_agrees_with_torch(tmp_path, name, package, arguments, limits):
     pytest.importorskip(package)
+    if name == "resnet":
+        need_weights("timm/resnet18.a1_in1k")
     codegen(tmp_path, "emit", "--config", ROOT / "examples/models.yaml", "--out", "models")
     codegen(tmp_path, "build", "models")
     output = subprocess.check_output(
