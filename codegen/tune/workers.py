@@ -51,7 +51,9 @@ class LocalWorker(Worker):
 
     def _call(self, seconds: float, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         if not self._running:
-            pool = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+            # Ctrl-C reaches the worker too. If it died of that, its candidate would be remembered as failed.
+            context, ignore = multiprocessing.get_context("spawn"), (signal.SIGINT, signal.SIG_IGN)
+            pool = concurrent.futures.ProcessPoolExecutor(1, context, signal.signal, ignore)
             self._running = pool, pool.submit(os.getpid).result()
         return self._running[0].submit(function, *arguments).result(seconds)
 

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import signal
 import time
 
 import pytest
@@ -154,6 +155,15 @@ def test_a_hang_or_a_crash_costs_only_its_own_call():
             worker.call(1, function, argument)
         assert worker.call(30, abs, -3) == 3
     worker.stop()
+
+
+def test_ctrl_c_leaves_a_worker_for_its_parent_to_stop(capfd):
+    worker = LocalWorker()
+    os.kill(process := worker.call(30, os.getpid), signal.SIGINT)
+    worker.call(30, time.sleep, 0.2)
+    assert worker.call(30, os.getpid) == process
+    worker.stop()
+    assert capfd.readouterr().err == ""
 
 
 @pytest.mark.gpu
