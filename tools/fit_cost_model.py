@@ -7,14 +7,14 @@ import math
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from pydantic import TypeAdapter
 from scipy.optimize import least_squares
 
 from runtime import cost
 from runtime.driver import Device
-from runtime.formats import Format
 from runtime.schedule import Problem, Schedule, Tiling
 
 PULL = 0.3  # towards the present rates, which keeps those that the times say little about
@@ -29,19 +29,12 @@ class Time(NamedTuple):
     us: float
 
 
-def tuples(fields: list[Any]) -> list[Any]:
-    return [tuple(x) if isinstance(x, list) else x for x in fields]
-
-
 def read(path: Path) -> tuple[Device, list[list[Time]]]:
     """The times are grouped by shape."""
-    device, *records = map(json.loads, path.read_text().splitlines())
-    times = []
-    for record in records:
-        problem, tiling = Problem(*tuples(record["problem"])), Tiling(*tuples(record["tiling"]))
-        tiling = tiling._replace(format=Format(*tiling.format))
-        times.append(Time(problem, tiling, Schedule(*record["schedule"]), record["us"]))
-    return Device(*tuples(device)), [list(same) for _, same in itertools.groupby(times, lambda x: x.problem)]
+    first, *lines = path.read_text().splitlines()
+    device = TypeAdapter(Device).validate_python(dict(zip(Device.__annotations__, json.loads(first), strict=True)))
+    times = map(TypeAdapter(Time).validate_json, lines)
+    return device, [list(same) for _, same in itertools.groupby(times, lambda x: x.problem)]
 
 
 def estimates(times: Sequence[Time], device: Device, rates: cost.Rates) -> list[float]:
