@@ -1,1 +1,1 @@
-"""Jinja templates and the device code they instantiate, installed as `codegen.templates`."""
+"""Jinja templates and the device code they instantiate, installed as `cutlass_codegen.templates`."""

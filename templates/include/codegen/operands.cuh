@@ -41,7 +41,7 @@ struct PerColumn {
     }
 
     __device__ Fragment operator()(int fragment) const {
-      const int column = fragment % Strip::kBandFragments * 8, lane = column % 32 + fragment_column();
+      const int column = fragment % Strip::kMmaN * 8, lane = column % 32 + fragment_column();
       const float value = float(held[column / 32]);
       const float left = __shfl_sync(~0u, value, lane), right = __shfl_sync(~0u, value, lane + 1);
       return {{left, right, left, right}};
@@ -57,19 +57,19 @@ struct PerRow {
 
   template <class Strip>
   struct Reader {
-    Element held[Strip::kBands][2];
+    Element held[Strip::kMmaM][2];
 
     __device__ Reader(const PerRow& x, const Strip& strip) {
       CUTE_UNROLL
-      for (int i = 0; i < 2 * Strip::kBands; ++i) {
-        const int row = strip.row + i / 2 * Strip::kBandStride + i % 2 * 8 + fragment_row();
+      for (int i = 0; i < 2 * Strip::kMmaM; ++i) {
+        const int row = strip.row + i / 2 * Strip::kMmaStride + i % 2 * 8 + fragment_row();
         held[i / 2][i % 2] =
             x.data[strip.batch * x.batch_stride + strip.output_row(::min(row, strip.rows - 1)) * x.stride];
       }
     }
 
     __device__ Fragment operator()(int fragment) const {
-      const auto& rows = held[fragment / Strip::kBandFragments];
+      const auto& rows = held[fragment / Strip::kMmaN];
       return {{float(rows[0]), float(rows[0]), float(rows[1]), float(rows[1])}};
     }
   };
@@ -115,7 +115,7 @@ struct PerElement {
     }
 
     __device__ void load(int fragment) {
-      const int offset = fragment % Strip::kBandFragments * 8;
+      const int offset = fragment % Strip::kMmaN * 8;
       const int width = x.needed ? strip.columns - strip.column - fragment_column() : 0;
       CUTE_UNROLL
       for (int half = 0; half < 2; ++half) {
@@ -129,8 +129,8 @@ struct PerElement {
       constexpr int kLine = 128 / sizeof(Element);
       const int width = x.needed ? ::min(Strip::kColumns, strip.columns - strip.column) : 0;
       CUTE_UNROLL
-      for (int band = 0; band < Strip::kBands; ++band) {
-        const Element* row = row_start(strip.row + band * Strip::kBandStride + lane_index() / 2);
+      for (int slice = 0; slice < Strip::kMmaM; ++slice) {
+        const Element* row = row_start(strip.row + slice * Strip::kMmaStride + lane_index() / 2);
         CUTE_NO_UNROLL
         for (int offset = lane_index() % 2 * kLine; offset < width; offset += 2 * kLine) {
           asm volatile("prefetch.global.L2 [%0];" ::"l"(row + offset));

@@ -119,7 +119,7 @@ class Reduction {
   template <int Fragments, int Parts, class Finish, class Store>
   __device__ void finish_fragments(const SharedTile& tile, const Strip& strip, int first, int last, Finish finish,
                                    const Store& store) const {
-    constexpr int kWidth = Strip::kBandFragments;
+    constexpr int kWidth = Strip::kMmaN;
     constexpr float kNil = Integer ? 0.0f : -0.0f;  // adding this changes no bit, even of a zero
     constexpr float4 kZero{kNil, kNil, kNil, kNil};
     CUTE_NO_UNROLL

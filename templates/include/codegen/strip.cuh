@@ -13,19 +13,20 @@ struct alignas(16) Fragment {
 __device__ __forceinline__ int fragment_row() { return lane_index() / 4; }
 __device__ __forceinline__ int fragment_column() { return lane_index() % 4 * 2; }
 
-// One warp's part of an output tile: Bands bands of 16 rows, BandStride rows apart, each Columns wide.
-// Fragments are numbered along a band, then band by band.
-template <int Bands, int BandStride, int Columns>
+// One warp's part of an output tile: MmaM slices of 16 rows, MmaStride rows apart, each Columns wide.
+// A slice has kMmaN fragments, which are numbered along it and then slice by slice. CuTe calls the counts MMA_M and
+// MMA_N.
+template <int MmaM, int MmaStride, int Columns>
 struct Strip {
-  static constexpr int kBands = Bands, kBandStride = BandStride, kColumns = Columns;
-  static constexpr int kBandFragments = Columns / 8, kFragments = Bands * kBandFragments;
+  static constexpr int kMmaM = MmaM, kMmaStride = MmaStride, kColumns = Columns;
+  static constexpr int kMmaN = Columns / 8, kFragments = MmaM * kMmaN;
   static_assert(Columns % 8 == 0);
 
   int batch, row, column;  // where the strip starts
   int rows, columns;       // the output's extents; the strip may lie partly or wholly outside them
 
-  __device__ int first_row(int fragment) const { return row + fragment / kBandFragments * BandStride; }
-  __device__ int first_column(int fragment) const { return column + fragment % kBandFragments * 8; }
+  __device__ int first_row(int fragment) const { return row + fragment / kMmaN * MmaStride; }
+  __device__ int first_column(int fragment) const { return column + fragment % kMmaN * 8; }
   __device__ bool outside() const { return row >= rows || column >= columns; }
 
   __device__ int output_batch() const { return batch; }

@@ -101,7 +101,7 @@ class Tiles {
       }
       if (strip_.outside()) return;
       store.write(strip_, [&](int fragment) {
-        constexpr int kWidth = WarpStrip::kBandFragments;
+        constexpr int kWidth = WarpStrip::kMmaN;
         const Fragment* sum = sums + fragment / kWidth * kWidth * kSums + fragment % kWidth;
         const Fragment result = apply_epilogue<Epilogue, kSums>(sum, kWidth, readers(fragment)...);
         return cleared_ ? Fragment{} : result;

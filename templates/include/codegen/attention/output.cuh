@@ -62,7 +62,7 @@ struct Output {
     }
     if (!is_shared(piece, rows) || arrivals(piece, rows).arrive(piece.parts, false).count() != piece.parts - 1) return;
     CUTE_NO_UNROLL
-    for (int band = 0; band < Rows::kBands; ++band) merge(piece, rows.first + band * Rows::kBandStride);
+    for (int slice = 0; slice < Rows::kMmaM; ++slice) merge(piece, rows.first + slice * Rows::kMmaStride);
   }
 
  private:
@@ -124,7 +124,7 @@ struct Output {
     if (fragment_column() == 0) __stcg(partials.log2_sums + index, total.log2_sum());
   }
 
-  // The lanes share out the band's live rows, four columns each, so a few rows of many parts take few trips to L2.
+  // The lanes share out the slice's live rows, four columns each, so a few rows of many parts take few trips to L2.
   __device__ void merge(const Piece& piece, int first_row) const {
     constexpr int kHeld = 4, kParts = Registers >= 200 ? 6 : 3;
     const int count = ::min(16, uniform(live_rows(piece)) - first_row) * kVectors, parts = uniform(piece.parts);

@@ -27,19 +27,19 @@ struct Packing {
   }
 };
 
-// A warp has Bands bands of 16 rows, and each of its threads two rows of every band.
-template <int Bands, int BandStride>
+// A warp has MmaM slices of 16 rows, and each of its threads two rows of every slice.
+template <int MmaM, int MmaStride>
 struct WarpRows {
-  static constexpr int kBands = Bands, kBandStride = BandStride, kPerThread = 2 * Bands;
+  static constexpr int kMmaM = MmaM, kMmaStride = MmaStride, kPerThread = 2 * MmaM;
   int first;
 
-  __device__ int of_thread(int r) const { return first + r / 2 * BandStride + r % 2 * 8 + fragment_row(); }
+  __device__ int of_thread(int r) const { return first + r / 2 * MmaStride + r % 2 * 8 + fragment_row(); }
 };
 
 // A thread's accumulators, by its row `r` and its column `c`.
-template <int Bands, int Columns>
+template <int MmaM, int Columns>
 struct Accumulators {
-  static constexpr int kRows = 2 * Bands, kPerRow = Columns / 4, kCount = kRows * kPerRow;
+  static constexpr int kRows = 2 * MmaM, kPerRow = Columns / 4, kCount = kRows * kPerRow;
   float values[kCount];
 
   __device__ float& operator()(int r, int c) { return values[r / 2 * 2 * kPerRow + c / 2 * 4 + r % 2 * 2 + c % 2]; }
@@ -53,9 +53,9 @@ struct Accumulators {
     for (int c = 0; c < kPerRow; ++c) (*this)(r, c) = change((*this)(r, c), column(c));
   }
 
-  __device__ void scale(const float (&factors)[kRows]) {
+  __device__ void scale(const float (&multipliers)[kRows]) {
     CUTE_UNROLL
-    for (int r = 0; r < kRows; ++r) change_row(r, [&](float x, int) { return x * factors[r]; });
+    for (int r = 0; r < kRows; ++r) change_row(r, [&](float x, int) { return x * multipliers[r]; });
   }
 };
 

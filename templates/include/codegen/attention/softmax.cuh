@@ -29,7 +29,7 @@ struct Total {
 template <int Rows>
 struct Rescaling {
   bool needed;
-  float factors[Rows];
+  float multipliers[Rows];
 };
 
 template <int Rows>
@@ -48,20 +48,20 @@ class Softmax {
     float peaks[Rows];
     CUTE_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      rescaling.factors[r] = 1.0f;
+      rescaling.multipliers[r] = 1.0f;
       peaks[r] = scale * over_thread(scores, r, larger);
       rescaling.needed |= peaks[r] > rows_[r].peak + kHeadroom;
     }
     rescaling.needed = __any_sync(~0u, rescaling.needed);
     if (__builtin_expect(rescaling.needed, false)) {
       CUTE_UNROLL
-      for (int r = 0; r < Rows; ++r) rescaling.factors[r] = raise(rows_[r], over_quad(peaks[r], larger));
+      for (int r = 0; r < Rows; ++r) rescaling.multipliers[r] = raise(rows_[r], over_quad(peaks[r], larger));
     }
     CUTE_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const float offset = offset_for(rows_[r].peak);
       scores.change_row(r, [&](float score, int) { return power2(fmaf(score, scale, -offset)); });
-      rows_[r].sum = fmaf(rows_[r].sum, rescaling.factors[r], over_thread(scores, r, add));
+      rows_[r].sum = fmaf(rows_[r].sum, rescaling.multipliers[r], over_thread(scores, r, add));
     }
     return rescaling;
   }
@@ -76,9 +76,9 @@ class Softmax {
   // Each row decides for itself, so its bits do not depend on its neighbours.
   static __device__ float raise(Total& row, float peak) {
     if (!(peak > row.peak + kHeadroom)) return 1.0f;
-    const float factor = power2(row.peak - peak);
+    const float multiplier = power2(row.peak - peak);
     row.peak = peak;
-    return factor;
+    return multiplier;
   }
 
   static __device__ float add(float x, float y) { return x + y; }

@@ -19,11 +19,11 @@ class Attention {
   using K = typename Kernel::K;
   using V = typename Kernel::V;
   using Element = typename Q::Element;
-  static constexpr int kWarps = cute::size(typename Kernel::WarpLayout{}), kBands = Q::kRows / (16 * kWarps);
+  static constexpr int kWarps = cute::size(typename Kernel::WarpLayout{}), kMmaM = Q::kRows / (16 * kWarps);
   static constexpr int kKeys = K::kKeys, kParts = Kernel::kBlockKeys / kKeys, kSlots = Kernel::kStages * kParts;
-  using Rows = attention::WarpRows<kBands, 16 * kWarps>;
-  using Scores = attention::Accumulators<kBands, kKeys>;
-  using Sums = attention::Accumulators<kBands, (Kernel::kHeadDimV + 31) / 32 * 32>;
+  using Rows = attention::WarpRows<kMmaM, 16 * kWarps>;
+  using Scores = attention::Accumulators<kMmaM, kKeys>;
+  using Sums = attention::Accumulators<kMmaM, (Kernel::kHeadDimV + 31) / 32 * 32>;
   using Scorer = attention::Scorer<typename Kernel::Score, kKeys, Rows>;
   using Softmax = attention::Softmax<Rows::kPerThread>;
   using Scheduler = attention::Scheduler<Kernel::kBlockKeys, attention::Warp>;
@@ -144,7 +144,7 @@ class Attention {
       await();
       load_k(slot, key + kSlots * kKeys);
       const auto rescaling = weigh(scores, key);
-      if (__builtin_expect(rescaling.needed, false)) sums.scale(rescaling.factors);
+      if (__builtin_expect(rescaling.needed, false)) sums.scale(rescaling.multipliers);
       add_values(scores, shared.v[slot], sums);
     }
   }
@@ -154,9 +154,9 @@ class Attention {
     const auto read_k = k.as_b();
     CUTE_UNROLL
     for (int column = 0; column < Kernel::kHeadDim; column += 16) {
-      Block a[kBands];
+      Block a[kMmaM];
       CUTE_UNROLL
-      for (int band = 0; band < kBands; ++band) read_q(band * Rows::kBandStride, column, a[band]);
+      for (int slice = 0; slice < kMmaM; ++slice) read_q(slice * Rows::kMmaStride, column, a[slice]);
       CUTE_UNROLL
       for (int key = 0; key < kKeys; key += 16) {
         Block b;
@@ -171,9 +171,9 @@ class Attention {
     const auto read_v = v.values();
     CUTE_UNROLL
     for (int key = 0; key < kKeys; key += 16) {
-      Block a[kBands];
+      Block a[kMmaM];
       CUTE_UNROLL
-      for (int i = 0; i < 4 * kBands; ++i) {
+      for (int i = 0; i < 4 * kMmaM; ++i) {
         const float* pair = &weights(i / 4 * 2, key / 4) + i % 4 * 2;
         a[i / 4][i % 4] = attention::narrow_pair<Element>(pair[0], pair[1]);
       }
@@ -186,12 +186,12 @@ class Attention {
     }
   }
 
-  // To 16 columns of every band.
+  // To 16 columns of every slice.
   template <class Result>
-  static __device__ void add_block(const Block (&a)[kBands], const Block& b, int column, Result& result) {
+  static __device__ void add_block(const Block (&a)[kMmaM], const Block& b, int column, Result& result) {
     CUTE_UNROLL
-    for (int i = 0; i < 2 * kBands; ++i) {
-      multiply_add<Element>(&result(i % kBands * 2, column / 4 + i / kBands * 2), a[i % kBands], b + i / kBands * 2);
+    for (int i = 0; i < 2 * kMmaM; ++i) {
+      multiply_add<Element>(&result(i % kMmaM * 2, column / 4 + i / kMmaM * 2), a[i % kMmaM], b + i / kMmaM * 2);
     }
   }
 };

@@ -144,10 +144,10 @@ struct MultistageProduct : Warps<TileShape, WarpLayout, Gated> {
     accumulators.clear();
     mma(work.k_count, accumulators, {a}, {CursorB(in.b, in.b_up, work, work.column, in.n, in.k)}, accumulators);
 
-    constexpr int kBands = Base::kRows / 16;  // its fragments go down the bands first
+    constexpr int kMmaM = Base::kRows / 16;  // its fragments go down the slices first
     CUTE_UNROLL
     for (int i = 0; i < Mma::FragmentC::kElements; ++i) {
-      sums[i / 4 % kBands][i / 4 / kBands].values[i % 4] = reinterpret_cast<const float&>(accumulators[i]);
+      sums[i / 4 % kMmaM][i / 4 / kMmaM].values[i % 4] = reinterpret_cast<const float&>(accumulators[i]);
     }
   }
 };

@@ -94,9 +94,9 @@ struct QuantizedProduct : Warps<TileShape, WarpLayout, Gated> {
     CUTE_NO_UNROLL
     for (int stage = 0; stage < Stages - 1; ++stage) load(storage[stage], cute::true_type{});
     CUTE_UNROLL
-    for (auto& band : sums) {
+    for (auto& slice : sums) {
       CUTE_UNROLL
-      for (Fragment& fragment : band) fragment = {};
+      for (Fragment& fragment : slice) fragment = {};
     }
     CUTE_NO_UNROLL
     for (int stage = 0; next + Stages > work.k_begin; stage = stage + 1 == Stages ? 0 : stage + 1) {
@@ -110,24 +110,23 @@ struct QuantizedProduct : Warps<TileShape, WarpLayout, Gated> {
 
  private:
   static __device__ void multiply_stage(Stage& stage, int warp, typename Base::Sums& sums) {
-    constexpr int kBands = Base::kRows / 16, kFragments = Base::kColumns / 8, kRun = Base::WarpStrip::kBandFragments;
+    constexpr int kMmaM = Base::kRows / 16, kFragments = Base::kColumns / 8, kRun = Base::WarpStrip::kMmaN;
     const auto read_a = stage.a.as_a(Base::strip_row(warp));
     typename B::Reader readers[kFragments];
     CUTE_UNROLL
     for (int part = 0; part < 4; ++part) {
-      Block a[2][kBands];
+      Block a[2][kMmaM];
       CUTE_UNROLL
-      for (int i = 0; i < 2 * kBands; ++i) {
-        read_a(i % kBands * 16, 32 * part + i / kBands * 16, a[i / kBands][i % kBands]);
+      for (int i = 0; i < 2 * kMmaM; ++i) {
+        read_a(i % kMmaM * 16, 32 * part + i / kMmaM * 16, a[i / kMmaM][i % kMmaM]);
       }
       CUTE_UNROLL
       for (int n = 0; n < kFragments; ++n) {
         uint32_t pairs[4];
         readers[n].read(stage.b[n / kRun], Base::strip_column(warp) + n % kRun * 8 + fragment_row(), part, pairs);
         CUTE_UNROLL
-        for (int i = 0; i < 2 * kBands; ++i) {
-          multiply_add<typename A::Element>(sums[i % kBands][n].values, a[i / kBands][i % kBands],
-                                            pairs + i / kBands * 2);
+        for (int i = 0; i < 2 * kMmaM; ++i) {
+          multiply_add<typename A::Element>(sums[i % kMmaM][n].values, a[i / kMmaM][i % kMmaM], pairs + i / kMmaM * 2);
         }
       }
     }

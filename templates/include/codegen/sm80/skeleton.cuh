@@ -60,7 +60,7 @@ class Skeleton {
   }
 
  private:
-  // Operands are loaded only now, into the registers that held the factors.
+  // Operands are loaded only now, into the registers that held the fragments of A and B.
   template <class... Operands>
   static __device__ void finish(Fragment* sums, Shared& shared, const typename Store::Arguments& output,
                                 const Scratch& scratch, const Operands&... operands) {

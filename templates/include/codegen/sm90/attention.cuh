@@ -25,7 +25,7 @@ class Attention {
   using V = typename Kernel::V;
   using Products = AttentionProducts<Kernel>;
   static constexpr int kGroups = Products::kGroups, kWarps = 4 * kGroups, kKeys = Products::kKeys;
-  using Rows = attention::WarpRows<Products::kBands, 64 * kGroups>;
+  using Rows = attention::WarpRows<Products::kMmaM, 64 * kGroups>;
   using Scorer = attention::Scorer<typename Kernel::Score, kKeys, Rows>;
   using Softmax = attention::Softmax<Rows::kPerThread>;
   using Output = attention::Output<typename Q::Element, Kernel::kHeadDimV, kWarps, Kernel::kConsumerRegisters>;
@@ -239,7 +239,7 @@ class Attention {
         Products::template finish<0>(sums);
         shared_.v.release(v);
         weights = Products::narrow(scores);
-        if (__builtin_expect(rescaling.needed, false)) sums.scale(rescaling.factors);
+        if (__builtin_expect(rescaling.needed, false)) sums.scale(rescaling.multipliers);
       }
 
       shared_.v.wait(k_);

@@ -16,11 +16,11 @@ class AttentionProducts {
 
  public:
   static constexpr int kGroups = cute::size(typename Kernel::WarpLayout{}) / 4;
-  static constexpr int kBands = Q::kRows / (64 * kGroups), kKeys = K::kRows, kColumns = V::kElements / kKeys;
+  static constexpr int kMmaM = Q::kRows / (64 * kGroups), kKeys = K::kRows, kColumns = V::kElements / kKeys;
   static_assert(Q::kRows % (64 * kGroups) == 0, "the warpgroups must divide the tile's rows");
 
-  using Scores = attention::Accumulators<kBands, kKeys>;
-  using Sums = attention::Accumulators<kBands, kColumns>;
+  using Scores = attention::Accumulators<kMmaM, kKeys>;
+  using Sums = attention::Accumulators<kMmaM, kColumns>;
   // A wgmma's accumulators lie as its register operand does, so the weights are the scores, narrowed in place.
   struct Weights {
     uint32_t values[Scores::kCount / 2];
@@ -37,7 +37,7 @@ class AttentionProducts {
   __device__ void start_scores(int q_stage, int k_stage, Scores& scores) const {
     using namespace cute;
     MMA_Atom<typename Kernel::ScoreInstruction> mma;
-    const Tensor q = AlongRows<Q>::template of<Kernel::kQueryStages, kBands, 64 * kGroups>(storage_.q, 64 * group_);
+    const Tensor q = AlongRows<Q>::template of<Kernel::kQueryStages, kMmaM, 64 * kGroups>(storage_.q, 64 * group_);
     const Tensor k = AlongRows<K>::template of<Kernel::kStages>(storage_.k);
     Tensor result = tensor(scores);
     fence(scores);
@@ -57,7 +57,7 @@ class AttentionProducts {
         conditional_t<V::kRowPerKey, Descriptors<Element, Major::MN, V::kInner, kColumns, kKeys>, AlongRows<V>>;
     const Tensor v = Values::template of<Kernel::kStages>(storage_.v);
     const Tensor p = make_tensor(make_rmem_ptr(reinterpret_cast<Element*>(&weights)),
-                                 Layout<Shape<Shape<_2, _2, _2>, Int<kBands>, Int<kKeys / 16>>,
+                                 Layout<Shape<Shape<_2, _2, _2>, Int<kMmaM>, Int<kKeys / 16>>,
                                         Stride<Stride<_1, _2, _4>, Int<kKeys / 2>, _8>>{});
     Tensor result = tensor(sums);
     fence(weights);
@@ -97,9 +97,9 @@ class AttentionProducts {
   using AlongRows = Descriptors<Element, Major::K, Slabs::kInner, Slabs::kRows, Slabs::kWidth>;
 
   template <int Columns>
-  static __device__ auto tensor(attention::Accumulators<kBands, Columns>& result) {
+  static __device__ auto tensor(attention::Accumulators<kMmaM, Columns>& result) {
     using namespace cute;
-    return make_tensor(make_rmem_ptr(&result.values[0]), Shape<Shape<_2, _2, Int<Columns / 8>>, Int<kBands>, _1>{});
+    return make_tensor(make_rmem_ptr(&result.values[0]), Shape<Shape<_2, _2, Int<Columns / 8>>, Int<kMmaM>, _1>{});
   }
 
   Storage& storage_;

@@ -24,8 +24,8 @@ class Descriptors {
   }
 
  public:
-  // (1, band, step along K, stage), from `first` along M or N. Bands are BandStride apart.
-  template <int Stages, int Bands = 1, int BandStride = 0>
+  // (1, slice, step along K, stage), from `first` along M or N. The MmaM slices are MmaStride apart.
+  template <int Stages, int MmaM = 1, int MmaStride = 0>
   static __device__ auto of(const void* stages, unsigned first = 0) {
     using namespace cute;
     using Swizzle = SM90::GMMA::LayoutType;
@@ -38,8 +38,8 @@ class Descriptors {
     start.bitfield.stride_byte_offset_ = kRow == 1 ? kSlab : 8 * kRow;
     start.bitfield.leading_byte_offset_ = kKMajor ? 1 : kRow == 1 ? 8 : kSlab;
     constexpr int kSlabSteps = kKMajor ? kRow / 2 : kSteps, kStep = kKMajor ? 2 : 16 * kRow;
-    using Steps = Layout<Shape<_1, Int<Bands>, Shape<Int<kSlabSteps>, Int<kSteps / kSlabSteps>>, Int<Stages>>,
-                         Stride<_0, Int<along_extent(BandStride)>, Stride<Int<kStep>, Int<kSlab>>, Int<kStage>>>;
+    using Steps = Layout<Shape<_1, Int<MmaM>, Shape<Int<kSlabSteps>, Int<kSteps / kSlabSteps>>, Int<Stages>>,
+                         Stride<_0, Int<along_extent(MmaStride)>, Stride<Int<kStep>, Int<kSlab>>, Int<kStage>>>;
     return Tensor<ViewEngine<SM90::GMMA::DescriptorIterator>, Steps>({{start}}, {});
   }
 };

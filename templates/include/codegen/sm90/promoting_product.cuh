@@ -6,7 +6,7 @@
 
 namespace codegen::sm90 {
 
-// A warpgroup takes its bands of 64 rows one at a time, so only one band's registers are doubled.
+// A warpgroup takes its slices of 64 rows one at a time, so only one slice's registers are doubled.
 template <class TileShape, class WarpLayout, class Instruction, class A, class B, int Stages, bool Gated>
 struct PromotingProduct : SharedProduct<TileShape, WarpLayout, Instruction, A, B, Stages, Gated> {
   using Base = typename PromotingProduct::SharedProduct;
@@ -16,7 +16,7 @@ struct PromotingProduct : SharedProduct<TileShape, WarpLayout, Instruction, A, B
                                   typename Base::Storage& storage, Accumulators& accumulators, int k_count,
                                   int thread) {
     using namespace cute;
-    constexpr int kBands = Base::WarpStrip::kBands, kSteps = Base::kTileK / 32, kRuns = kBands * ((kSteps + 3) / 4);
+    constexpr int kMmaM = Base::WarpStrip::kMmaM, kSteps = Base::kTileK / 32, kRuns = kMmaM * ((kSteps + 3) / 4);
     typename Base::TiledMma mma;
     const auto slice = mma.get_slice(uniform(thread / 128) * 128);
     const Tensor a = slice.partition_A(storage.smem_A);
@@ -28,20 +28,20 @@ struct PromotingProduct : SharedProduct<TileShape, WarpLayout, Instruction, A, B
       pipeline.consumer_wait(state);
       CUTE_UNROLL
       for (int run = 0; run < kRuns; ++run) {
-        const int band = run % kBands, first = run / kBands * 4;
+        const int slice = run % kMmaM, first = run / kMmaM * 4;
         warpgroup_fence_operand(sums);
         warpgroup_arrive();
         CUTE_UNROLL
         for (int step = first; step < cute::min(first + 4, kSteps); ++step) {
           mma.accumulate_ = step > first ? GMMA::ScaleOut::One : GMMA::ScaleOut::Zero;
-          gemm(mma, a(_, band, step, state.index()), b(_, 0, step, state.index()), sums);
+          gemm(mma, a(_, slice, step, state.index()), b(_, 0, step, state.index()), sums);
         }
         warpgroup_commit_batch();
         warpgroup_wait<0>();
         warpgroup_fence_operand(sums);
         if (run + 1 == kRuns) pipeline.consumer_release(state);
         CUTE_UNROLL
-        for (int i = 0; i < size(sums); ++i) accumulators(i, band, 0) += sums(i);
+        for (int i = 0; i < size(sums); ++i) accumulators(i, slice, 0) += sums(i);
       }
     }
   }

@@ -10,9 +10,9 @@ namespace codegen::sm90 {
 template <class TileShape, class WarpLayout, class Instruction, class A, class B, int Stages, bool Gated>
 struct QuantizedProduct : TurnedProduct<TileShape, WarpLayout, Instruction, A, B, Stages, Gated, false> {
   using Base = typename QuantizedProduct::TurnedProduct;
-  static constexpr int kBands = Base::kBands, kColumns = Base::WarpStrip::kColumns;
+  static constexpr int kMmaM = Base::kMmaM, kColumns = Base::WarpStrip::kColumns;
   // A chunk's parts of 32. Narrow instructions are short, so more of them go between two waits.
-  static constexpr int kParts = Base::kTileM * kBands <= 64 && kBands == 1 ? 2 : 1;
+  static constexpr int kParts = Base::kTileM * kMmaM <= 64 && kMmaM == 1 ? 2 : 1;
   static_assert(Base::kTileK == B::kDepth && Base::kRun == B::kInner);
 
   struct alignas(128) Storage {
@@ -34,14 +34,14 @@ struct QuantizedProduct : TurnedProduct<TileShape, WarpLayout, Instruction, A, B
 
     CUTE_NO_UNROLL
     for (int k = 0; k < k_count; ++k, ++state) {
-      typename B::Reader readers[2 * kBands];
+      typename B::Reader readers[2 * kMmaM];
       pipeline.consumer_wait(state);
       CUTE_UNROLL
       for (int chunk = 0; chunk < 4 / kParts; ++chunk) {
-        uint32_t words[2 * kParts][kBands][4];  // by step of 16
+        uint32_t words[2 * kParts][kMmaM][4];  // by step of 16
         CUTE_UNROLL
-        for (int i = 0; i < kParts * 2 * kBands; ++i) {
-          const int part = i / (2 * kBands), half = i % (2 * kBands);
+        for (int i = 0; i < kParts * 2 * kMmaM; ++i) {
+          const int part = i / (2 * kMmaM), half = i % (2 * kMmaM);
           uint32_t pairs[4];
           readers[half].read(storage.smem_B[state.index()][8 * half / kColumns], first_column + 8 * half % kColumns,
                              chunk * kParts + part, pairs);
@@ -51,7 +51,7 @@ struct QuantizedProduct : TurnedProduct<TileShape, WarpLayout, Instruction, A, B
           }
         }
         const Tensor b = make_tensor(make_rmem_ptr(reinterpret_cast<typename B::Element*>(words)),
-                                     Shape<_8, Int<kBands>, Int<2 * kParts>>{});
+                                     Shape<_8, Int<kMmaM>, Int<2 * kParts>>{});
         warpgroup_arrive();
         CUTE_UNROLL
         for (int step = 0; step < 2 * kParts; ++step) {

@@ -9,18 +9,18 @@
 namespace codegen::sm90 {
 
 // A stage is 128 bytes of K: four steps of the instruction. It has Sums runs of Run columns, `gate` and then `up`, and
-// a warp takes Columns of each. Those make bands of 16, and a thread holds four words for each step of each band.
+// a warp takes Columns of each. Those make slices of 16, and a thread holds four words for each step of each slice.
 template <class B, int Run, int Columns, int Sums>
 struct RegisterOperand {
   using Element = typename B::Element;
-  static constexpr int kBands = Columns * Sums / 16, kWords = 16 * kBands;
+  static constexpr int kMmaM = Columns * Sums / 16, kWords = 16 * kMmaM;
   static constexpr bool kInterleaved = sizeof(Element) == 1;
   static_assert(!kInterleaved || (!B::kKMajor && Columns % 16 == 0));
 
   static __device__ void read(Element* stage, int warp, uint32_t (&words)[kWords]) {
     CUTE_UNROLL
     for (int i = 0; i < kWords; i += 4) {
-      const int step = i / (4 * kBands), own = i / 4 % kBands * 16;
+      const int step = i / (4 * kMmaM), own = i / 4 % kMmaM * 16;
       if constexpr (kInterleaved) {
         read_bytes(down(stage, step), column(warp, own), words + i);
       } else if constexpr (B::kKMajor) {  // ldmatrix gives each thread 4 adjacent bytes, whatever they hold

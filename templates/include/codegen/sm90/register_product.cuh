@@ -16,7 +16,7 @@ struct RegisterProduct
   using PipelineState = typename Base::PipelineState;
   using Wide = RegisterOperand<B, Base::kRun, Base::WarpStrip::kColumns, Base::kSums>;
   static constexpr int kTileM = Base::kTileM, kTileN = Base::kTileN, kTileK = Base::kTileK;
-  static constexpr int kThreads = 32 * Base::kWarps, kBands = Base::kBands, kWords = Wide::kWords;
+  static constexpr int kThreads = 32 * Base::kWarps, kMmaM = Base::kMmaM, kWords = Wide::kWords;
   static constexpr bool kSplit = How == Summing::kSplit, kPromotes = How != Summing::kPlain;
   static_assert(kTileK * sizeof(typename A::Element) == 128);
 
@@ -44,7 +44,7 @@ struct RegisterProduct
     const auto start = [&](uint32_t (&words)[kWords], int buffer, bool afresh) {
       using Element = typename B::Element;
       const Tensor b = make_tensor(make_rmem_ptr(reinterpret_cast<Element*>(&words[0])),
-                                   Shape<Int<16 / sizeof(Element)>, Int<kBands>, _4>{});
+                                   Shape<Int<16 / sizeof(Element)>, Int<kMmaM>, _4>{});
       warpgroup_arrive();
       CUTE_UNROLL
       for (int step = 0; step < 4; ++step) {

@@ -29,7 +29,7 @@ struct SharedProduct {
 
       template <class Tiles>
       __device__ auto partition_A(const Tiles& tiles) const {
-        return A::template Stages<kTileM, kTileK>::template of<Stages, WarpStrip::kBands, WarpStrip::kBandStride>(
+        return A::template Stages<kTileM, kTileK>::template of<Stages, WarpStrip::kMmaM, WarpStrip::kMmaStride>(
             cute::raw_pointer_cast(tiles.data()), group % kGroupsM * 64);
       }
       template <class Tiles>

@@ -9,8 +9,8 @@
 
 namespace codegen::sm90 {
 
-// A warp takes some columns of `gate`, and then the same of `up`. Those make bands of 16. Interleaved means that the
-// instruction's first 8 rows are a band's even columns and the rest its odd ones, and not its two halves.
+// A warp takes some columns of `gate`, and then the same of `up`. Those make slices of 16. Interleaved means that the
+// instruction's first 8 rows are a slice's even columns and the rest its odd ones, and not its two halves.
 template <class TileShape, class WarpLayout, class Instruction, class A_, class B_, int Stages, bool Gated,
           bool Interleaved>
 struct TurnedProduct {
@@ -20,7 +20,7 @@ struct TurnedProduct {
   static constexpr int kTileM = cute::get<0>(TileShape{}), kTileN = cute::get<1>(TileShape{});
   static constexpr int kTileK = cute::get<2>(TileShape{}), kWarps = cute::size(WarpLayout{});
   static constexpr int kSums = Gated ? 2 : 1, kRun = kTileN / kSums;  // a stage has all of `gate`, and then all of `up`
-  static constexpr int kBands = kTileN / kWarps / 16;
+  static constexpr int kMmaM = kTileN / kWarps / 16;
   static constexpr bool kIntegerSums = !cute::is_same_v<Sum, float>;
   static_assert(cute::size<0>(WarpLayout{}) == 1 && kTileN % (16 * kWarps) == 0 && A::kKMajor);
 
@@ -33,7 +33,7 @@ struct TurnedProduct {
 
   static __device__ auto make_accumulators() {
     using namespace cute;
-    return make_tensor<Sum>(Shape<Shape<_2, _2, Int<kTileM / 8>>, Int<kBands>, _1>{});
+    return make_tensor<Sum>(Shape<Shape<_2, _2, Int<kTileM / 8>>, Int<kMmaM>, _1>{});
   }
 
  protected:
@@ -51,7 +51,7 @@ struct TurnedProduct {
     const auto from = [](Sum value, int row) { return __shfl_sync(~0u, value, row * 4 + fragment_row() / 2); };
     CUTE_UNROLL
     for (int i = 0; i < cute::size(accumulators); i += 2) {
-      const int fragment = i / 4, rows = fragment / (2 * kBands) * 2 + i / 2 % 2, columns = fragment % (2 * kBands);
+      const int fragment = i / 4, rows = fragment / (2 * kMmaM) * 2 + i / 2 % 2, columns = fragment % (2 * kMmaM);
       const Sum* block = &accumulators(columns / 2 * kTileM / 2 + rows * 4);
       if constexpr (Interleaved) {
         const int row = columns % 2 * 4 + fragment_column() / 2;
