@@ -2,8 +2,12 @@
 
 import os
 
-import runtime
-from runtime.library import RepackPolicy
+from cutlass_codegen import runtime
+from cutlass_codegen.runtime import aliases
+from cutlass_codegen.runtime.library import RepackPolicy
+
+if __name__ == "codegen":  # a clone is on the path, and this folder was found by its own name
+    aliases.install(__name__, "cutlass_codegen")
 
 __all__ = ["jit"]
 

@@ -12,8 +12,9 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import NamedTuple
 
-from runtime import CompileError, ToolchainError, cache, toolchain
-from runtime.toolchain import Binary, Program
+from cutlass_codegen.runtime import CompileError, ToolchainError
+from cutlass_codegen.runtime.compile import cache, toolchain
+from cutlass_codegen.runtime.core.program import Binary, Program
 
 from . import cluster
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-import runtime
+from cutlass_codegen import runtime
 
 from .commands import bench, build, config, doctor, emit, explain, export, tune, verify
 from .errors import CheckError

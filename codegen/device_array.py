@@ -8,12 +8,13 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
 import numpy
 from cuda.bindings import driver as cuda
 
-from runtime import QuantizedWeight, driver, frameworks
-from runtime.dtypes import ALL_DTYPES
-from runtime.formats import Format
-from runtime.frameworks import foreign
-from runtime.quantized.layout import STAGE
-from runtime.views import ALIGNMENT, Layout
+from cutlass_codegen.runtime import QuantizedWeight, frameworks
+from cutlass_codegen.runtime.core import driver
+from cutlass_codegen.runtime.dtypes import ALL_DTYPES
+from cutlass_codegen.runtime.formats import Format
+from cutlass_codegen.runtime.frameworks import foreign
+from cutlass_codegen.runtime.planning.views import ALIGNMENT, Layout
+from cutlass_codegen.runtime.quantized.layout import STAGE
 
 _GUARD_BYTES = 4096
 _POISON = 0xFF  # NaN in every floating-point format

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from runtime import bundle_writer
+from cutlass_codegen.runtime.compile import bundle_writer
 
 from .ops import helpers_of
 from .render import Design, render

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from runtime.epilogue import COMPARISONS, FUNCTIONS, INDICES, PRECEDENCE, Epilogue, Node
+from cutlass_codegen.runtime.epilogue import COMPARISONS, FUNCTIONS, INDICES, PRECEDENCE, Epilogue, Node
 
 _CALLS = {"/": "divide", "**": "pow"}
 

@@ -1,6 +1,6 @@
 """Errors of the generator's side."""
 
-from runtime import Error
+from cutlass_codegen.runtime import Error
 
 
 class ConfigError(Error, ValueError):

@@ -5,13 +5,16 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from runtime import Library, archs, tensormap, toolchain
-from runtime.driver import Device
-from runtime.launch import HostScalar, Launch
-from runtime.manifest import Kernel, Parameter
-from runtime.ops import Operation
-from runtime.plan import Planner
-from runtime.views import View, dense_strides
+from cutlass_codegen.runtime import Library
+from cutlass_codegen.runtime.compile import toolchain
+from cutlass_codegen.runtime.core import archs
+from cutlass_codegen.runtime.core.driver import Device
+from cutlass_codegen.runtime.core.manifest import Kernel, Parameter
+from cutlass_codegen.runtime.ops import Operation
+from cutlass_codegen.runtime.planning import tensormap
+from cutlass_codegen.runtime.planning.launch import HostScalar, Launch
+from cutlass_codegen.runtime.planning.plan import Planner
+from cutlass_codegen.runtime.planning.views import View, dense_strides
 
 from .errors import UsageError
 from .ops import OPERATIONS, helpers_of

@@ -12,13 +12,13 @@ import jinja2
 import jinja2.sandbox
 from jinja2 import nodes
 
-from runtime.errors import suggestion
-from runtime.manifest import Kernel, Parameter
-from runtime.toolchain import Program
+from cutlass_codegen.runtime.core.errors import suggestion
+from cutlass_codegen.runtime.core.manifest import Kernel, Parameter
+from cutlass_codegen.runtime.core.program import Program
 
 from .errors import RuleError
 
-TEMPLATES = Path(str(importlib.import_module("codegen.templates").__file__)).parent
+TEMPLATES = Path(str(importlib.import_module("cutlass_codegen.templates").__file__)).parent
 CPP_TYPES = {
     "fp16": "half_t",
     "bf16": "bfloat16_t",

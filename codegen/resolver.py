@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from runtime import DeviceError, NoKernelError, archs
-from runtime.manifest import Kernel
-from runtime.plan import Request
-from runtime.toolchain import Program
+from cutlass_codegen.runtime import DeviceError, NoKernelError
+from cutlass_codegen.runtime.core import archs
+from cutlass_codegen.runtime.core.manifest import Kernel
+from cutlass_codegen.runtime.core.program import Program
+from cutlass_codegen.runtime.planning.plan import Request
 
 from .ops import OPERATIONS, helper_kernels, helpers_of
 from .render import Design, render

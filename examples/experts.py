@@ -6,9 +6,9 @@ import torch
 from transformers import MixtralConfig
 from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
 
-import codegen
-from codegen.bench.timing import microseconds
-from runtime import Library
+import cutlass_codegen as codegen
+from cutlass_codegen.bench.timing import microseconds
+from cutlass_codegen.runtime import Library
 
 
 def mixtral(kernels: Library, tokens: int, width: int) -> None:

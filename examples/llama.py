@@ -13,9 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import LlamaConfig, LlamaModel
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-import runtime
-import runtime.torch
-from codegen.bench.timing import microseconds
+from cutlass_codegen import runtime
+from cutlass_codegen.bench.timing import microseconds
 
 RMS = "(1 / sqrt(norm[m] ** 2 * share + eps))"  # what RMSNorm multiplies a row by. Its weight is folded into the next
 

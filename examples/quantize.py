@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import codegen
-from codegen.bench.timing import microseconds
-from runtime import Library, QuantizedWeight
+import cutlass_codegen as codegen
+from cutlass_codegen.bench.timing import microseconds
+from cutlass_codegen.runtime import Library, QuantizedWeight
 
 
 def linear(kernels: Library, weight: QuantizedWeight, bias: Any, x: Any) -> Any:

@@ -11,9 +11,8 @@ import torch
 from matplotlib import cbook
 from PIL import Image
 
-import runtime
-import runtime.torch
-from codegen.bench.timing import microseconds
+from cutlass_codegen import runtime
+from cutlass_codegen.bench.timing import microseconds
 
 
 def main() -> None:

@@ -12,9 +12,9 @@ import torchvision
 from torch import fx, nn
 from torch.fx.experimental.optimization import fuse
 
-import codegen
-from codegen.bench.timing import microseconds
-from runtime import Library
+import cutlass_codegen as codegen
+from cutlass_codegen.bench.timing import microseconds
+from cutlass_codegen.runtime import Library
 
 ACTIVATIONS = {nn.ReLU: "relu", nn.ReLU6: "relu6"}
 

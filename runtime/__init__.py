@@ -4,9 +4,14 @@ Importing this package starts no CUDA. It imports itself relatively, so it can b
 """
 
 import importlib
+import os
 from typing import Any
 
-from .errors import (
+if __name__ == "runtime" and os.path.isdir(os.path.join(__path__[0], os.pardir, "cutlass_codegen")):
+    # A clone is on the path, and this folder was found by its own name.
+    importlib.import_module("cutlass_codegen.runtime.aliases").install(__name__, "cutlass_codegen.runtime")
+
+from .core.errors import (
     ArgumentError,
     ArgumentTypeError,
     BundleError,
@@ -21,9 +26,8 @@ from .errors import (
 )
 from .library import Library, load
 from .ops.pack_filter import PackedFilter
-from .plan import Report
-from .quantized.files import load_weights, save_weights
-from .quantized.weight import QuantizedWeight
+from .planning.plan import Report
+from .quantized.weight import QuantizedWeight, load_weights, save_weights
 
 __all__ = [
     "ArgumentError",

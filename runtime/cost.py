@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .archs import HOPPER, facts
-from .driver import Device
+from .core.archs import HOPPER, facts
+from .core.driver import Device
 from .schedule import Choice, Problem, Schedule, Tiling, data_parallel, split_k, stream_k
 
 

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .errors import ArgumentError, suggestion
+from .core.errors import ArgumentError, suggestion
 
 MAX_LENGTH = 2000
 MAX_NODES = 128

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from .core.errors import ArgumentError, ArgumentTypeError
 from .dtypes import DTYPES
-from .errors import ArgumentError, ArgumentTypeError
 
 PRECISIONS = ("full", "tf32", "fast")
 _FP8 = ("e4m3", "e5m2")

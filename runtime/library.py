@@ -6,18 +6,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from .bundle import Bundle
-from .dispatch import Dispatcher
+from .core.bundle import Bundle
+from .core.errors import ArgumentError, NoKernelError, suggestion
 from .epilogue import SEQUENCE_ARRAYS
-from .errors import ArgumentError, NoKernelError, suggestion
 from .frameworks import describe
 from .ops import OPERATIONS, attention, conv2d, gemm, grouped_gemm, moe, moe_gemm, pack_filter, quantize
 from .ops.pack_filter import PackedFilter, Packing
 from .ops.weights import unwrap
-from .options import frozen
-from .plan import Report
+from .planning.dispatch import Dispatcher
+from .planning.options import frozen
+from .planning.plan import Report
+from .planning.store import Catalog, KernelStore
 from .quantized.weight import QuantizedWeight
-from .store import Catalog, KernelStore
 
 RepackPolicy = Literal["allow", "warn", "error"]
 

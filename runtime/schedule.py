@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .errors import ArgumentError
+from .core.errors import ArgumentError
 from .formats import Format
-from .options import is_whole
-from .views import ALIGNMENT
+from .planning.options import is_whole
+from .planning.views import ALIGNMENT
 
 SCHEDULES = ("auto", "data_parallel", "split_k", "stream_k")
 RASTERS = ("auto", "along_m", "along_n")

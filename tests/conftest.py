@@ -5,7 +5,7 @@ import pytest
 
 import codegen
 import runtime
-from runtime import archs, driver
+from runtime.core import archs, driver
 
 from .support.fake_gpu import FakeGpu
 

@@ -15,7 +15,8 @@ import runtime
 from codegen.config import loader, tuned
 from codegen.emit import bundle_files
 from codegen.errors import ConfigError
-from runtime import QuantizedWeight, bundle_writer, epilogue
+from runtime import QuantizedWeight, epilogue
+from runtime.compile import bundle_writer
 
 from .support import checkpoints
 from .support.damage import ODD, REPEAT, changed, paths, spliced

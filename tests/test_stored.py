@@ -10,8 +10,8 @@ import pytest
 
 import runtime
 from codegen.config import loader
-from runtime import cache
-from runtime.bundle import Bundle
+from runtime.compile import cache
+from runtime.core.bundle import Bundle
 
 from .support.fake_gpu import Array
 from .support.helpers import ROOT, run_python

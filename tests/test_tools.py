@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from runtime import cost
-from runtime.driver import Device
+from runtime.core.driver import Device
 from runtime.schedule import Problem, Tiling
 from tools import fit_cost_model
 

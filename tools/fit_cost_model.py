@@ -13,9 +13,9 @@ import numpy as np
 from pydantic import TypeAdapter
 from scipy.optimize import least_squares
 
-from runtime import cost
-from runtime.driver import Device
-from runtime.schedule import Problem, Schedule, Tiling
+from cutlass_codegen.runtime import cost
+from cutlass_codegen.runtime.core.driver import Device
+from cutlass_codegen.runtime.schedule import Problem, Schedule, Tiling
 
 PULL = 0.3  # towards the present rates, which keeps those that the times say little about
 KEPT = ("memory_share", "shared_bytes")  # free, these go beyond the hardware's limits, and mislead on other cards

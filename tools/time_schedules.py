@@ -10,17 +10,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from codegen.bench import timing
-from codegen.bench.gemm import Inputs
-from codegen.bench.workloads import GemmWorkload
-from codegen.build import compile_all
-from codegen.errors import RuleError
-from codegen.ops import gemm, gemm_catalog
-from codegen.render import Design, render
-from codegen.resolver import Resolver
-from runtime import Library, archs, cost, driver
-from runtime.ops.gemm_spec import spec_of
-from runtime.schedule import Choice, Problem, Schedule
+from cutlass_codegen.bench import timing
+from cutlass_codegen.bench.gemm import Inputs
+from cutlass_codegen.bench.workloads import GemmWorkload
+from cutlass_codegen.build import compile_all
+from cutlass_codegen.errors import RuleError
+from cutlass_codegen.ops import gemm, gemm_catalog
+from cutlass_codegen.render import Design, render
+from cutlass_codegen.resolver import Resolver
+from cutlass_codegen.runtime import Library, cost
+from cutlass_codegen.runtime.core import archs, driver
+from cutlass_codegen.runtime.ops.gemm_spec import spec_of
+from cutlass_codegen.runtime.schedule import Choice, Problem, Schedule
 
 CHOICES: list[Choice] = [("auto", None), ("data_parallel", None), ("stream_k", None)]
 CHOICES += [("split_k", splits) for splits in (2, 4, 12)]

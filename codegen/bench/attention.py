@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from runtime import Library, epilogue
-from runtime.dtypes import DTYPES
-from runtime.ops.attention_arguments import window_of
+from cutlass_codegen.runtime import Library, epilogue
+from cutlass_codegen.runtime.dtypes import DTYPES
+from cutlass_codegen.runtime.ops.attention_arguments import window_of
 
 from .. import reference
 from ..errors import CheckError, UsageError

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from runtime import Library, epilogue
-from runtime.dtypes import DTYPES
-from runtime.formats import Format
-from runtime.ops.conv2d_arguments import Axis
+from cutlass_codegen.runtime import Library, epilogue
+from cutlass_codegen.runtime.dtypes import DTYPES
+from cutlass_codegen.runtime.formats import Format
+from cutlass_codegen.runtime.ops.conv2d_arguments import Axis
 
 from .. import reference
 from ..errors import CheckError, UsageError

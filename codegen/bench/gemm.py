@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from runtime import Library, epilogue
-from runtime.dtypes import DTYPES
-from runtime.formats import Format
-from runtime.plan import Report
+from cutlass_codegen.runtime import Library, epilogue
+from cutlass_codegen.runtime.dtypes import DTYPES
+from cutlass_codegen.runtime.formats import Format
+from cutlass_codegen.runtime.planning.plan import Report
 
 from .. import reference
 from ..errors import CheckError

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from runtime import Library, epilogue
-from runtime.dtypes import DTYPES
-from runtime.formats import Format
+from cutlass_codegen.runtime import Library, epilogue
+from cutlass_codegen.runtime.dtypes import DTYPES
+from cutlass_codegen.runtime.formats import Format
 
 from .. import reference
 from ..errors import CheckError

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from runtime import Library
-from runtime.dtypes import DTYPES
+from cutlass_codegen.runtime import Library
+from cutlass_codegen.runtime.dtypes import DTYPES
 
 from ..errors import CheckError
 from . import timing

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import torch
 
-import runtime
-from runtime import toolchain
-from runtime.archs import HOPPER
+from cutlass_codegen import runtime
+from cutlass_codegen.runtime.compile import toolchain
+from cutlass_codegen.runtime.core.archs import HOPPER
+from cutlass_codegen.runtime.core.program import Program
 
 from .. import jit
 from ..build import compile_all
@@ -34,7 +35,7 @@ start = time.perf_counter()
 torch.mm(a, b.T)
 torch.cuda.synchronize()
 middle = time.perf_counter()
-import runtime
+from cutlass_codegen import runtime
 runtime.load(sys.argv[1], compile=False).gemm(a, b.T)
 torch.cuda.synchronize()
 print(middle - start, time.perf_counter() - middle)
@@ -73,20 +74,20 @@ def _first_launch(library: runtime.Library) -> Result:
 def compiles() -> Iterator[Result]:
     """The batch is built by one worker, and its time includes writing the precompiled headers."""
 
-    def microseconds(*programs: toolchain.Program) -> float:
+    def microseconds(*programs: Program) -> float:
         start = time.perf_counter()
         with tempfile.TemporaryDirectory() as cold:
             if errors := [x.error for x in compile_all(programs, jobs=1, cache_dir=Path(cold)) if x.error]:
                 raise runtime.CompileError(errors[0])
         return (time.perf_counter() - start) * 1e6 / len(programs)
 
-    def ours(**keys: object) -> toolchain.Program:
+    def ours(**keys: object) -> Program:
         config = gemm.Config.model_validate({"name": "it", "op": "gemm", "dtype": "bf16", **keys})
         return render(gemm.design(config, config.name))
 
     toolchain.headers_digest()  # which a process reads once
     batch = [ours(tile=x.tile, cluster=x.cluster, pingpong=x.pingpong) for x in POOL[::2]]
-    stock = toolchain.Program("stock", HOPPER, Path(__file__).with_name("stock_gemm.cu").read_bytes(), headers())
+    stock = Program("stock", HOPPER, Path(__file__).with_name("stock_gemm.cu").read_bytes(), headers())
     cold_us, batch_us, stock_us = microseconds(ours()), microseconds(*batch), microseconds(stock)
     yield Result("overhead", "cold compile", "the default kernel", cold_us, "GemmUniversal", stock_us)
     yield Result(

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from cuda.bindings import driver as cuda
 
-from runtime import Library, cache, driver
-from runtime.toolchain import Program
+from cutlass_codegen.runtime import Library
+from cutlass_codegen.runtime.compile import cache
+from cutlass_codegen.runtime.core import driver
+from cutlass_codegen.runtime.core.program import Program
 
 from .. import jit
 from ..errors import CheckError, RuleError

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from runtime import Library, QuantizedWeight
-from runtime.plan import Report
+from cutlass_codegen.runtime import Library, QuantizedWeight
+from cutlass_codegen.runtime.planning.plan import Report
 
 from . import gemm, timing
 from .report import Result

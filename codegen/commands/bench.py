@@ -7,10 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
-import runtime
-from runtime import driver, epilogue
-from runtime.bundle import Bundle
-from runtime.dtypes import FLOATS
+from cutlass_codegen import runtime
+from cutlass_codegen.runtime import epilogue
+from cutlass_codegen.runtime.core import driver
+from cutlass_codegen.runtime.core.bundle import Bundle
+from cutlass_codegen.runtime.dtypes import FLOATS
 
 from ..bench import report
 from ..bench.plot import write_plot

@@ -6,9 +6,10 @@ from typing import Annotated
 
 import typer
 
-from runtime import CompileError, cubins
-from runtime.bundle import CUBINS, Bundle
-from runtime.files import write_atomically
+from cutlass_codegen.runtime import CompileError
+from cutlass_codegen.runtime.core import cubins
+from cutlass_codegen.runtime.core.bundle import CUBINS, Bundle
+from cutlass_codegen.runtime.core.files import write_atomically
 
 from .common import BundleArgument, JobsOption, RayOption, compile_with_progress, print_table
 

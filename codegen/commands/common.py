@@ -11,11 +11,11 @@ import rich.progress
 import rich.table
 import typer
 
-from runtime import archs
-from runtime.driver import Device
-from runtime.errors import suggestion
-from runtime.manifest import Kernel
-from runtime.toolchain import Program
+from cutlass_codegen.runtime.core import archs
+from cutlass_codegen.runtime.core.driver import Device
+from cutlass_codegen.runtime.core.errors import suggestion
+from cutlass_codegen.runtime.core.manifest import Kernel
+from cutlass_codegen.runtime.core.program import Program
 
 from ..build import Outcome, compile_all
 from ..config import loader

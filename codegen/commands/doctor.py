@@ -6,8 +6,9 @@ import platform
 from collections.abc import Callable
 from importlib import metadata
 
-import runtime
-from runtime import archs, cache, driver, toolchain
+from cutlass_codegen import runtime
+from cutlass_codegen.runtime.compile import cache, toolchain
+from cutlass_codegen.runtime.core import archs, driver
 
 from ..errors import CheckError
 from .common import print_table
@@ -18,7 +19,7 @@ def doctor() -> None:
     compiler: dict[str, Callable[[], str]] = {"NVRTC": toolchain.nvrtc_version}
     compiler |= {name: functools.partial(_headers, name) for name in toolchain.HEADER_PACKAGES}
     others: dict[str, Callable[[], str]] = {"cache": _cache, "GPU": _gpu}
-    packages = ("cutlass-codegen", "cuda-bindings", "cuda-core", "torch", "matplotlib")
+    packages = ("cutlass-codegen", "cuda-bindings", "torch", "matplotlib")
     others |= {name: functools.partial(metadata.version, name) for name in packages}
     rows = [("Python", "ok", platform.python_version())]
     for name, probe in (compiler | others).items():

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from runtime import bundle_writer
-from runtime.archs import HOPPER
+from cutlass_codegen.runtime.compile import bundle_writer
+from cutlass_codegen.runtime.core.archs import HOPPER
 
 from ..config import loader
 from ..emit import bundle_files

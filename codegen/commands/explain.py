@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from runtime.errors import suggestion
+from cutlass_codegen.runtime.core.errors import suggestion
 
 from ..errors import UsageError
 from ..ops import OPERATIONS, gemm_drawing

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from runtime.errors import suggestion
-from runtime.files import read_if_present, write_atomically
+from cutlass_codegen.runtime.core.errors import suggestion
+from cutlass_codegen.runtime.core.files import read_if_present, write_atomically
 
 from ..errors import UsageError
 from ..export import files

@@ -11,8 +11,8 @@ from typing import Annotated
 
 import typer
 
-from runtime import driver
-from runtime.errors import suggestion
+from cutlass_codegen.runtime.core import driver
+from cutlass_codegen.runtime.core.errors import suggestion
 
 from .. import cluster
 from ..config import loader

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-import runtime
-from runtime import driver
-from runtime.bundle import Bundle
-from runtime.errors import suggestion
+from cutlass_codegen import runtime
+from cutlass_codegen.runtime.core import driver
+from cutlass_codegen.runtime.core.bundle import Bundle
+from cutlass_codegen.runtime.core.errors import suggestion
 
 from ..errors import CheckError, UsageError
 from ..ops import OPERATIONS

@@ -6,12 +6,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, PlainValidator, StrictStr, WithJsonSchema
 
-from runtime import epilogue
-from runtime.archs import ARCHS, HOPPER
-from runtime.dtypes import DTYPES, dtype_name
-from runtime.errors import suggestion
-from runtime.manifest import NAME
-from runtime.quantized.layout import GROUP_SIZES, STAGE
+from cutlass_codegen.runtime import epilogue
+from cutlass_codegen.runtime.core.archs import ARCHS, HOPPER
+from cutlass_codegen.runtime.core.errors import suggestion
+from cutlass_codegen.runtime.core.manifest import NAME
+from cutlass_codegen.runtime.dtypes import DTYPES, dtype_name
+from cutlass_codegen.runtime.quantized.layout import GROUP_SIZES, STAGE
 
 MAX_NAME = 64
 _ARCH = {"enum": list(ARCHS)}

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, StrictStr
 
-from runtime import epilogue
-from runtime.epilogue import Dialect, Node
-from runtime.errors import ArgumentError
+from cutlass_codegen.runtime import epilogue
+from cutlass_codegen.runtime.core.errors import ArgumentError
+from cutlass_codegen.runtime.epilogue import Dialect, Node
 
 from .fields import Name, Section
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, StrictStr, ValidationError
 
-from runtime import epilogue
-from runtime.archs import ARCHS, HOPPER
-from runtime.errors import ArgumentError, suggestion
+from cutlass_codegen.runtime import epilogue
+from cutlass_codegen.runtime.core.archs import ARCHS, HOPPER
+from cutlass_codegen.runtime.core.errors import ArgumentError, suggestion
 
 from .. import render
 from ..errors import ConfigError, RuleError

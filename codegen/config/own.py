@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from runtime import epilogue, manifest
-from runtime.epilogue import Node
+from cutlass_codegen.runtime import epilogue
+from cutlass_codegen.runtime.core import manifest
+from cutlass_codegen.runtime.epilogue import Node
 
 from .. import epilogue_cpp, render
 from ..errors import RuleError

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from runtime.files import write_atomically
-from runtime.tuning import MAX_SIZE
+from cutlass_codegen.runtime.core.files import write_atomically
+from cutlass_codegen.runtime.planning.tuning import MAX_SIZE
 
 from ..errors import ConfigError
 

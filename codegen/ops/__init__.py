@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
-from runtime.driver import Device
-from runtime.manifest import Kernel
+from cutlass_codegen.runtime.core.driver import Device
+from cutlass_codegen.runtime.core.manifest import Kernel
 
 from ..config.fields import KernelConfig, Section
 from ..render import Design

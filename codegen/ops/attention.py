@@ -9,12 +9,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, PlainValidator, StrictStr, WithJsonSchema
 
-from runtime import epilogue
-from runtime.dtypes import ALL_DTYPES, dtype_name
-from runtime.epilogue import SCORE, SEQUENCE_ARRAYS, Epilogue
-from runtime.manifest import Entry, Kernel
-from runtime.ops.attention import AttentionRequest
-from runtime.ops.attention_arguments import MAX_EXTENT, MAX_HEAD_DIM
+from cutlass_codegen.runtime import epilogue
+from cutlass_codegen.runtime.core.manifest import Entry, Kernel
+from cutlass_codegen.runtime.dtypes import ALL_DTYPES, dtype_name
+from cutlass_codegen.runtime.epilogue import SCORE, SEQUENCE_ARRAYS, Epilogue
+from cutlass_codegen.runtime.ops.attention import AttentionRequest
+from cutlass_codegen.runtime.ops.attention_arguments import MAX_EXTENT, MAX_HEAD_DIM
 
 from .. import epilogue_cpp, rules
 from ..config import fields

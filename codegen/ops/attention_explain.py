@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from runtime.driver import Device
-from runtime.ops.attention import spec_of
-from runtime.ops.attention_arguments import window_of
-from runtime.ops.attention_schedule import Problem, divide
+from cutlass_codegen.runtime.core.driver import Device
+from cutlass_codegen.runtime.ops.attention import spec_of
+from cutlass_codegen.runtime.ops.attention_arguments import window_of
+from cutlass_codegen.runtime.ops.attention_schedule import Problem, divide
 
 from ..render import Design
 from ..rules.gemm import times

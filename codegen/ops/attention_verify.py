@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from runtime import Library, epilogue
-from runtime.driver import Device
-from runtime.manifest import Kernel
-from runtime.ops.attention import Spec, spec_of
-from runtime.ops.attention_arguments import window_of
+from cutlass_codegen.runtime import Library, epilogue
+from cutlass_codegen.runtime.core.driver import Device
+from cutlass_codegen.runtime.core.manifest import Kernel
+from cutlass_codegen.runtime.ops.attention import Spec, spec_of
+from cutlass_codegen.runtime.ops.attention_arguments import window_of
 
 from . import calls
 from .check import Check, shape_text

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from runtime import epilogue
-from runtime.epilogue import Epilogue
-from runtime.ops.conv2d_arguments import Axis
+from cutlass_codegen.runtime import epilogue
+from cutlass_codegen.runtime.epilogue import Epilogue
+from cutlass_codegen.runtime.ops.conv2d_arguments import Axis
 
 
 class Array(NamedTuple):

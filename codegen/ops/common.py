@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from runtime.archs import HOPPER
-from runtime.epilogue import Dialect, Epilogue
-from runtime.errors import suggestion
-from runtime.manifest import sha256
+from cutlass_codegen.runtime.core.archs import HOPPER
+from cutlass_codegen.runtime.core.errors import suggestion
+from cutlass_codegen.runtime.core.manifest import sha256
+from cutlass_codegen.runtime.epilogue import Dialect, Epilogue
 
 from ..config.fields import KernelConfig, Section, show
 from ..errors import RuleError

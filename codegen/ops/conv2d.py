@@ -6,12 +6,12 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, StrictStr
 
-from runtime import epilogue
-from runtime.driver import Device
-from runtime.dtypes import FLOATS
-from runtime.manifest import Entry, Kernel
-from runtime.ops.conv2d import ConvRequest
-from runtime.ops.pad_channels import padded
+from cutlass_codegen.runtime import epilogue
+from cutlass_codegen.runtime.core.driver import Device
+from cutlass_codegen.runtime.core.manifest import Entry, Kernel
+from cutlass_codegen.runtime.dtypes import FLOATS
+from cutlass_codegen.runtime.ops.conv2d import ConvRequest
+from cutlass_codegen.runtime.ops.pad_channels import padded
 
 from ..config.fields import Counts, Flag, Section
 from ..errors import RuleError

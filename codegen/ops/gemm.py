@@ -4,9 +4,9 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import PlainValidator, WithJsonSchema
 
-from runtime import epilogue
-from runtime.ops.gemm import GemmRequest
-from runtime.ops.gemm_spec import spec_of
+from cutlass_codegen.runtime import epilogue
+from cutlass_codegen.runtime.ops.gemm import GemmRequest
+from cutlass_codegen.runtime.ops.gemm_spec import spec_of
 
 from ..config import fields
 from ..config.fields import Counts, Section

@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from runtime import DeviceError, cost, epilogue
-from runtime.archs import HOPPER
-from runtime.driver import Device
-from runtime.formats import Format
-from runtime.ops.gemm import GemmRequest
-from runtime.ops.gemm_spec import Spec, Types
-from runtime.schedule import Choice, Problem, Tiling
+from cutlass_codegen.runtime import DeviceError, cost, epilogue
+from cutlass_codegen.runtime.core.archs import HOPPER
+from cutlass_codegen.runtime.core.driver import Device
+from cutlass_codegen.runtime.formats import Format
+from cutlass_codegen.runtime.ops.gemm import GemmRequest
+from cutlass_codegen.runtime.ops.gemm_spec import Spec, Types
+from cutlass_codegen.runtime.schedule import Choice, Problem, Tiling
 
 from ..config.fields import KernelConfig
 from ..errors import RuleError

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from runtime import cost
-from runtime.driver import Device
-from runtime.ops.gemm_spec import spec_of
-from runtime.schedule import Problem, Schedule
+from cutlass_codegen.runtime import cost
+from cutlass_codegen.runtime.core.driver import Device
+from cutlass_codegen.runtime.ops.gemm_spec import spec_of
+from cutlass_codegen.runtime.schedule import Problem, Schedule
 
 from ..errors import UsageError
 from ..render import Design

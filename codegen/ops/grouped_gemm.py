@@ -4,9 +4,9 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, PlainValidator, StrictStr, WithJsonSchema
 
-from runtime import epilogue
-from runtime.driver import Device
-from runtime.ops.grouped import MAX_GROUPS, GroupedRequest
+from cutlass_codegen.runtime import epilogue
+from cutlass_codegen.runtime.core.driver import Device
+from cutlass_codegen.runtime.ops.grouped import MAX_GROUPS, GroupedRequest
 
 from ..config import fields
 from ..config.fields import Counts, Section

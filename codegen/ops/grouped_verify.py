@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from runtime import Library, epilogue
-from runtime.driver import Device
-from runtime.manifest import Kernel
-from runtime.ops.gemm_spec import spec_of
+from cutlass_codegen.runtime import Library, epilogue
+from cutlass_codegen.runtime.core.driver import Device
+from cutlass_codegen.runtime.core.manifest import Kernel
+from cutlass_codegen.runtime.ops.gemm_spec import spec_of
 
 from . import calls
 from .check import Check, shape_text

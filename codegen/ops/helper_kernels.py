@@ -2,8 +2,8 @@
 
 import functools
 
-from runtime.manifest import Entry, Kernel
-from runtime.ops.pad_channels import AXES
+from cutlass_codegen.runtime.core.manifest import Entry, Kernel
+from cutlass_codegen.runtime.ops.pad_channels import AXES
 
 from ..render import Design, Signature
 

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from runtime.ops.grouped import GroupedRequest
+from cutlass_codegen.runtime.ops.grouped import GroupedRequest
 
 from ..render import Design
 from . import calls, grouped_gemm, helper_kernels

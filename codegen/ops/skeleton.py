@@ -9,14 +9,14 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import PlainValidator, WithJsonSchema
 
-from runtime import epilogue
-from runtime.dtypes import DTYPES
-from runtime.epilogue import Epilogue
-from runtime.errors import ArgumentError, ArgumentTypeError
-from runtime.formats import PRECISIONS, Format
-from runtime.manifest import Entry, Kernel
-from runtime.quantized.layout import GROUP_SIZES, STAGE
-from runtime.schedule import RASTERS, SCHEDULES, choice_of
+from cutlass_codegen.runtime import epilogue
+from cutlass_codegen.runtime.core.errors import ArgumentError, ArgumentTypeError
+from cutlass_codegen.runtime.core.manifest import Entry, Kernel
+from cutlass_codegen.runtime.dtypes import DTYPES
+from cutlass_codegen.runtime.epilogue import Epilogue
+from cutlass_codegen.runtime.formats import PRECISIONS, Format
+from cutlass_codegen.runtime.quantized.layout import GROUP_SIZES, STAGE
+from cutlass_codegen.runtime.schedule import RASTERS, SCHEDULES, choice_of
 
 from .. import epilogue_cpp, rules
 from ..config import fields

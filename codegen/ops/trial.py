@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy
 
-from runtime.formats import Format
+from cutlass_codegen.runtime.formats import Format
 
 from ..device_array import DeviceArray, DeviceWeight
 from ..reference.estimate import Mismatch

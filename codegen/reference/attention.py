@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy
 
-from runtime.epilogue import Epilogue
-from runtime.ops.attention_schedule import Window
+from cutlass_codegen.runtime.epilogue import Epilogue
+from cutlass_codegen.runtime.ops.attention_schedule import Window
 
 from .estimate import FP32, ROUNDING, Array, Estimate, Mismatch, namespace, product, rounded, worst
 from .expression import Evaluator, constant

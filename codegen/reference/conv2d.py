@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from runtime.epilogue import Epilogue
-from runtime.formats import Format
-from runtime.ops.conv2d_arguments import Axis
+from cutlass_codegen.runtime.epilogue import Epilogue
+from cutlass_codegen.runtime.formats import Format
+from cutlass_codegen.runtime.ops.conv2d_arguments import Axis
 
 from .estimate import Array, Estimate, namespace
 from .gemm import gemm

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from runtime.formats import Format
+from cutlass_codegen.runtime.formats import Format
 
 Array = Any
 FP32 = 2.0**-24

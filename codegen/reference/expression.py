@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy
 
-from runtime.epilogue import Epilogue, Node
+from cutlass_codegen.runtime.epilogue import Epilogue, Node
 
 from .estimate import FP32, Array, Estimate, namespace
 
 
 def _functions(xp: Any) -> dict[str, Callable[..., Array]]:
     def erf(x: Array) -> Array:
-        return __import__("scipy.special").special.erf(x) if xp is numpy else xp.erf(x)
+        if xp is not numpy:
+            return xp.erf(x)
+        return numpy.fromiter(map(math.erf, x.flat), numpy.float64, x.size).reshape(x.shape)  # NumPy has none
 
     def sigmoid(x: Array) -> Array:
         return 1 / (1 + xp.exp(-x))

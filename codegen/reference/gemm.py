@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy
 
-from runtime.dtypes import DTYPES
-from runtime.epilogue import Epilogue
-from runtime.formats import Format
+from cutlass_codegen.runtime.dtypes import DTYPES
+from cutlass_codegen.runtime.epilogue import Epilogue
+from cutlass_codegen.runtime.formats import Format
 
 from .estimate import Array, Estimate, product, rounded
 from .expression import Evaluator, constant

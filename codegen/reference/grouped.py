@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
-from runtime.epilogue import Epilogue
-from runtime.formats import Format
+from cutlass_codegen.runtime.epilogue import Epilogue
+from cutlass_codegen.runtime.formats import Format
 
 from .estimate import Array, Estimate, namespace
 from .gemm import gemm

@@ -5,7 +5,7 @@ Each skeleton has a Geometry for GEMM and one for attention. `of` is the one pla
 
 from typing import NamedTuple
 
-from runtime.archs import HOPPER
+from cutlass_codegen.runtime.core.archs import HOPPER
 
 from . import attention, gemm, hopper, hopper_attention, portable, portable_attention
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from runtime.archs import facts
+from cutlass_codegen.runtime.core.archs import facts
 
 from ..errors import RuleError
 from ..render import Signature

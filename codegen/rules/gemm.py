@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
-from runtime.archs import facts
-from runtime.dtypes import DTYPES
-from runtime.epilogue import Epilogue
-from runtime.formats import Format
-from runtime.quantized.layout import STAGE, TERMS
+from cutlass_codegen.runtime.core.archs import facts
+from cutlass_codegen.runtime.dtypes import DTYPES
+from cutlass_codegen.runtime.epilogue import Epilogue
+from cutlass_codegen.runtime.formats import Format
+from cutlass_codegen.runtime.quantized.layout import STAGE, TERMS
 
 from ..errors import RuleError
 from ..render import Signature

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from runtime.formats import Format
-from runtime.manifest import Parameter
-from runtime.quantized.layout import TERMS
+from cutlass_codegen.runtime.core.manifest import Parameter
+from cutlass_codegen.runtime.formats import Format
+from cutlass_codegen.runtime.quantized.layout import TERMS
 
 from ..errors import RuleError
 from ..render import Signature

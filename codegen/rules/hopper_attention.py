@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from runtime.manifest import Parameter
+from cutlass_codegen.runtime.core.manifest import Parameter
 
 from ..render import Signature
 from . import attention

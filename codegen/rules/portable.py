@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from runtime.archs import capability_of, holds
-from runtime.formats import Format
+from cutlass_codegen.runtime.core.archs import capability_of, holds
+from cutlass_codegen.runtime.formats import Format
 
 from ..errors import RuleError
 from ..render import Signature

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from runtime.archs import holds
+from cutlass_codegen.runtime.core.archs import holds
 
 from ..render import CPP_TYPES, Signature
 from . import attention

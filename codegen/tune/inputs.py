@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from runtime import QuantizedWeight
-from runtime.dtypes import ALL_DTYPES
+from cutlass_codegen.runtime import QuantizedWeight
+from cutlass_codegen.runtime.dtypes import ALL_DTYPES
 
 from ..bench.quantized import random_weight
 from ..ops.calls import Array, Call

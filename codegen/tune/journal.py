@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from runtime.manifest import sha256
+from cutlass_codegen.runtime.core.manifest import sha256
 
 
 class Journal:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from runtime.toolchain import Program
+from cutlass_codegen.runtime.core.program import Program
 
 from ..build import Outcome
 from ..config import tuned

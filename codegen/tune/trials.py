@@ -5,10 +5,11 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from runtime import Error, Library, driver
-from runtime.manifest import Kernel
-from runtime.plan import Report, Request
-from runtime.toolchain import Binary, Program
+from cutlass_codegen.runtime import Error, Library
+from cutlass_codegen.runtime.core import driver
+from cutlass_codegen.runtime.core.manifest import Kernel
+from cutlass_codegen.runtime.core.program import Binary, Program
+from cutlass_codegen.runtime.planning.plan import Report, Request
 
 from ..errors import CheckError
 from ..ops import OPERATIONS

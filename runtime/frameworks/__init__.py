@@ -7,7 +7,7 @@ import sys
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from ..views import Layout
+from ..planning.views import Layout
 from .base import Framework, HostNumber
 
 # A library, the class of its arrays, and our module for it.

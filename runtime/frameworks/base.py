@@ -4,8 +4,8 @@ import abc
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from ..errors import ArgumentError, ArgumentTypeError
-from ..views import Layout, View
+from ..core.errors import ArgumentError, ArgumentTypeError
+from ..planning.views import Layout, View
 
 
 class Framework(abc.ABC):

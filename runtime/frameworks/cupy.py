@@ -7,9 +7,9 @@ from typing import Any
 import cupy
 import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
 
+from ..core.errors import ArgumentError
 from ..dtypes import DTYPES, dtype_name
-from ..errors import ArgumentError
-from ..views import ALIGNMENT, Layout, View
+from ..planning.views import ALIGNMENT, Layout, View
 from .base import Framework
 
 

@@ -1,15 +1,16 @@
 """Any array with DLPack or the CUDA array interface. Both protocols order our stream after the producer's."""
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from cuda.bindings import driver as cuda
 
-from .. import driver
+from ..core import driver
+from ..core.errors import ArgumentError, ArgumentTypeError
 from ..dtypes import dtype_name
-from ..errors import ArgumentError, ArgumentTypeError
-from ..views import ALIGNMENT, Layout, View, dense_strides
+from ..planning.views import ALIGNMENT, Layout, View, dense_strides
+from . import dlpack
 from .base import Framework, not_on_gpu
 
 _LEGACY_STREAM = 1  # both protocols' name for stream 0
@@ -32,7 +33,8 @@ class Scratch:
 
 class Adapter(Framework):
     def read(self, value: Any, name: str, stream: int) -> tuple[Any, Hashable]:
-        if hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__"):
+        by_dlpack = hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__")
+        if by_dlpack:
             kind, device = value.__dlpack_device__()
             if kind not in _CUDA_MEMORY:
                 raise not_on_gpu(name, "the CPU" if kind in (1, 3) else f"DLPack device type {int(kind)}")
@@ -44,17 +46,18 @@ class Adapter(Framework):
                 f"{name} must be an array on the GPU (torch, CuPy, JAX, DLPack or the CUDA array interface),"
                 f" not {type(value).__name__}."
             )
-        from cuda.core.utils import StridedMemoryView  # takes a second to import
-
+        stream = stream or _LEGACY_STREAM
         try:
             with driver.on_device(device):
-                view = StridedMemoryView.from_any_interface(value, stream or _LEGACY_STREAM)
-            shape, strides, dtype = tuple(view.shape), view.strides, dtype_name(view.dtype)
-        except (BufferError, ValueError, TypeError, RuntimeError, NotImplementedError) as error:
+                if by_dlpack:
+                    address, shape, strides, dtype, readonly = dlpack.read(value, stream)
+                else:
+                    address, shape, strides, dtype, readonly = _read_interface(value.__cuda_array_interface__, stream)
+                    device = _device_of(address) if address else device
+        except (BufferError, LookupError, ValueError, TypeError, RuntimeError) as error:
             raise ArgumentError(f"{name} cannot be read as an array: {error}") from error
-        strides = dense_strides(shape) if strides is None else tuple(strides)
-        device = view.device_id if view.ptr else device
-        return view.ptr, Layout(shape, strides, dtype, device, view.ptr % ALIGNMENT, bool(view.readonly))
+        strides = dense_strides(shape) if strides is None else strides
+        return address, Layout(shape, strides, dtype_name(dtype), device, address % ALIGNMENT, readonly)
 
     def layout(self, signature: Any) -> Layout:
         layout: Layout = signature
@@ -71,3 +74,33 @@ class Adapter(Framework):
     def scratch(self, device: int, size: int, stream: int) -> tuple[object, int]:
         scratch = Scratch(device, size, stream)
         return scratch, scratch.address
+
+
+def _read_interface(interface: Mapping[str, Any], stream: int) -> dlpack.Exported:
+    """Reads the CUDA array interface, and makes `stream` wait for the stream that it names."""
+    import numpy
+
+    if interface.get("mask") is not None:
+        raise ValueError("it has a mask.")
+    dtype, strides = numpy.dtype(interface["typestr"]), interface.get("strides")
+    if strides is not None:
+        if any(stride % dtype.itemsize for stride in strides):
+            raise ValueError(f"strides of {list(strides)} bytes are not whole {dtype} elements.")
+        strides = tuple(int(stride) // dtype.itemsize for stride in strides)
+    if (producer := interface.get("stream")) not in (None, stream):
+        doing = "waiting for an array's stream"
+        event = driver.check(cuda.cuEventCreate(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING), doing)
+        try:
+            driver.check(cuda.cuEventRecord(event, producer), doing)
+            driver.check(cuda.cuStreamWaitEvent(stream, event, 0), doing)
+        finally:
+            cuda.cuEventDestroy(event)
+    address, readonly = interface["data"]
+    return dlpack.Exported(int(address), tuple(map(int, interface["shape"])), strides, str(dtype), bool(readonly))
+
+
+def _device_of(address: int) -> int:
+    status, device = cuda.cuPointerGetAttribute(cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
+    if status:
+        raise ValueError("its address is not in the memory of a CUDA device.")
+    return int(device)

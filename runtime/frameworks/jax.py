@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
+from ..core.errors import ArgumentTypeError
 from ..dtypes import DTYPES
-from ..errors import ArgumentTypeError
-from ..views import View
+from ..planning.views import View
 from . import foreign
 
 

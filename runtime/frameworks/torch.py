@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from ..core.errors import ArgumentError, ArgumentTypeError
 from ..dtypes import DTYPES, dtype_name
-from ..errors import ArgumentError, ArgumentTypeError
-from ..views import ALIGNMENT, Layout, View
+from ..planning.views import ALIGNMENT, Layout, View
 from .base import Framework, not_on_gpu
 
 _DTYPES = {name: getattr(torch, dtype.array_name) for name, dtype in DTYPES.items()}

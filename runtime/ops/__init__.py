@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
-from ..plan import Report
-from ..views import View
+from ..planning.plan import Report
+from ..planning.views import View
 from . import attention, conv2d, gemm, grouped_gemm, moe, moe_gemm
 
 

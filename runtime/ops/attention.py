@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from .. import cost, manifest, tensormap
+from .. import cost
+from ..core import manifest
+from ..core.errors import ArgumentError, ArgumentTypeError, no_kernel
+from ..core.manifest import Kernel
 from ..dtypes import ALL_DTYPES
 from ..epilogue import SCORE, SEQUENCE_ARRAYS, Epilogue
-from ..errors import ArgumentError, ArgumentTypeError, no_kernel
-from ..launch import Launch, Value
-from ..manifest import Kernel
-from ..plan import AnyKernel, Planner, Report
-from ..views import ALIGNMENT, View, dense_strides
+from ..planning import tensormap
+from ..planning.launch import Launch, Value
+from ..planning.plan import AnyKernel, Planner, Report
+from ..planning.views import ALIGNMENT, View, dense_strides
 from . import repack
 from .attention_arguments import Arguments, scale_of, window_of
 from .attention_schedule import UNBOUNDED, Division, Problem, divide

@@ -4,8 +4,8 @@ import functools
 import math
 from typing import NamedTuple
 
-from ..archs import facts
-from ..driver import Device
+from ..core.archs import facts
+from ..core.driver import Device
 
 UNBOUNDED = 2**30
 SLOTS_PER_WORKER = 4  # of partial results; the device's own division of a ragged batch relies on this

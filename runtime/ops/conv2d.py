@@ -6,15 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .. import cost, epilogue, manifest, tensormap
+from .. import cost, epilogue
+from ..core import manifest
+from ..core.errors import ArgumentError, ArgumentTypeError, no_kernel
+from ..core.manifest import Kernel
 from ..dtypes import FLOATS
-from ..errors import ArgumentError, ArgumentTypeError, no_kernel
-from ..launch import HostScalar, Launch, Value
-from ..manifest import Kernel
-from ..plan import AnyKernel, Planner, Report
+from ..planning import tensormap
+from ..planning.launch import HostScalar, Launch, Value
+from ..planning.plan import AnyKernel, Planner, Report
+from ..planning.tensormap import Im2col
+from ..planning.views import ALIGNMENT, View, dense_strides, merged_stride
 from ..schedule import Problem
-from ..tensormap import Im2col
-from ..views import ALIGNMENT, View, dense_strides, merged_stride
 from . import gemm_arguments, gemm_launch, gemm_spec, pad_channels, repack
 from .conv2d_arguments import Arguments, Options, factors
 from .operands import read_formula

@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ..core.errors import ArgumentError, ArgumentTypeError
 from ..epilogue import INDICES, Epilogue
-from ..errors import ArgumentError, ArgumentTypeError
-from ..launch import HostScalar
-from ..options import is_whole
-from ..plan import Planner
-from ..views import View, broadcasts_to
+from ..planning.launch import HostScalar
+from ..planning.options import is_whole
+from ..planning.plan import Planner
+from ..planning.views import View, broadcasts_to
 from .gemm_arguments import MAX_EXTENT
 from .pack_filter import Packing
 

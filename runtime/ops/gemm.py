@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from .. import cost, epilogue
-from ..driver import Device
+from ..core.driver import Device
+from ..core.errors import ArgumentError, ArgumentTypeError, no_kernel
+from ..core.manifest import Kernel
 from ..dtypes import DTYPES as DTYPES
-from ..errors import ArgumentError, ArgumentTypeError, no_kernel
-from ..launch import HostScalar
-from ..manifest import Kernel
-from ..plan import AnyKernel, Planner, Report
+from ..planning.launch import HostScalar
+from ..planning.plan import AnyKernel, Planner, Report
+from ..planning.views import View, dense_strides
 from ..schedule import Choice, Problem
-from ..views import View, dense_strides
 from . import gemm_launch, repack
 from .gemm_arguments import Arguments
 from .gemm_launch import layout_of, oriented, usable

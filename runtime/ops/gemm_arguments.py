@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass, replace
 
+from ..core.errors import ArgumentError
 from ..epilogue import INDICES, Epilogue
-from ..errors import ArgumentError
-from ..launch import HostScalar
-from ..plan import Planner
+from ..planning.launch import HostScalar
+from ..planning.plan import Planner
+from ..planning.views import View, broadcasts_to, merged_stride
 from ..schedule import Problem
-from ..views import View, broadcasts_to, merged_stride
 from .operands import Operands
 
 MAX_EXTENT = 2**31 - 2**16  # coordinates are 32-bit, and a cluster's tile may hang over the edge

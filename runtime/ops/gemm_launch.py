@@ -3,13 +3,14 @@
 import math
 from collections.abc import Mapping
 
-from .. import cost, tensormap
-from ..launch import HostScalar, Launch, Value
-from ..manifest import Kernel
-from ..plan import Planner, Report
+from .. import cost
+from ..core.manifest import Kernel
+from ..planning import tensormap
+from ..planning.launch import HostScalar, Launch, Value
+from ..planning.plan import Planner, Report
+from ..planning.tensormap import Im2col
+from ..planning.views import View
 from ..schedule import Choice, Problem
-from ..tensormap import Im2col
-from ..views import View
 from . import repack
 from .gemm_arguments import Arguments, batched, merges
 from .gemm_spec import Spec, spec_of

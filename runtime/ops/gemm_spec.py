@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from .. import epilogue, manifest
+from .. import epilogue
+from ..core import manifest
+from ..core.errors import ArgumentError, ArgumentTypeError
+from ..core.manifest import Kernel
 from ..dtypes import DTYPES, dtype_name
 from ..epilogue import Epilogue
-from ..errors import ArgumentError, ArgumentTypeError
 from ..formats import Format
-from ..manifest import Kernel
-from ..plan import Planner
+from ..planning.plan import Planner
+from ..planning.views import View
 from ..schedule import Choice, Tiling, choice_of
-from ..views import View
 from .operands import Operands
 from .weights import Quantized
 

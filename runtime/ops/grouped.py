@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .. import cost
+from ..core.errors import ArgumentError, ArgumentTypeError, no_kernel
+from ..core.manifest import Kernel
 from ..epilogue import GROUPED, INDICES, Epilogue
-from ..errors import ArgumentError, ArgumentTypeError, no_kernel
-from ..launch import HostScalar, Launch, Value
-from ..manifest import Kernel
-from ..plan import AnyKernel, Planner, Report
+from ..planning.launch import HostScalar, Launch, Value
+from ..planning.plan import AnyKernel, Planner, Report
+from ..planning.views import View, broadcasts_to
 from ..schedule import Choice, Problem, data_parallel
-from ..views import View, broadcasts_to
 from . import gemm_launch, repack
 from .gemm_launch import usable
 from .gemm_spec import Types, spec_of

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from ..core.errors import ArgumentError, ArgumentTypeError
 from ..dtypes import ALL_DTYPES, FLOATS
-from ..errors import ArgumentError, ArgumentTypeError
-from ..launch import Launch, Value
-from ..plan import AnyKernel, Planner, Report
-from ..views import View
+from ..planning.launch import Launch, Value
+from ..planning.plan import AnyKernel, Planner, Report
+from ..planning.views import View
 from . import grouped, repack
 from .grouped import REPACK_ADVICE as REPACK_ADVICE
 from .grouped import Product

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
+from ..core.errors import ArgumentError
 from ..dtypes import ALL_DTYPES
-from ..errors import ArgumentError
-from ..plan import Planner, Report
-from ..views import View
+from ..planning.plan import Planner, Report
+from ..planning.views import View
 from . import grouped
 from .grouped import REPACK_ADVICE as REPACK_ADVICE
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
+from ..core.errors import ArgumentError, ArgumentTypeError, suggestion
 from ..epilogue import INDICES, Dialect, Epilogue, parse
-from ..errors import ArgumentError, ArgumentTypeError, suggestion
-from ..launch import HostScalar
-from ..views import View
+from ..planning.launch import HostScalar
+from ..planning.views import View
 
 Operands = Mapping[str, View | HostScalar]
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ..core.errors import ArgumentError, ArgumentTypeError
 from ..dtypes import ALL_DTYPES, FLOATS, dtype_name
-from ..errors import ArgumentError, ArgumentTypeError
-from ..launch import HostScalar
-from ..plan import Planner, Report
-from ..views import ALIGNMENT, View
+from ..planning.launch import HostScalar
+from ..planning.plan import Planner, Report
+from ..planning.views import ALIGNMENT, View
 from . import pad_channels
 
 ARRAYS = ("w",)

@@ -2,11 +2,11 @@
 
 import math
 
+from ..core.errors import ArgumentError
 from ..dtypes import FLOATS
-from ..errors import ArgumentError
-from ..launch import Launch, Value
-from ..plan import AnyKernel, Planner
-from ..views import View
+from ..planning.launch import Launch, Value
+from ..planning.plan import AnyKernel, Planner
+from ..planning.views import View
 from .repack import blocks_for
 
 AXES = 4

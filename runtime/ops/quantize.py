@@ -6,17 +6,17 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .. import driver
+from ..core import driver
+from ..core.errors import ArgumentError, ArgumentTypeError, NoKernelError, no_kernel
 from ..dtypes import FLOATS
-from ..errors import ArgumentError, ArgumentTypeError, NoKernelError, no_kernel
 from ..frameworks import describe
 from ..frameworks.base import stream_handle
-from ..launch import HostScalar, Launch, Value
-from ..plan import AnyKernel, Planner, Report
+from ..planning.launch import HostScalar, Launch, Value
+from ..planning.plan import AnyKernel, Planner, Report
+from ..planning.views import View
 from ..quantized import arrays
 from ..quantized.layout import Layout
 from ..quantized.weight import QuantizedWeight
-from ..views import View
 from . import repack
 from .gemm_arguments import batched, merges
 from .weights import check_packed

@@ -2,11 +2,11 @@
 
 import math
 
+from ..core.errors import ArgumentError
 from ..dtypes import ALL_DTYPES
-from ..errors import ArgumentError
-from ..launch import Launch, Value
-from ..plan import AnyKernel, Planner
-from ..views import View, dense_strides, merged_stride
+from ..planning.launch import Launch, Value
+from ..planning.plan import AnyKernel, Planner
+from ..planning.views import View, dense_strides, merged_stride
 
 BATCH_AXES = 3
 _ROW_ALIGNMENT = 128  # TMA needs 16 bytes, but is quicker when no row of a box straddles two lines

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import ArgumentError, ArgumentTypeError
-from ..launch import HostScalar, Launch, Value
-from ..plan import AnyKernel, Planner
+from ..core.errors import ArgumentError, ArgumentTypeError
+from ..planning.launch import HostScalar, Launch, Value
+from ..planning.plan import AnyKernel, Planner
+from ..planning.views import ALIGNMENT, View, dense_strides
 from ..quantized.layout import SLAB_WORDS, STAGE, TERMS, Layout
 from ..quantized.weight import QuantizedWeight
-from ..views import ALIGNMENT, View, dense_strides
 from . import repack
 
 

@@ -6,8 +6,8 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
+from ..core.errors import ArgumentError, ArgumentTypeError
 from ..dtypes import ALL_DTYPES, dtype_name
-from ..errors import ArgumentError, ArgumentTypeError
 
 Array = Any
 

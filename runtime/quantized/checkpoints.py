@@ -1,8 +1,8 @@
 """Unpacks the arrays of AWQ and GPTQ checkpoints into codes `[..., K, N]` and zero points `[..., G, N]`."""
 
+from ..core.errors import ArgumentError, ArgumentTypeError
 from ..dtypes import dtype_name
-from ..errors import ArgumentError, ArgumentTypeError
-from ..options import is_whole
+from ..planning.options import is_whole
 from . import arrays
 from .arrays import Array
 

@@ -4,17 +4,16 @@ import importlib
 import itertools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
+from ..core.errors import ArgumentError, WeightFileError
+from ..core.files import write_atomically
 from ..dtypes import dtype_name
-from ..errors import ArgumentError, ArgumentTypeError, WeightFileError
-from ..files import write_atomically
 from . import arrays
 from .arrays import Array
 from .layout import TERMS, Layout
-from .weight import QuantizedWeight
 
 FORMAT = "cutlass-codegen quantized weights"
 VERSION = "1"
@@ -22,22 +21,27 @@ _LIBRARIES = {"torch": "torch", "cupy": "cupy", "jax": "jax.numpy", "numpy": "nu
 _OPTIONAL = ("zeros", "offsets", "g_idx")
 
 
-def save_weights(path: str | os.PathLike[str], weights: Mapping[str, QuantizedWeight]) -> None:
-    """Writes any number of named weights to one file, which is replaced only once it is whole."""
+Weight = TypeVar("Weight")
+
+
+class Stored(NamedTuple):
+    """What a file holds of one weight."""
+
+    layout: Layout
+    codes: Array  # one to an element
+    others: dict[str, Array]  # the scales, and whichever of the zeros, offsets and g_idx it has
+
+
+def write(path: str | os.PathLike[str], weights: Iterable[tuple[str, Stored]]) -> None:
     import safetensors.numpy
 
-    if not isinstance(weights, Mapping) or any(
-        not (isinstance(name, str) and isinstance(x, QuantizedWeight)) for name, x in weights.items()
-    ):
-        raise ArgumentTypeError("weights must map names to QuantizedWeights.")
     tensors, described = dict[str, Array](), {}
-    for name, weight in weights.items():
-        width = weight._layout.width
-        codes = arrays.padded(weight.codes(), -2, 32 // width)
-        parts = {"codes": arrays.joined((codes[..., i :: 32 // width, :] for i in range(32 // width)), width)}
-        parts |= {key: x for key in (*TERMS, "g_idx") if (x := getattr(weight, key)) is not None}
+    for name, (layout, codes, others) in weights:
+        width = layout.width
+        codes = arrays.padded(codes, -2, 32 // width)
+        parts = {"codes": arrays.joined((codes[..., i :: 32 // width, :] for i in range(32 // width)), width), **others}
         tensors |= {f"{name}.{key}": _to_host(x) for key, x in parts.items()}
-        described[name] = {"shape": weight.shape, "bits": weight.bits, "group_size": weight.group_size, "has": [*parts]}
+        described[name] = {"shape": layout.shape, "bits": layout.bits, "group_size": layout.group_size, "has": [*parts]}
     metadata = {"format": FORMAT, "version": VERSION, "weights": json.dumps(described)}
     try:
         write_atomically(Path(path), safetensors.numpy.save(tensors, metadata))
@@ -45,10 +49,10 @@ def save_weights(path: str | os.PathLike[str], weights: Mapping[str, QuantizedWe
         raise WeightFileError(f"cannot write {path}: {error}") from None
 
 
-def load_weights(
-    path: str | os.PathLike[str], *, library: str = "torch", device: Any = None
-) -> dict[str, QuantizedWeight]:
-    """A file's weights, in arrays of torch, cupy, jax or numpy. The default device is the library's current GPU."""
+def read(
+    path: str | os.PathLike[str], library: str, device: Any, make: Callable[[Stored], Weight]
+) -> dict[str, Weight]:
+    """Each weight goes through `make` as soon as it is read. If that refuses it, the file counts as damaged."""
     import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
     import safetensors
 
@@ -65,7 +69,7 @@ def load_weights(
         with safetensors.safe_open(path, "numpy") as file:
             described = _described(file.metadata() or {}, path)
             _check_listed(described, {*file.keys()})
-            return {name: _weight(file, name, entry, xp, device) for name, entry in described.items()}
+            return {name: make(_stored(file, name, entry, xp, device)) for name, entry in described.items()}
     except OSError as error:
         raise WeightFileError(f"cannot read {path}: {error}") from None
     except (safetensors.SafetensorError, ValueError, TypeError, LookupError, RecursionError) as error:
@@ -90,7 +94,7 @@ def _check_listed(described: Mapping[str, Any], tensors: set[str]) -> None:
             raise ValueError(f"it holds {name}.{key}, which its metadata does not list.")
 
 
-def _weight(file: Any, name: str, entry: Mapping[str, Any], xp: Any, device: Any) -> QuantizedWeight:
+def _stored(file: Any, name: str, entry: Mapping[str, Any], xp: Any, device: Any) -> Stored:
     def read(key: str) -> Array:
         # From the header, because safetensors has dtypes that it cannot hand to NumPy.
         if (kind := file.get_slice(f"{name}.{key}").get_dtype()) not in (("F16", "BF16") if key in TERMS else ("I32",)):
@@ -105,7 +109,7 @@ def _weight(file: Any, name: str, entry: Mapping[str, Any], xp: Any, device: Any
         raise ValueError(f"{name}.codes has shape {list(words.shape)}.")
     codes = arrays.split(words, layout.width, -2)[..., :depth, :]
     options = {key: read(key) for key in _OPTIONAL if key in entry["has"]}
-    return QuantizedWeight.from_codes(codes, read("scales"), bits=layout.bits, group_size=layout.group_size, **options)
+    return Stored(layout, codes, {"scales": read("scales"), **options})
 
 
 def _to_host(x: Array) -> Array:

@@ -4,8 +4,8 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
-from ..errors import ArgumentError
-from ..options import is_whole
+from ..core.errors import ArgumentError
+from ..planning.options import is_whole
 from . import arrays
 from .arrays import Array
 

@@ -2,12 +2,13 @@
 
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from ..core.errors import ArgumentError, ArgumentTypeError, WeightFileError
 from ..dtypes import dtype_name
-from ..errors import ArgumentError, ArgumentTypeError, WeightFileError
-from . import arrays, checkpoints
+from . import arrays, checkpoints, files
 from .arrays import Array
 from .layout import GROUP_SIZES, TERMS, Layout
 
@@ -85,15 +86,11 @@ class QuantizedWeight:
     @staticmethod
     def load(path: str | os.PathLike[str], *, library: str = "torch", device: Any = None) -> "QuantizedWeight":
         """The one weight of a file."""
-        from .files import load_weights
-
         if len(weights := load_weights(path, library=library, device=device)) != 1:
             raise WeightFileError(f"{path} holds {len(weights)} weights. Use runtime.load_weights.")
         return next(iter(weights.values()))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        from .files import save_weights
-
         save_weights(path, {"weight": self})
 
     @property
@@ -171,6 +168,32 @@ class QuantizedWeight:
 
     def _unsorted(self, rows: Array) -> Array:
         return rows if self._order is None else _rows(rows, self._places())
+
+
+def save_weights(path: str | os.PathLike[str], weights: Mapping[str, QuantizedWeight]) -> None:
+    """Writes any number of named weights to one file, which is replaced only once it is whole."""
+    if not isinstance(weights, Mapping) or any(
+        not (isinstance(name, str) and isinstance(x, QuantizedWeight)) for name, x in weights.items()
+    ):
+        raise ArgumentTypeError("weights must map names to QuantizedWeights.")
+
+    def stored(weight: QuantizedWeight) -> files.Stored:
+        others = {key: x for key in (*TERMS, "g_idx") if (x := getattr(weight, key)) is not None}
+        return files.Stored(weight._layout, weight.codes(), others)
+
+    files.write(path, ((name, stored(weight)) for name, weight in weights.items()))
+
+
+def load_weights(
+    path: str | os.PathLike[str], *, library: str = "torch", device: Any = None
+) -> dict[str, QuantizedWeight]:
+    """A file's weights, in arrays of torch, cupy, jax or numpy. The default device is the library's current GPU."""
+
+    def weight(stored: files.Stored) -> QuantizedWeight:
+        layout, codes, others = stored
+        return QuantizedWeight.from_codes(codes, bits=layout.bits, group_size=layout.group_size, **others)
+
+    return files.read(path, library, device, weight)
 
 
 def _all(condition: Array) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..errors import ArgumentTypeError
+from ..core.errors import ArgumentTypeError
 from ..ops.pack_filter import PackedFilter, Packing
 from ..quantized.layout import Layout
 from ..quantized.weight import QuantizedWeight

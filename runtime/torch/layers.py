@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..errors import ArgumentError
+from ..core.errors import ArgumentError
 from ..library import Library
 from ..quantized.weight import QuantizedWeight
 from .ops import Wrapped, wrap

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from ..core.errors import ArgumentError, ArgumentTypeError
+from ..core.manifest import sha256
 from ..dtypes import dtype_name
-from ..errors import ArgumentError, ArgumentTypeError
 from ..library import Library
-from ..manifest import sha256
 from ..ops.pack_filter import PackedFilter, Packing
 from ..ops.quantize import TERMS
 from ..quantized.layout import Layout
@@ -20,7 +20,9 @@ from .flat import flatten, restore
 METHODS = ("gemm", "grouped_gemm", "moe_gemm", "moe", "conv2d", "pack_filter", "attention", "quantize")
 _SCHEMA = "(str library, str name, str call, Tensor[] tensors, SymInt[] ints, float[] floats) -> Tensor[]"
 _HOME = __name__.removesuffix(".torch.ops")
-_NAMESPACE = "cutlass_codegen" if _HOME == "runtime" else _HOME.replace(".", "_")  # a vendored copy has its own ops
+_NAMESPACE = (
+    "cutlass_codegen" if _HOME == "cutlass_codegen.runtime" else _HOME.replace(".", "_")
+)  # a vendored copy has its own ops
 
 _libraries: dict[str, Library] = {}  # a compiled graph may outlive its wrapper
 

@@ -7,7 +7,7 @@ import pytest
 import codegen
 import runtime
 from codegen.errors import ConfigError, RuleError
-from runtime.driver import Device
+from runtime.core.driver import Device
 
 from ..support.fake_gpu import Array, FakeGpu
 from ..support.helpers import design, library_of

@@ -14,9 +14,11 @@ from codegen.build import compile_all
 from codegen.commands import config
 from codegen.ops import helper_kernels
 from codegen.render import render
-from runtime import bundle_writer, driver, toolchain
-from runtime.bundle import Bundle
-from runtime.toolchain import Program, compile_program
+from runtime.compile import bundle_writer, toolchain
+from runtime.compile.toolchain import compile_program
+from runtime.core import driver
+from runtime.core.bundle import Bundle
+from runtime.core.program import Program
 
 from ..support.helpers import ROOT, run_python
 from .configs import kernel

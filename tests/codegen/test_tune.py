@@ -16,7 +16,7 @@ from codegen.tune import trials
 from codegen.tune.search import Search
 from codegen.tune.subjects import subjects
 from codegen.tune.workers import LocalWorker, Worker
-from runtime.toolchain import Binary
+from runtime.core.program import Binary
 
 from ..support.fake_gpu import Array
 

@@ -10,10 +10,11 @@ from pathlib import Path
 import pytest
 
 import runtime
-from runtime import bundle_writer, cubins
-from runtime.bundle import Bundle
-from runtime.manifest import Entry, Kernel
-from runtime.toolchain import Binary, Program
+from runtime.compile import bundle_writer
+from runtime.core import cubins
+from runtime.core.bundle import Bundle
+from runtime.core.manifest import Entry, Kernel
+from runtime.core.program import Binary, Program
 
 from ..support.helpers import design, library_of, run_python
 
@@ -91,7 +92,7 @@ def test_an_unchanged_file_is_not_rewritten(tmp_path):
 KILLED_AT_EVERY_STEP = """
     import ast, itertools, os, shutil, signal, sys
     from pathlib import Path
-    from runtime import bundle_writer
+    from runtime.compile import bundle_writer
 
     root, files = Path(sys.argv[1]), ast.literal_eval(sys.argv[2])
     for last in itertools.count():

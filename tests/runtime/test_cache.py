@@ -12,9 +12,10 @@ import warnings
 
 import pytest
 
-from runtime import CompileError, cache, toolchain
-from runtime.manifest import sha256
-from runtime.toolchain import Program
+from runtime import CompileError
+from runtime.compile import cache, toolchain
+from runtime.core.manifest import sha256
+from runtime.core.program import Program
 
 from ..support.helpers import ROOT, run_python
 
@@ -23,9 +24,9 @@ PROGRAM = Program("tiny", "sm_90a", SOURCE, {"include/value.cuh": b"constexpr in
 PRELUDE = f"""
 import os, sys, time, warnings
 from pathlib import Path
-from runtime import cache, toolchain
-from runtime.manifest import sha256
-from runtime.toolchain import Program
+from runtime.compile import cache, toolchain
+from runtime.core.manifest import sha256
+from runtime.core.program import Program
 program, folder, real_compile = {PROGRAM!r}, Path(sys.argv[1]), toolchain.compile_program
 """
 

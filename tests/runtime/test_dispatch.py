@@ -7,7 +7,7 @@ import pytest
 import codegen
 import runtime
 from codegen.config import loader
-from runtime import dispatch
+from runtime.planning import dispatch
 
 from ..support.fake_gpu import Array, FakeGpu
 from ..support.helpers import design, library_of

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import runtime
 from codegen.emit import bundle_files
-from runtime import manifest
+from runtime.core import manifest
 
 from ..support.helpers import design
 

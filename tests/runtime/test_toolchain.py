@@ -8,8 +8,9 @@ import pytest
 from cuda.bindings import driver as cuda
 
 import runtime
-from runtime import cache, driver, toolchain
-from runtime.toolchain import Program
+from runtime.compile import cache, toolchain
+from runtime.core import driver
+from runtime.core.program import Program
 
 from ..support.helpers import run_python
 
@@ -95,7 +96,7 @@ def test_the_wheels_are_used_with_no_toolkit_or_an_old_one(tmp_path, old_toolkit
             (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / file).write_text("#error the old toolkit")
         environment |= {"CUDA_PATH": str(tmp_path), "CUDA_HOME": str(tmp_path), "CPATH": str(tmp_path / "include")}
-    source = f"from runtime.toolchain import *; print(compile_program({PROGRAM!r}).cubin[1:4].decode())"
+    source = f"from runtime.compile.toolchain import *; print(compile_program({PROGRAM!r}).cubin[1:4].decode())"
     assert run_python(source, env=environment, timeout=120) == "ELF"
 
 
@@ -104,7 +105,7 @@ def test_a_missing_nvrtc_is_named(monkeypatch):
         raise RuntimeError("libnvrtc.so.13: no such file")
 
     monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcVersion", missing)
-    with pytest.raises(runtime.ToolchainError, match="Install the package nvidia-cuda-nvrtc"):
+    with pytest.raises(runtime.ToolchainError, match=r"nvidia-cuda-nvrtc.*Install the package cutlass-codegen"):
         toolchain.nvrtc_version.__wrapped__()
 
 

@@ -6,10 +6,12 @@ import types
 
 from cuda.bindings import driver as cuda
 
-from runtime import cache, driver, frameworks
+from runtime import frameworks
+from runtime.compile import cache
+from runtime.core import driver
+from runtime.core.program import Binary
 from runtime.frameworks.base import Framework
-from runtime.toolchain import Binary
-from runtime.views import ALIGNMENT, Layout, dense_strides
+from runtime.planning.views import ALIGNMENT, Layout, dense_strides
 
 _addresses = itertools.count(1 << 44, 1 << 40)
 _CELLS = {"int32": ctypes.c_int32, "int64": ctypes.c_int64, "float32": ctypes.c_float}

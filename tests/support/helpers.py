@@ -8,7 +8,7 @@ from pathlib import Path
 import runtime
 from codegen.emit import bundle_files
 from codegen.ops import OPERATIONS
-from runtime import bundle_writer
+from runtime.compile import bundle_writer
 
 ROOT = Path(__file__).parents[2]
 

@@ -5,7 +5,7 @@ import itertools
 import random
 
 from codegen.errors import RuleError
-from runtime.archs import HOPPER
+from runtime.core.archs import HOPPER
 
 from .helpers import design
 

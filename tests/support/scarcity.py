@@ -3,7 +3,7 @@
 from cuda.bindings import driver as cuda
 
 import codegen
-from runtime import driver
+from runtime.core import driver
 
 from .gpu import randn
 

@@ -7,7 +7,7 @@ import random
 import numpy
 import pytest
 
-from runtime.driver import Device
+from runtime.core.driver import Device
 from runtime.ops.attention_arguments import window_of
 from runtime.ops.attention_schedule import SLOTS_PER_WORKER, Problem, divide
 

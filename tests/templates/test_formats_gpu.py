@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from runtime.archs import HOPPER, capability_of
+from runtime.core.archs import HOPPER, capability_of
 
 from ..support.gpu import assert_matches, randn
 

@@ -7,7 +7,7 @@ import pytest
 
 from codegen import reference
 from runtime import epilogue as language
-from runtime.archs import HOPPER
+from runtime.core.archs import HOPPER
 from runtime.dtypes import dtype_name
 from runtime.formats import Format
 

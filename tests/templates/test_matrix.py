@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from codegen.errors import RuleError
 from codegen.ops import OPERATIONS, helper_kernels
 from codegen.render import render
-from runtime import cache, driver
+from runtime.compile import cache
+from runtime.core import driver
 
 from ..support import matrix
 from ..support.helpers import design, library_of

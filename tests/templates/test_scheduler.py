@@ -13,7 +13,9 @@ from cuda.bindings import driver as cuda
 
 from codegen.ops.gemm_explain import pieces
 from codegen.render import headers
-from runtime import cost, driver, schedule, toolchain
+from runtime import cost, schedule
+from runtime.compile import toolchain
+from runtime.core import driver
 from runtime.schedule import Problem, Schedule, Tiling
 
 from ..support import cpp

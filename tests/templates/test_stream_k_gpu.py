@@ -2,7 +2,7 @@
 
 import pytest
 
-from runtime.archs import HOPPER
+from runtime.core.archs import HOPPER
 
 from ..support.gpu import assert_matches, poisoned, randn
 from ..support.helpers import design, library_of, run_python

@@ -1,21 +1,19 @@
 """The compile cache, which any number of threads and processes may share."""
 
 import contextlib
-import logging
 import os
 import time
 import warnings
 from pathlib import Path
 
-from . import cubins, toolchain
-from .errors import CompileError
-from .files import write_atomically
-from .toolchain import Binary, Program
+from ..core import cubins
+from ..core.errors import CompileError, log
+from ..core.files import write_atomically
+from ..core.program import Binary, Program
+from . import toolchain
 
 ENVIRONMENT = "CUTLASS_CODEGEN_CACHE"
 LOCK_SECONDS = 600.0  # a killed builder's lock goes with it; this bounds the wait for one that is only stopped
-
-log = logging.getLogger(__package__)
 
 
 def default_folder() -> Path | None:
@@ -47,9 +45,9 @@ def store(program: Program, binary: Binary, folder: Path | None = None) -> None:
 
 def compile_cached(program: Program, folder: Path | None = None) -> Binary:
     """Compiles unless the cache has the result. A cache that cannot be used costs a warning, never the call."""
-    import filelock  # a built bundle never gets here, and starts sooner without it
+    key = toolchain.cache_key(program)  # first, because where there is no compiler it says what to install
+    import filelock
 
-    key = toolchain.cache_key(program)
     folder = folder or default_folder()
     if folder is None:
         _warn(program, "there is no home folder")

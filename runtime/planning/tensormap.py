@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cuda
 
-from . import driver
-from .errors import BundleError
-from .manifest import Parameter
+from ..core import driver
+from ..core.errors import BundleError
+from ..core.manifest import Parameter
 from .views import ALIGNMENT, View
 
 # TMA rounds what it loads as tf32, and only copies the rest.

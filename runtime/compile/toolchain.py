@@ -5,13 +5,12 @@ import hashlib
 import importlib.util
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .errors import CompileError, ToolchainError
-from .manifest import sha256
+from ..core.errors import CompileError, ToolchainError
+from ..core.manifest import sha256
+from ..core.program import Binary, Program
 
 # Each header package: its Python package, its include folder, and a file that only it supplies.
 HEADER_PACKAGES = {
@@ -24,37 +23,7 @@ HEADER_PACKAGES = {
 # -modify-stack-limit=false: a failed compile otherwise leaves the whole process's stack limit raised.
 OPTIONS = ("-std=c++17", "-default-device", "-DNDEBUG", "-Xptxas=-v", "-modify-stack-limit=false", "--no-cache")
 PRECOMPILED_BYTES = 512 << 20  # CuTe with every wgmma takes 430 MiB
-
-
-@dataclass(frozen=True)
-class Program:
-    """All of our own that goes into one cubin."""
-
-    name: str
-    arch: str
-    source: bytes
-    headers: Mapping[str, bytes]  # by their path in the bundle
-    flags: tuple[str, ...] = ()
-    template: str = ""  # for errors
-    # Where to keep the parsed form of its first #includes. Every program that shares the folder has the same headers.
-    precompiled: Path | None = None
-
-    @property
-    def digest(self) -> str:
-        return program_digest(self.arch, sha256(self.source), {path: sha256(x) for path, x in self.headers.items()})
-
-
-@dataclass(frozen=True)
-class Binary:
-    cubin: bytes
-    registers: int
-    spill_bytes: int
-    serialized: bool  # ptxas could not overlap the wgmma instructions
-
-
-def program_digest(arch: str, source: str, headers: Mapping[str, str]) -> str:
-    """Identifies a program by the hashes of its files."""
-    return sha256(repr((arch, source, sorted(headers.items()))).encode())
+_ADVICE = "Install the package cutlass-codegen, which brings it, or load a bundle that `codegen build` has compiled."
 
 
 def header_folder(distribution: str) -> Path:
@@ -65,7 +34,7 @@ def header_folder(distribution: str) -> Path:
             return Path(root, folder)
     raise ToolchainError(
         f"compiling needs the headers of the package {distribution}, which is not installed ({witness} is missing)."
-        " Reinstall cutlass-codegen with its dependencies, or load a bundle that `codegen build` has compiled."
+        f" {_ADVICE}"
     )
 
 
@@ -80,7 +49,9 @@ def nvrtc_version() -> str:
     try:
         _, major, minor = _nvrtc().nvrtcVersion()
     except (ImportError, OSError, RuntimeError) as error:
-        raise ToolchainError(f"cannot load NVRTC. Install the package nvidia-cuda-nvrtc. ({error})") from None
+        raise ToolchainError(
+            f"compiling needs NVRTC, from the package nvidia-cuda-nvrtc, and it cannot be loaded. {_ADVICE} ({error})"
+        ) from None
     try:
         return f"{major}.{minor} (wheel {metadata.version('nvidia-cuda-nvrtc')})"
     except metadata.PackageNotFoundError:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cuda
 
-from . import archs, driver
-from .errors import BundleError
-from .manifest import Kernel, Parameter
+from ..core import archs, driver
+from ..core.errors import BundleError
+from ..core.manifest import Kernel, Parameter
 from .tensormap import Im2col, TensorMap
 from .views import View
 

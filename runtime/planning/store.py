@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from . import bundle_writer, cache, driver
-from .errors import BundleError, NoKernelError
-from .manifest import Kernel
-from .ops import OPERATIONS
+from ..compile import bundle_writer, cache
+from ..core import driver
+from ..core.errors import BundleError, NoKernelError
+from ..core.manifest import Kernel
+from ..core.program import Binary, Program
+from ..ops import OPERATIONS
 from .plan import Request
-from .toolchain import Binary, Program
 
 
 class Catalog(Protocol):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .files import write_atomically
 from .manifest import sha256
-from .toolchain import Binary
+from .program import Binary
 
 VERSION = 1
 

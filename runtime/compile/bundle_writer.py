@@ -12,12 +12,12 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from . import cubins, manifest
-from .bundle import CUBINS, MANIFEST, PENDING
-from .errors import BundleError
-from .files import read_if_present, write_atomically
-from .manifest import Kernel, Manifest, sha256
-from .toolchain import Binary, Program
+from ..core import cubins, manifest
+from ..core.bundle import CUBINS, MANIFEST, PENDING
+from ..core.errors import BundleError
+from ..core.files import read_if_present, write_atomically
+from ..core.manifest import Kernel, Manifest, sha256
+from ..core.program import Binary, Program
 
 STAGING = f"{PENDING}.tmp"
 

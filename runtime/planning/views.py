@@ -6,7 +6,7 @@ import types
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .dtypes import ALL_DTYPES
+from ..dtypes import ALL_DTYPES
 
 ALIGNMENT = 16  # of TMA's addresses and strides, in bytes
 

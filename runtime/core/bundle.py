@@ -1,13 +1,13 @@
 """Reads a bundle: a folder of sources, headers, cubins and a manifest."""
 
 from pathlib import Path
+from typing import Any
 
 from . import cubins, manifest
 from .errors import BundleError
 from .files import read_if_present
 from .manifest import Entry, Kernel, sha256
-from .plan import Request
-from .toolchain import Binary, Program, program_digest
+from .program import Binary, Program, program_digest
 
 MANIFEST = "manifest.json"
 CUBINS = "cubin"
@@ -29,7 +29,7 @@ class Bundle:
                 raise manifest.damaged(kernel)
         self._header_paths = [file for file in self.manifest.files if file.startswith("include/")]
 
-    def offer(self, request: Request) -> list[Kernel]:
+    def offer(self, request: Any) -> list[Kernel]:
         return [kernel for kernel in self.kernels if kernel.op == request.op]
 
     def built(self, kernel: Kernel) -> Binary | None:

@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from . import driver, tuning
-from .errors import ArgumentError, ArgumentTypeError
+from ..core import driver
+from ..core.errors import ArgumentError, ArgumentTypeError
+from ..core.manifest import Kernel
+from ..schedule import Choice
+from . import tuning
 from .launch import ArgumentBlock, HostScalar, Launch
-from .manifest import Kernel
-from .schedule import Choice
 from .views import View, dense_strides, share_memory
 
 _SCRATCH_ALIGNMENT = 256

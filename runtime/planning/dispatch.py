@@ -1,26 +1,23 @@
 """The path of every call: read the arrays, find or make a plan, allocate, launch."""
 
 import functools
-import logging
 import threading
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from . import driver
-from .errors import ArgumentError, ArgumentTypeError, RepackError, RepackWarning
-from .frameworks import BY_TYPE, framework_of, layout_of, read
-from .frameworks.base import stream_handle
+from ..core import driver
+from ..core.errors import ArgumentError, ArgumentTypeError, RepackError, RepackWarning, log
+from ..frameworks import BY_TYPE, framework_of, layout_of, read
+from ..frameworks.base import stream_handle
+from ..ops import Operation
 from .launch import HostScalar
-from .ops import Operation
 from .options import is_whole
 from .plan import Plan, Planner, Report
 from .store import KernelStore
 from .views import Layout, View
 
 MAX_PLANS = 1024
-
-log = logging.getLogger(__package__)
 
 
 class Dispatcher:

@@ -1,7 +1,11 @@
-"""Every error that the runtime raises. Those about arguments are raised before anything is launched."""
+"""Every error that the runtime raises, and its logger. Errors about arguments come before anything is launched."""
 
 import difflib
+import logging
 from collections.abc import Iterable, Mapping
+
+# It is called "runtime", unless the package has been vendored under another name.
+log = logging.getLogger(__name__.removesuffix(".core.errors").removeprefix("cutlass_codegen."))
 
 
 class Error(Exception):

@@ -4,9 +4,9 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from . import manifest
-from .manifest import Kernel
-from .schedule import Choice, choice_of
+from ..core import manifest
+from ..core.manifest import Kernel
+from ..schedule import Choice, choice_of
 
 REACH = 1.2  # the most by which any size of a problem may differ from one that was tuned
 MAX_SIZE = 2**63 - 1

@@ -1,0 +1,1 @@
+from cutlass_codegen.runtime.torch import *  # noqa: F403

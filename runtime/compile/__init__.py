@@ -1,0 +1,1 @@
+"""Turns sources into cubins, and writes bundles. Compiling needs the packages that only `cutlass-codegen` installs."""

@@ -1,0 +1,1 @@
+"""Everything between a call and its launches that all operations share. `dispatch` is the place to start."""
