@@ -1,26 +1,24 @@
 """A kernel for a C++ project. The runtime plans each of its shapes here, and the launcher replays those plans."""
 
-import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cutlass_codegen.runtime import Library
 from cutlass_codegen.runtime.compile import toolchain
-from cutlass_codegen.runtime.core import archs
+from cutlass_codegen.runtime.core import archs, tensormap
 from cutlass_codegen.runtime.core.driver import Device
 from cutlass_codegen.runtime.core.manifest import Kernel, Parameter
-from cutlass_codegen.runtime.ops import Operation
-from cutlass_codegen.runtime.planning import tensormap
-from cutlass_codegen.runtime.planning.launch import HostScalar, Launch
-from cutlass_codegen.runtime.planning.plan import Planner
-from cutlass_codegen.runtime.planning.views import View, dense_strides
+from cutlass_codegen.runtime.planning.arguments import HostScalar
+from cutlass_codegen.runtime.planning.operation import Operation
+from cutlass_codegen.runtime.planning.plan import call_of, run_steps
+from cutlass_codegen.runtime.planning.planner import Launch, Planner
+from cutlass_codegen.runtime.planning.views import Layout, View, dense_strides
 
+from .checks.calls import Array
 from .errors import UsageError
 from .ops import OPERATIONS, helpers_of
-from .ops.calls import Array
+from .prebuilt import Built, library_of
 from .render import TEMPLATES, Design, render, render_file
-from .resolver import Resolver
 
 _CASTS = {"int32": "int({})", "int64": "int64_t({})", "float32": "float({})"}
 
@@ -33,7 +31,7 @@ def files(design: Design, shapes: Sequence[dict[str, int]], device: Device) -> d
     planners = [_plan(offered, shape, device) for shape in shapes]
     launched = {launch.kernel for planner in planners for launch in planner.launches}
     call = OPERATIONS[kernel.op].call(kernel.spec, shapes[0])
-    arrays = {**call.arrays, **{f"x_{name}": x for name, x in call.operands.items()}, "out": call.out}
+    arrays = {**call.arrays, **{f"x_{name}": x for name, x in call.operands.items()}, **call.outputs}
     names = [*arrays, "scratch"]
     plans = [
         {
@@ -78,32 +76,27 @@ def _source(design: Design, owner: str) -> bytes:
 
 def _plan(kernels: Sequence[Kernel], shape: dict[str, int], device: Device) -> Planner:
     """Goes through the library's own method, so that the options are as the operation expects them."""
-    kernel, call = kernels[0], OPERATIONS[kernels[0].op].call(kernels[0].spec, shape)
+    kernel, library = kernels[0], library_of([Built(x) for x in kernels])
+    call, planner = (
+        OPERATIONS[kernel.op].call(kernel.spec, shape),
+        Planner(library._store, device, device.sms, kernel.name),
+    )
+    planner.may_load = False
 
-    def plan(op: Operation, options: tuple[Any, ...], *_: Any) -> Planner:
-        given = {**call.arrays, **call.operands, "out": call.out}
-        *inputs, out = (_view(name, slot, x) if x else HostScalar(slot) for slot, (name, x) in enumerate(given.items()))
-        assert isinstance(out, View)
-        planner = Planner(
-            device,
-            device.sms,
-            inputs,
-            [out],
-            lambda request: [x for x in kernels if x.op == request.op],
-            lambda _: None,
-        )
-        op.plan(planner, tuple(call.operands), *options)
-        return planner
+    def plan(op: Operation, name: str, options: Any, *_: Any) -> None:
+        given = {**call.arrays, **call.operands, **call.outputs}
+        layouts = [array and _layout(array) for array in given.values()]
+        run_steps(op, call_of(op, options, [*given], layouts, len(given) - len(call.outputs), name, [kernel]), planner)
 
-    library = Library(Resolver(), compile=False, cache_dir=None, repack="allow")._variant(kernel.name, plan)
-    planner: Planner = getattr(library, kernel.op)(*call.arrays.values(), **call.options)
+    getattr(library._variant(kernel.name, plan), kernel.op)(*call.arrays.values(), **call.options)
     return planner
 
 
-def _view(name: str, slot: int, array: Array) -> View:
+def _layout(array: Array) -> Layout:
+    strides = dense_strides(array.shape)
     if array.order == "col":
-        return _view(name, slot, Array((*array.shape[:-2], *array.shape[:-3:-1]), array.dtype)).transposed()
-    return View(name, slot, 0, array.shape, dense_strides(array.shape), array.dtype, 0)
+        strides = (*strides[:-2], 1, array.shape[-2])
+    return Layout(array.shape, strides, array.dtype, 0, 0)
 
 
 def _launch(launch: Launch, names: Sequence[str]) -> Mapping[str, Any]:
@@ -114,16 +107,18 @@ def _launch(launch: Launch, names: Sequence[str]) -> Mapping[str, Any]:
 def _argument(launch: Launch, parameter: Parameter, names: Sequence[str]) -> str:
     """As a C++ expression of the parameter's size."""
     value = launch.values[parameter.name]
-    if parameter.type in _CASTS:
-        return names[value.slot] if isinstance(value, HostScalar) else _CASTS[parameter.type].format(value or 0)
-    if not isinstance(value, View):
+    if isinstance(value, HostScalar):
+        return names[value.slot]
+    if isinstance(value, View):
+        return f"at({names[value.slot]}, {value.offset})" if value.offset else names[value.slot]
+    if isinstance(value, int | float):
+        return _CASTS[parameter.type].format(value + 0)  # which makes a bool a number
+    if value is None or not value.used:
         return "CUtensorMap{}" if parameter.type == "tensor_map" else "nullptr"
-    address = f"at({names[value.slot]}, {value.offset})" if value.offset else names[value.slot]
-    if parameter.type == "pointer":
-        return address
-    parameter = dataclasses.replace(parameter, box=launch.boxes.get(parameter.name, parameter.box))
-    described, walk = tensormap.describe(parameter, value), launch.walks.get(parameter.name)
-    lists = [described.extents, described.strides, described.box, *(walk or ())]
-    fields = [described.dtype, described.swizzle, described.promotion, str(described.small).lower()]
+    encoder, (extents, strides) = tensormap.Encoder(parameter), value.axes()
+    fields = [x.name for x in (encoder.dtype, encoder.swizzle, encoder.promotion(strides))]
+    fields.append(str(encoder.is_small(extents, strides)).lower())
+    lists = [extents, strides, value.box or parameter.box or (), *(value.walk or ())]
     fields += ["{" + ", ".join(map(str, items)) + "}" for items in lists]
+    address = _argument(launch._replace(values={parameter.name: value.view}), parameter, names)
     return f"maps.encode({address}, {{{', '.join(fields)}}})"

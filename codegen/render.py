@@ -13,9 +13,10 @@ import jinja2.sandbox
 from jinja2 import nodes
 
 from cutlass_codegen.runtime.core.errors import suggestion
-from cutlass_codegen.runtime.core.manifest import Kernel, Parameter
+from cutlass_codegen.runtime.core.manifest import Kernel
 from cutlass_codegen.runtime.core.program import Program
 
+from .abi import Signature
 from .errors import RuleError
 
 TEMPLATES = Path(str(importlib.import_module("cutlass_codegen.templates").__file__)).parent
@@ -31,60 +32,25 @@ CPP_TYPES = {
     "int64": "int64_t",
     "bool": "bool",
 }
-_SCALARS = {"int32": "int", "int64": "int64_t", "float32": "float"}
+_FOLDERS = [TEMPLATES / "ops", TEMPLATES / "helpers", TEMPLATES]  # in which a template is looked for by name
 
 
 @dataclass(frozen=True)
 class Design:
-    """A kernel that has passed the rules. `signature` groups its parameters into the lines of its declaration."""
+    """A kernel that has passed the rules, and all that its template needs."""
 
     kernel: Kernel
-    signature: tuple[tuple[str, ...], ...]
+    signature: Signature
     context: dict[str, Any]
     headers: Mapping[str, bytes] | None = None  # if there are more than ours
     own: Path | None = None  # where its template is, if it is not one of ours
-
-
-class Signature:
-    """Builds a kernel's parameters once, for both the manifest and the C++ declaration."""
-
-    def __init__(self) -> None:
-        self.parameters: list[Parameter] = []
-        self._lines: list[list[str]] = [[]]
-
-    def add(self, parameter: Parameter, declaration: str) -> "Signature":
-        self.parameters.append(parameter)
-        self._lines[-1].append(declaration)
-        return self
-
-    def scalars(self, kind: Any, *names: str) -> "Signature":
-        for name in names:
-            self.add(_parameter(name, kind), f"{_SCALARS[kind]} {name}")
-        return self
-
-    def tensor_map(self, parameter: Parameter) -> "Signature":
-        return self.add(parameter, f"const __grid_constant__ TensorMap {parameter.name}")
-
-    def pointer(self, name: str, target: str, cpp_name: str | None = None) -> "Signature":
-        return self.add(_parameter(name, "pointer"), f"{target}* {cpp_name or name}")
-
-    def line(self) -> "Signature":
-        self._lines.append([])
-        return self
-
-    @property
-    def lines(self) -> tuple[tuple[str, ...], ...]:
-        return tuple(tuple(line) for line in self._lines if line)
-
-
-_parameter = functools.lru_cache(maxsize=4096)(Parameter)
 
 
 @functools.cache
 def _environment(own: Path | None = None) -> jinja2.Environment:
     """A template of the config's also finds those in its `own` folder, and cannot reach into Python."""
     environment = (jinja2.sandbox.SandboxedEnvironment if own else jinja2.Environment)(
-        loader=jinja2.FileSystemLoader([TEMPLATES, own] if own else TEMPLATES, "utf-8-sig"),
+        loader=jinja2.FileSystemLoader([*_FOLDERS, own] if own else _FOLDERS, "utf-8-sig"),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -94,7 +60,13 @@ def _environment(own: Path | None = None) -> jinja2.Environment:
     )
     environment.filters["cpp_type"] = CPP_TYPES.__getitem__
     environment.filters["static"] = _static_integers
+    environment.globals["braces"] = _braces
     return environment
+
+
+def _braces(*items: object) -> str:
+    """A C++ initialiser, without the items that are empty. Literal braces are hard to read beside Jinja's own."""
+    return "{" + ", ".join(filter(None, map(str, items))) + "}"
 
 
 def _static_integers(values: tuple[int, ...]) -> str:
@@ -111,7 +83,7 @@ def headers() -> dict[str, bytes]:
 
 def render(design: Design) -> Program:
     kernel = design.kernel
-    values = {"kernel": kernel, "signature": design.signature, **design.context}
+    values = {"kernel": kernel, "signature": design.signature.lines, "args": design.signature.members, **design.context}
     source = _render_own(design.own, values).encode() if design.own else render_file(kernel.template, values)
     return Program(kernel.name, kernel.arch, source, design.headers or headers(), template=kernel.template)
 

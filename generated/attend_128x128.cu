@@ -27,14 +27,17 @@ static_assert(Attention<AttendAttention>::is_launched_as({128, 128}, /* boxes */
 
 extern "C" __global__ void __launch_bounds__(384, 1) attention_attend_128x128(
     const __grid_constant__ TensorMap q, int q_by_batch, int q_by_head, int query_rows,
-    const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap k_run, int k_by_batch, int k_by_head, int run,
+    const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap k_run, int k_by_batch, int k_by_head,
+    int run,
     const __grid_constant__ TensorMap v, const __grid_constant__ TensorMap v_run, int v_by_batch, int v_by_head,
     bfloat16_t* out, int64_t out_batch_stride, int64_t out_head_stride, int64_t out_query_stride,
     float* lse, int64_t lse_batch_stride, int64_t lse_head_stride, int64_t lse_query_stride,
     float scale, int left, int right, int top_left,
     int batches, int queries, int keys, int group, int page_size, int64_t page_table_batch_stride,
-    const int* kv_lengths, int kv_lengths_stride, const int* page_table, int page_table_stride,
-    const int* cu_seqlens_q, int cu_seqlens_q_stride, const int* cu_seqlens_k, int cu_seqlens_k_stride,
+    const int* kv_lengths, int kv_lengths_stride,
+    const int* page_table, int page_table_stride,
+    const int* cu_seqlens_q, int cu_seqlens_q_stride,
+    const int* cu_seqlens_k, int cu_seqlens_k_stride,
     int head_tiles, int pack, int pack_reciprocal, int tile_queries,
     int section, int whole_tiles, int splits, int chunk, uint64_t* tickets,
     uint64_t* counters, float* partials, float* partial_sums, int slot_rows) {

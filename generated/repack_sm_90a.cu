@@ -7,12 +7,11 @@ namespace codegen::repack {
 static_assert(kThreads == 256);  // as manifest.json launches it
 
 extern "C" __global__ void __launch_bounds__(kThreads, 4) repack_sm_90a(
-    int element_bytes,
-    int row_extent, int column_extent, int batch0_extent, int batch1_extent, int batch2_extent,
-    const void* source, int64_t source_row_stride, int64_t source_column_stride,
-    int64_t source_batch0_stride, int64_t source_batch1_stride, int64_t source_batch2_stride,
-    void* target, int64_t target_row_stride, int64_t target_column_stride,
-    int64_t target_batch0_stride, int64_t target_batch1_stride, int64_t target_batch2_stride) {
+    int element_bytes, int row_extent, int column_extent, int batch0_extent, int batch1_extent, int batch2_extent,
+    const void* source, int64_t source_row_stride, int64_t source_column_stride, int64_t source_batch0_stride,
+    int64_t source_batch1_stride, int64_t source_batch2_stride,
+    void* target, int64_t target_row_stride, int64_t target_column_stride, int64_t target_batch0_stride,
+    int64_t target_batch1_stride, int64_t target_batch2_stride) {
   run(element_bytes, {row_extent, column_extent, {batch0_extent, batch1_extent, batch2_extent}},
       source, {source_row_stride, source_column_stride,
                {source_batch0_stride, source_batch1_stride, source_batch2_stride}},

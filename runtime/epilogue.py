@@ -28,44 +28,40 @@ FUNCTIONS = {
 }
 
 # Each kind of operand, and what follows its name. A score's kinds are its axes, such as "h" or "bij".
-_SCALARS = {"scalar": "", "device_scalar": "[()]"}
+SCALARS = {"scalar": "", "device_scalar": "[()]"}
 _MATRIX = {"column": "[n]", "row": "[m]", "element": "[m, n]"}
 _GROUPS = {"group": "[e]", "group_column": "[e, n]"}
-_SCORES = {"".join(x): f"[{', '.join(x)}]" for count in range(1, 5) for x in itertools.combinations("bhij", count)}
-INDICES = _SCALARS | _MATRIX | _GROUPS | _SCORES
+SCORE_KINDS = {"".join(x): f"[{', '.join(x)}]" for count in range(1, 5) for x in itertools.combinations("bhij", count)}
+INDICES = SCALARS | _MATRIX | _GROUPS | SCORE_KINDS
 
 
 class Dialect(NamedTuple):
+    """The names and indices that one operation's expressions may use."""
+
     name: str  # of the option and the config key
     terms: tuple[str, ...]  # what the kernel supplies; the first alone is the default expression
-    kinds: tuple[str, ...]
-    reserved: tuple[str, ...]  # an operand is also a keyword argument, so it cannot share a name with an option
+    kinds: tuple[str, ...]  # of its operands
+    # An operand is also a keyword argument, so it cannot share a name with an option. Never add to a released list.
+    reserved: tuple[str, ...]
     indices: str  # for an error
+    uses: tuple[tuple[str, ...], ...] = ()  # of all the terms in these sets, an expression must use exactly one set
+    must_use: str = ""  # the same in words, for an error
     functions: tuple[tuple[str, int], ...] = ()  # a config's own, and the arguments of each
 
 
-_OPTIONS = ("out", "stream", "sms", "operands")
+CALL_OPTIONS = ("out", "stream", "sms", "operands")
 EPILOGUE = Dialect(
-    "epilogue",
-    ("acc", "gate", "up"),
-    (*_SCALARS, *_MATRIX),
-    (*_OPTIONS, "m", "n", "epilogue", "out_dtype", "precision", "schedule", "splits"),
-    "{0}[n], {0}[m], {0}[m, n] or {0}[()]",
+    name="epilogue",
+    terms=("acc", "gate", "up"),
+    kinds=(*SCALARS, *_MATRIX),
+    reserved=(*CALL_OPTIONS, "m", "n", "epilogue", "out_dtype", "precision", "schedule", "splits"),
+    indices="{0}[n], {0}[m], {0}[m, n] or {0}[()]",
+    uses=(("acc",), ("gate", "up")),
+    must_use="either 'acc', the product, or both 'gate' and 'up', its two halves",
 )
-CONV = EPILOGUE._replace(reserved=(*EPILOGUE.reserved, "stride", "padding", "dilation", "groups", "layout"))
-GROUPED = EPILOGUE._replace(
-    kinds=(*EPILOGUE.kinds, *_GROUPS),
-    reserved=(*EPILOGUE.reserved, "e", "activation"),
-    indices="{0}[n], {0}[m], {0}[m, n], {0}[e], {0}[e, n] or {0}[()]",
-)
-ANY = GROUPED._replace(reserved=())  # for reading back an epilogue that has been accepted
-SEQUENCE_ARRAYS = ("kv_lengths", "page_table", "cu_seqlens_q", "cu_seqlens_k")
-SCORE = Dialect(
-    "score",
-    ("s", "b", "h", "i", "j", "q_len", "kv_len", "inf"),
-    (*_SCALARS, *_SCORES),
-    (*_OPTIONS, *SEQUENCE_ARRAYS, "layout", "out_layout", "causal", "scale", "window", "score", "return_lse"),
-    "{0}[()], or some of b, h, i and j in that order, as in {0}[h] or {0}[b, i, j]",
+# Every kind of operand that a product has, and no reserved names: for reading back an epilogue that was accepted.
+ANY = EPILOGUE._replace(
+    kinds=(*EPILOGUE.kinds, *_GROUPS), reserved=(), indices="{0}[n], {0}[m], {0}[m, n], {0}[e], {0}[e, n] or {0}[()]"
 )
 
 _ARITHMETIC = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
@@ -160,10 +156,9 @@ def parse(source: str | None, dialect: Dialect = EPILOGUE) -> Epilogue:
     if len(operands) > MAX_OPERANDS:
         raise ArgumentError(f"the expression has {len(operands)} operands, and the limit is {MAX_OPERANDS}.")
     terms = {node.text for node in nodes if node.op == "term"}
-    if dialect is SCORE and "s" not in terms:
-        raise ArgumentError(f"'{tree}' must use 's', the scaled score.")
-    if dialect is not SCORE and terms not in ({"acc"}, {"gate", "up"}):
-        raise ArgumentError(f"'{tree}' must use either 'acc', the product, or both 'gate' and 'up', its two halves.")
+    used = terms & {term for required in dialect.uses for term in required}
+    if not any(used == {*required} for required in dialect.uses):
+        raise ArgumentError(f"'{tree}' must use {dialect.must_use}.")
     text = str(tree)
     if len(text) > MAX_LENGTH:  # the manifest holds this text, and it is parsed again from there
         raise ArgumentError(f"spaced out, the expression has {len(text):,} characters; the limit is {MAX_LENGTH:,}.")

@@ -9,6 +9,8 @@ from runtime.core import archs, driver
 
 from .support.fake_gpu import FakeGpu
 
+pytest_plugins = ["tests.support.changes"]
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -17,6 +17,9 @@ from codegen.emit import bundle_files
 from codegen.errors import ConfigError
 from runtime import QuantizedWeight, epilogue
 from runtime.compile import bundle_writer
+from runtime.ops.attention.spec import SCORE
+from runtime.ops.conv2d.infer import CONV
+from runtime.ops.grouped_gemm.infer import GROUPED
 
 from .support import checkpoints
 from .support.damage import ODD, REPEAT, changed, paths, spliced
@@ -120,13 +123,13 @@ expressions = st.recursive(
 
 
 @examples(300)
-@given(st.sampled_from([epilogue.CONV, epilogue.GROUPED, epilogue.SCORE]), expressions)
+@given(st.sampled_from([CONV, GROUPED, SCORE]), expressions)
 def test_what_a_dialect_accepts_is_read_back_from_a_manifest_unchanged(dialect, source):
     try:
         formula = epilogue.parse(f"{dialect.terms[0]} + {source}", dialect)
     except runtime.ArgumentError:
         return
-    assert epilogue.parse(formula.text, dialect if dialect is epilogue.SCORE else epilogue.ANY) == formula
+    assert epilogue.parse(formula.text, dialect if dialect is SCORE else epilogue.ANY) == formula
 
 
 X, W = Array(10, 64), Array(4, 64, 32)

@@ -112,8 +112,8 @@ def config_words():
 
     words = {"file": keys(loader.File), "functions": keys(Function), "op": [*OPERATIONS, *ALIASES]}
     for op, operation in OPERATIONS.items():
-        words |= {op: keys(operation.Config), f"{op}.shapes": keys(operation.Shapes)}
-        words[f"{op}.sweep"] = operation.Config.SWEEPABLE
+        words |= {op: keys(operation.config), f"{op}.shapes": keys(operation.shapes)}
+        words[f"{op}.sweep"] = operation.config.SWEEPABLE
     return words
 
 

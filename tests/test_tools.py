@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from runtime import cost
 from runtime.core.driver import Device
-from runtime.schedule import Problem, Tiling
+from runtime.product import cost
+from runtime.product.schedule import Problem, Tiling, count_tiles, data_parallel, divide
 from tools import fit_cost_model
 
 from .support.helpers import ROOT
@@ -17,11 +17,12 @@ H100 = Device(0, "H100", (9, 0), 132, 3.35e6)
 
 def test_the_fit_finds_a_rate_that_has_changed():
     true = cost.PORTABLE_RATES._replace(spread=2 * cost.PORTABLE_RATES.spread)
-    tiling = Tiling((64, 64, 64), (2, 2), (1, 1), 5, False, False, "auto", resident=2)
+    tiling = Tiling((64, 64, 64), (2, 2), (1, 1), 5, False, False, "auto", skeleton="sm80", resident=2)
     shapes = []
     for problem in (Problem(m, n, k, 1, 2) for m in (16, 200) for n in (256, 1024) for k in (512, 2048, 8192)):
         model = cost.PortableModel(problem, tiling, H100, true)
-        schedules = model.schedules(264, ("auto", None))
+        whole = data_parallel(count_tiles(problem, tiling), tiling, 264)
+        schedules = [divide(whole, 264, x) for x in model.strategies(whole, 264, ("auto", None))]
         shapes.append([fit_cost_model.Time(problem, tiling, x, model.estimate(x)) for x in schedules])
     fitted = fit_cost_model.fit(shapes, H100, cost.PORTABLE_RATES)
     assert fitted.spread == pytest.approx(true.spread, rel=0.15)

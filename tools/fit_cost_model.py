@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import json
 import math
 import statistics
 from collections.abc import Sequence
@@ -13,9 +12,9 @@ import numpy as np
 from pydantic import TypeAdapter
 from scipy.optimize import least_squares
 
-from cutlass_codegen.runtime import cost
 from cutlass_codegen.runtime.core.driver import Device
-from cutlass_codegen.runtime.schedule import Problem, Schedule, Tiling
+from cutlass_codegen.runtime.product import cost
+from cutlass_codegen.runtime.product.schedule import Problem, Schedule, Tiling
 
 PULL = 0.3  # towards the present rates, which keeps those that the times say little about
 KEPT = ("memory_share", "shared_bytes")  # free, these go beyond the hardware's limits, and mislead on other cards
@@ -32,14 +31,13 @@ class Time(NamedTuple):
 def read(path: Path) -> tuple[Device, list[list[Time]]]:
     """The times are grouped by shape."""
     first, *lines = path.read_text().splitlines()
-    device = TypeAdapter(Device).validate_python(dict(zip(Device.__annotations__, json.loads(first), strict=True)))
+    device = TypeAdapter(Device).validate_json(first)
     times = map(TypeAdapter(Time).validate_json, lines)
     return device, [list(same) for _, same in itertools.groupby(times, lambda x: x.problem)]
 
 
 def estimates(times: Sequence[Time], device: Device, rates: cost.Rates) -> list[float]:
-    model = cost.PortableModel if times[0].tiling.resident else cost.Model
-    return [model(x.problem, x.tiling, device, rates).estimate(x.schedule) for x in times]
+    return [cost.model_of(x.problem, x.tiling, device, rates).estimate(x.schedule) for x in times]
 
 
 def fit(shapes: Sequence[Sequence[Time]], device: Device, start: cost.Rates) -> cost.Rates:
@@ -73,7 +71,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("times", type=Path)
     device, shapes = read(parser.parse_args().times)
-    start = cost.PORTABLE_RATES if shapes[0][0].tiling.resident else cost.RATES
+    _, start = cost.MODELS[shapes[0][0].tiling.skeleton]
     fitted, held_out = fit([x for index, x in enumerate(shapes) if index % 4], device, start), shapes[::4]
     for name, old, new in zip(cost.Rates._fields, start, fitted, strict=True):
         if not math.isclose(new, old, rel_tol=0.005):

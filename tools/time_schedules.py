@@ -1,7 +1,6 @@
 """Times the JIT's pool of bf16 GEMM kernels under several schedules, on random shapes, for `fit_cost_model.py`."""
 
 import argparse
-import dataclasses
 import functools
 import json
 import math
@@ -11,17 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from cutlass_codegen.bench import timing
-from cutlass_codegen.bench.gemm import Inputs
-from cutlass_codegen.bench.workloads import GemmWorkload
 from cutlass_codegen.build import compile_all
 from cutlass_codegen.errors import RuleError
-from cutlass_codegen.ops import gemm, gemm_catalog
+from cutlass_codegen.ops.gemm import config as gemm
+from cutlass_codegen.ops.gemm.bench import GemmContest
+from cutlass_codegen.ops.gemm.workloads import GemmWorkload
 from cutlass_codegen.render import Design, render
 from cutlass_codegen.resolver import Resolver
-from cutlass_codegen.runtime import Library, cost
-from cutlass_codegen.runtime.core import archs, driver
-from cutlass_codegen.runtime.ops.gemm_spec import spec_of
-from cutlass_codegen.runtime.schedule import Choice, Problem, Schedule
+from cutlass_codegen.runtime import Library
+from cutlass_codegen.runtime.core import driver
+from cutlass_codegen.runtime.formats import Format
+from cutlass_codegen.runtime.product import cost
+from cutlass_codegen.runtime.product.schedule import Choice, Problem, Schedule
+from cutlass_codegen.runtime.product.spec import spec_of, tiling_of
+from cutlass_codegen.targets import target_for
 
 CHOICES: list[Choice] = [("auto", None), ("data_parallel", None), ("stream_k", None)]
 CHOICES += [("split_k", splits) for splits in (2, 4, 12)]
@@ -31,7 +33,8 @@ HOPELESS = 2.0  # times the lowest estimate for a shape, above which a schedule 
 
 def designs(arch: str) -> Iterator[Design]:
     """Without wide clusters, for which only the driver knows how many run at once."""
-    for index, choices in enumerate(gemm_catalog.POOL if arch == archs.HOPPER else gemm_catalog.PORTABLE_POOL):
+    _, pool = target_for(arch).pool(Format.of("bf16", "bf16"), "col", False, gemm.POOL)
+    for index, choices in enumerate(pool):
         keys = {"name": f"pool_{index}", "op": "gemm", "dtype": "bf16", "arch": arch, **choices._asdict()}
         try:
             if math.prod(choices.cluster) <= 2:
@@ -43,10 +46,10 @@ def designs(arch: str) -> Iterator[Design]:
 def candidates(problem: Problem, pool: list[Design]) -> list[tuple[Design, Choice, Schedule, float]]:
     device, found = driver.device(0), {}
     for design in pool:
-        spec = spec_of(design.kernel)
-        workers = cost.likely_workers(device.sms, spec.tiling, device)
+        spec, tiling = spec_of(design.kernel), tiling_of(design.kernel)
+        workers = cost.likely_workers(device.sms, tiling, device)
         for choice in CHOICES if spec.schedule == "auto" else [("data_parallel", None)]:
-            estimate, schedule = cost.best_schedule(problem, spec.tiling, device, workers, choice)
+            estimate, schedule = cost.best_schedule(problem, tiling, device, workers, choice)
             found[design.kernel.name, schedule] = design, choice, schedule, estimate
     lowest = min(estimate for *_, estimate in found.values())
     return [x for x in found.values() if x[-1] < HOPELESS * lowest]
@@ -54,15 +57,15 @@ def candidates(problem: Problem, pool: list[Design]) -> list[tuple[Design, Choic
 
 def records(m: int, n: int, k: int, pool: list[Design], libraries: dict[str, Library]) -> Iterator[dict[str, Any]]:
     def call(design: Design, choice: Choice, index: int) -> None:
-        sets[index].ours(libraries[design.kernel.name], schedule=choice[0], splits=choice[1])
+        sets[index].inputs.run(libraries[design.kernel.name].gemm, schedule=choice[0], splits=choice[1])
 
     problem = Problem.of(m, n, k, 1, 2, (2 * k, 2 * k, 2 * n))
-    sets = timing.rotation(lambda: Inputs(GemmWorkload("fit", m, n, k)))
+    sets = timing.rotation(lambda: GemmContest(GemmWorkload("fit", m, n, k)))
     chosen = candidates(problem, pool)
     calls = [functools.partial(call, design, choice) for design, choice, *_ in chosen]
     times = timing.microseconds(calls, len(sets), 2 * chosen[0][-1], rounds=4)
     for (design, _, schedule, _), us in zip(chosen, times, strict=True):
-        yield {"problem": problem, "tiling": spec_of(design.kernel).tiling, "schedule": schedule, "us": us}
+        yield {"problem": problem, "tiling": tiling_of(design.kernel), "schedule": schedule, "us": us}
 
 
 def main() -> None:
@@ -77,7 +80,7 @@ def main() -> None:
     list(compile_all([render(design) for design in pool]))
     libraries = {x.kernel.name: Library(Resolver(only=x), compile=True, cache_dir=None, repack="error") for x in pool}
     with arguments.output.open("x", buffering=1) as output:
-        print(json.dumps(dataclasses.astuple(device)), file=output)
+        print(json.dumps(device), file=output)
         for _ in range(arguments.shapes):
             m, n, k = (8 * round(low * (high / low) ** generator.random() / 8) for low, high in RANGES)
             for record in records(m, n, k, pool, libraries):

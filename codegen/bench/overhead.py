@@ -1,11 +1,10 @@
-"""The `overhead` suite: host time for a call, a cold compile, and the time to a first launch."""
+"""The `overhead` suite: the time to a first launch, and to compile."""
 
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -17,16 +16,11 @@ from cutlass_codegen.runtime.core.program import Program
 
 from .. import jit
 from ..build import compile_all
-from ..ops import gemm
-from ..ops.gemm_catalog import POOL
+from ..ops.gemm import config as gemm
 from ..render import headers, render
-from .gemm import Inputs
 from .report import Result
-from .workloads import GemmWorkload
 
-_CALLS, _ROUNDS = 500, 21
-
-# Prints the seconds to the first result of torch.mm, then from `import runtime` to ours.
+# Prints the seconds to the first result of torch.mm, then from importing the runtime to ours.
 _FIRST_LAUNCH = """
 import sys, time, torch
 a, b = (torch.randn(128, 64, device="cuda", dtype=torch.bfloat16) for _ in range(2))
@@ -42,28 +36,14 @@ print(middle - start, time.perf_counter() - middle)
 """
 
 
-def measure() -> Iterator[Result]:
-    library = jit()
-    sets = [Inputs(GemmWorkload("overhead", 128, 128, 64)) for _ in range(_CALLS)]
-    sets[0].check(library)
-    for label, count in (("host time, same arrays", 1), ("host time, new addresses", _CALLS)):
-        arrays = [(x.a, x.b, x.out) for x in sets[:count]] * (_CALLS // count)
-        rounds = [[_host_us(product, arrays) for product in (library.gemm, torch.mm)] for _ in range(_ROUNDS)]
-        ours, peer = map(statistics.median, zip(*rounds, strict=True))
-        yield Result("overhead", label, "128x128x64 with out=", ours, "torch.mm", peer)
-    yield _first_launch(library)
+def measure(back_to_back: bool = False) -> Iterator[Result]:
+    yield _first_launch()
     yield from compiles()
 
 
-def _host_us(product: Callable[..., object], arrays: list[tuple[object, object, object]]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for a, b, out in arrays:
-        product(a, b, out=out)
-    return (time.perf_counter() - start) * 1e6 / len(arrays)
-
-
-def _first_launch(library: runtime.Library) -> Result:
+def _first_launch() -> Result:
+    library, x = jit(), torch.ones(128, 64, device="cuda", dtype=torch.bfloat16)
+    library.gemm(x, x.T)
     with tempfile.TemporaryDirectory() as folder:
         library.save(folder)
         output = subprocess.run([sys.executable, "-c", _FIRST_LAUNCH, folder], check=True, capture_output=True).stdout
@@ -86,7 +66,7 @@ def compiles() -> Iterator[Result]:
         return render(gemm.design(config, config.name))
 
     toolchain.headers_digest()  # which a process reads once
-    batch = [ours(tile=x.tile, cluster=x.cluster, pingpong=x.pingpong) for x in POOL[::2]]
+    batch = [ours(tile=x.tile, cluster=x.cluster, pingpong=x.pingpong) for x in gemm.POOL[::2]]
     stock = Program("stock", HOPPER, Path(__file__).with_name("stock_gemm.cu").read_bytes(), headers())
     cold_us, batch_us, stock_us = microseconds(ours()), microseconds(*batch), microseconds(stock)
     yield Result("overhead", "cold compile", "the default kernel", cold_us, "GemmUniversal", stock_us)

@@ -19,13 +19,15 @@ from cutlass_codegen.runtime.core.program import Program
 
 from .. import jit
 from ..errors import CheckError, RuleError
-from ..ops import gemm
+from ..ops.attention import workloads as attention
+from ..ops.gemm import config as gemm
+from ..ops.gemm.bench import GemmContest
+from ..ops.gemm.workloads import GemmWorkload
 from ..render import Design, headers
 from ..resolver import Resolver
-from . import attention, timing
-from .gemm import Inputs
+from . import contest
 from .report import Result
-from .workloads import AttentionWorkload, GemmWorkload, suites
+from .workloads import read_suites
 
 SUITE = "portable"
 _SIDE = 4096
@@ -34,14 +36,14 @@ _TILINGS = (("128x256x64", "2x4", 3), ("128x256x32", "2x4", 3), ("128x128x32", "
 _HEADER_BYTES = 16  # of a Launch, before its Params
 
 
-def measure() -> Iterator[Result]:
+def measure(back_to_back: bool = False) -> Iterator[Result]:
     arch = driver.device(0).arch.removesuffix("a")
-    yield from map(_gemm, designs(arch))
+    yield from (_gemm(design, back_to_back) for design in designs(arch))
     library = jit(arch=arch)
-    for workload in suites()["attention"]:
-        assert isinstance(workload, AttentionWorkload)
-        result = attention.measure(library, workload, wanted=["flash2"])
-        yield dataclasses.replace(result, suite=SUITE, unit="µs")
+    for workload in read_suites([attention.BENCHMARKS])["attention"]:
+        if isinstance(workload, attention.AttentionWorkload) and workload.dtype == "fp16":
+            result = contest.measure(library, dataclasses.replace(workload, peers=("flash2",)), back_to_back)
+            yield dataclasses.replace(result, suite=SUITE, unit="µs")
 
 
 def designs(arch: str) -> Iterator[Design]:
@@ -59,28 +61,38 @@ def stock(design: Design) -> Program:
     return Program("stock_sm80", design.kernel.arch, source, headers())
 
 
-def _gemm(design: Design) -> Result:
-    workload = GemmWorkload(SUITE, _SIDE, _SIDE, _SIDE)
+@dataclasses.dataclass(frozen=True)
+class _BesideCutlass(GemmWorkload):
+    cubin: bytes = b""
+
+    def contest(self, library: Library) -> Any:
+        return _StockContest(self)
+
+
+class _StockContest(GemmContest):
+    _workload: _BesideCutlass
+
+    def peers(self) -> contest.Peers:
+        (a, b), out = self.inputs.arrays, torch.full_like(self.inputs.outputs[0], math.nan)
+        self._held = out  # the peer has only its address
+        (multiply := _stock_call(self._workload.cubin, a, b, out))()
+        if not out.allclose(a @ b, rtol=2**-6, atol=2**-6):
+            raise CheckError("CUTLASS's kernel gives a wrong result, so nothing was timed.")
+        return {"CUTLASS": multiply}
+
+    def specialists(self) -> dict[str, Callable[[], Callable[[], Any]]]:
+        return {}
+
+
+def _gemm(design: Design, back_to_back: bool) -> Result:
+    cubin = cache.compile_cached(stock(design)).cubin
+    workload = _BesideCutlass(SUITE, _SIDE, _SIDE, _SIDE, against_data_parallel=True, cubin=cubin)
     library = Library(Resolver(only=design), compile=True, cache_dir=None, repack="error")
-    sets = timing.rotation(lambda: Inputs(workload))
-    peers = [_stock_call(cache.compile_cached(stock(design)).cubin, inputs) for inputs in sets]
-    sets[0].check(library)
-    ours = sets[0].out.clone()
-    sets[0].out.fill_(math.nan)
-    peers[0]()
-    if not sets[0].out.allclose(ours, rtol=2**-6, atol=2**-6):
-        raise CheckError(f"CUTLASS's kernel disagrees with {design.kernel.name}, so neither was timed.")
-    calls: list[timing.Call] = [lambda index: peers[index](), lambda index: sets[index].ours(library)]
-    calls.append(lambda index: sets[index].ours(library, schedule="data_parallel"))
-    report = sets[0].plan(library)
-    peer_us, us, plain_us = timing.microseconds(calls, len(sets), report.estimated_us)
-    label, kernel = f"{_SIDE}x{_SIDE}x{_SIDE} {design.kernel.name}", f"{report.kernel}, {report.schedule}"
-    return Result(
-        SUITE, label, kernel, us, "CUTLASS", peer_us, workload.flops / us / 1e6, None, {"data_parallel": plain_us}
-    )
+    result = contest.measure(library, workload, back_to_back)
+    return dataclasses.replace(result, workload=f"{_SIDE}x{_SIDE}x{_SIDE} {design.kernel.name}")
 
 
-def _stock_call(cubin: bytes, inputs: Inputs) -> Callable[[], None]:
+def _stock_call(cubin: bytes, *arrays: Any) -> Callable[[], None]:
     check = functools.partial(driver.check, doing="running CUTLASS's kernel")
     module = check(cuda.cuModuleLoadData(cubin))
     prepare, kernel = (check(cuda.cuModuleGetFunction(module, name)) for name in (b"prepare", b"stock_gemm"))
@@ -93,8 +105,8 @@ def _stock_call(cubin: bytes, inputs: Inputs) -> Callable[[], None]:
         )
 
     written = torch.zeros(1024, dtype=torch.int32, device="cuda")
-    arrays = (ctypes.c_void_p(x.data_ptr()) for x in (written, inputs.a, inputs.b, inputs.out))
-    launch(prepare, [1, 1], 1, 0, *arrays, ctypes.c_int(_SIDE))
+    pointers = (ctypes.c_void_p(x.data_ptr()) for x in (written, *arrays))
+    launch(prepare, [1, 1], 1, 0, *pointers, ctypes.c_int(_SIDE))
     *grid, threads, shared_bytes = written[:4].tolist()
     limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     check(cuda.cuFuncSetAttribute(kernel, limit, shared_bytes))

@@ -1,156 +1,74 @@
-"""The problems that `codegen bench` times."""
+"""The problems that `codegen bench` times. Each operation has its own kinds, and a `suites.yaml` that lists them.
 
+An entry of a suite stands for every combination of its `shapes`, `dtypes` and `layouts`. In place of `shapes`, `random`
+draws log-uniform multiples of 8. Its `kind` names a workload class, and its other keys are that class's fields.
+"""
+
+import abc
 import itertools
 import math
 import random
-import typing
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from ruamel.yaml import YAML
 
-from ..ops import check, gemm_verify
+from cutlass_codegen.runtime.library import Library
+
+if TYPE_CHECKING:  # it imports torch
+    from .contest import Contest
 
 
 @dataclass(frozen=True)
-class GemmWorkload:
-    op: ClassVar[str] = "gemm"
+class Workload(abc.ABC):
+    KIND: ClassVar[str]
 
     suite: str
-    m: int
-    n: int
-    k: int
-    batch: int = 1
-    dtype: str = "bf16"
-    layout: tuple[str, str] = ("row", "col")
-    epilogue: str | None = None
-    peer: str = "cublas"
-    against_data_parallel: bool = False
-    precision: str | None = None
 
     @property
-    def label(self) -> str:
-        words = [
-            gemm_verify.shape_text(vars(self)),
-            self.dtype,
-            "/".join(self.layout) * (self.layout != ("row", "col")),
-        ]
-        return " ".join(filter(None, [*words, self.precision, self.epilogue]))
+    @abc.abstractmethod
+    def label(self) -> str: ...
 
-    @property
-    def flops(self) -> int:
-        return 2 * self.m * self.n * self.k * self.batch
+    @abc.abstractmethod
+    def contest(self, library: Library) -> "Contest":
+        """Draws one set of inputs."""
 
 
-@dataclass(frozen=True)
-class AttentionWorkload:
-    op: ClassVar = "attention"
+class ShapeOptions(NamedTuple):
+    """What the command line says of each `--shape`. An operation takes those that apply to it."""
 
-    suite: str
-    batch: int
-    heads: int
-    queries: int
-    keys: int
+    dtype: str
+    layout: tuple[str, str]
+    epilogue: str | None
+    bits: int | None
     head_dim: int
-    dtype: str = "fp16"
-    group: int = 1
-    causal: bool = False
-    page: int = 0  # if not 0, we are also timed on a cache with pages of this size
-
-    @property
-    def label(self) -> str:
-        shape = {key: getattr(self, key) for key in ("batch", "heads", "group", "queries", "keys")}
-        return f"{check.shape_text(shape)} d{self.head_dim} {self.dtype}" + " causal" * self.causal
-
-    @property
-    def flops(self) -> int:
-        """Of the scores that the mask leaves."""
-        side = min(self.queries, self.keys)
-        scores = self.queries * self.keys if not self.causal else self.queries * side - side * (side - 1) // 2
-        return 4 * self.batch * self.heads * scores * self.head_dim
+    causal: bool
 
 
-@dataclass(frozen=True)
-class ConvWorkload:
-    """With a bias and a ReLU, and padded by half the filter."""
+class Growing(NamedTuple):
+    """Calls that differ in one size, as a service's do, for timing the host."""
 
-    op: ClassVar = "conv2d"
-
-    suite: str
-    batch: int
-    height: int
-    width: int
-    channels: int
-    filters: int
-    size: int
-    stride: int
-    dtype: str = "fp16"
-    groups: int = 1
-
-    @property
-    def label(self) -> str:
-        image = f"{self.batch}x{self.height}x{self.width}x{self.channels}"
-        words = [image, f"to {self.filters}", f"{self.size}x{self.size}", f"stride {self.stride}" * (self.stride > 1)]
-        return " ".join(filter(None, [*words, f"{self.groups} groups" * (self.groups > 1), self.dtype]))
+    label: str
+    sizes: range
+    call: Callable[[Library, int], Callable[[], object]]  # makes the views for one size beforehand
 
 
-@dataclass(frozen=True)
-class GroupedWorkload:
-    op: ClassVar = "grouped"
-
-    suite: str
-    tokens: int
-    experts: int
-    k: int
-    n: int
-    dtype: str = "bf16"
-    skewed: bool = False
-    sorts: bool = False  # the tokens come in any order
-
-    @property
-    def label(self) -> str:
-        words = f"{self.tokens} tokens, {self.experts} experts, {self.k} to {self.n} {self.dtype}"
-        return words + " skewed" * self.skewed + " unsorted" * self.sorts
+class Benchmarks(NamedTuple):
+    suites: Path
+    kinds: Sequence[type[Workload]]  # the first is the default
+    default_suite: str
+    of_shape: Callable[[dict[str, int], ShapeOptions], Workload] | None = None
+    growing: Callable[[], Iterable[Growing]] = tuple
 
 
-@dataclass(frozen=True)
-class MoeWorkload:
-    op: ClassVar = "moe"
-
-    suite: str
-    tokens: int
-    experts: int
-    top_k: int
-    width: int
-    hidden: int
-    dtype: str = "bf16"
-
-    @property
-    def label(self) -> str:
-        return f"{self.tokens} tokens, top {self.top_k} of {self.experts}, {self.width} to {self.hidden} {self.dtype}"
-
-
-@dataclass(frozen=True)
-class QuantizedWorkload(GemmWorkload):
-    """The peer multiplies by the dequantized weight."""
-
-    op: ClassVar = "quantized"
-
-    bits: int = 4
-    group_size: int = 128
-
-    @property
-    def label(self) -> str:
-        return f"{super().label} by int{self.bits}"
-
-
-Workload = GemmWorkload | QuantizedWorkload | AttentionWorkload | ConvWorkload | GroupedWorkload | MoeWorkload
-
-
-def suites() -> dict[str, list[Workload]]:
-    document = YAML(typ="safe", pure=True).load(Path(__file__).with_name("suites.yaml"))
-    return {name: [x for entry in entries for x in _expand(name, **entry)] for name, entries in document.items()}
+def read_suites(benchmarks: Iterable[Benchmarks]) -> dict[str, list[Workload]]:
+    return {
+        name: [workload for entry in entries for workload in _expand(name, x.kinds, **entry)]
+        for x in benchmarks
+        for name, entries in YAML(typ="safe", pure=True).load(x.suites).items()
+    }
 
 
 def random_shapes(count: int, seed: int, low: int, high: int) -> list[list[int]]:
@@ -158,9 +76,9 @@ def random_shapes(count: int, seed: int, low: int, high: int) -> list[list[int]]
     return [[8 * round(math.exp(draw(math.log(low), math.log(high))) / 8) for _ in range(3)] for _ in range(count)]
 
 
-def _expand(suite: str, op: str = "gemm", **entry: Any) -> list[Workload]:
-    kind: Any = next(kind for kind in typing.get_args(Workload) if kind.op == op)
+def _expand(suite: str, kinds: Sequence[type[Workload]], kind: str = "", **entry: Any) -> list[Workload]:
+    make: Any = next(x for x in kinds if kind in ("", x.KIND))
     shapes = random_shapes(**entry.pop("random")) if "random" in entry else entry.pop("shapes")
     layouts = [{"layout": tuple(layout)} for layout in entry.pop("layouts", ())] or [{}]
     cases = itertools.product(entry.pop("dtypes", ["bf16"]), layouts, shapes)
-    return [kind(suite, *shape, dtype=dtype, **layout, **entry) for dtype, layout, shape in cases]
+    return [make(suite, *shape, dtype=dtype, **layout, **entry) for dtype, layout, shape in cases]

@@ -15,29 +15,19 @@ from cutlass_codegen.runtime.dtypes import FLOATS
 
 from ..bench import report
 from ..bench.plot import write_plot
-from ..bench.workloads import (
-    AttentionWorkload,
-    ConvWorkload,
-    GemmWorkload,
-    GroupedWorkload,
-    QuantizedWorkload,
-    Workload,
-    suites,
-)
+from ..bench.workloads import ShapeOptions, Workload, read_suites
 from ..config import fields
 from ..errors import UsageError
-from ..ops import ALIASES
+from ..ops import ALIASES, OPERATIONS
 from ..resolver import Resolver
 from .common import ShapesOption, check_image, check_output, compile_with_progress, parse_shape, print_table, require
 
-OWN_MODULES = ("portable", "overhead")  # the suites that are more than a list of workloads
-DEFAULT_SUITES = {
-    "gemm": "dense",
-    "attention": "attention-reference",
-    "conv2d": "conv",
-    "grouped_gemm": "grouped",
-    "moe_gemm": "moe-fp32",
-}
+OWN_MODULES = ("portable", "host", "overhead")  # the suites that are more than a list of workloads
+DEFAULT_SUITES = {name: operation.benchmarks.default_suite for name, operation in OPERATIONS.items()}
+
+
+def suites() -> dict[str, list[Workload]]:
+    return read_suites(operation.benchmarks for operation in OPERATIONS.values())
 
 
 def bench(
@@ -62,15 +52,19 @@ def bench(
     arch: Annotated[
         str | None, typer.Option(help="Of the JIT's kernels. On an H100, sm_90 gives the portable ones.")
     ] = None,
+    back_to_back: Annotated[
+        bool, typer.Option("--back-to-back", help="Put no other kernel between calls, so that ours overlap each other.")
+    ] = False,
     json: Annotated[Path | None, typer.Option(help="Write the results here.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the ratios here, as .png, .svg or .pdf.")] = None,
 ) -> None:
-    """Check, then time, workloads beside cuBLAS, cuDNN and FlashAttention-2."""
+    """Check, then time, workloads beside cuBLAS, cuDNN, FlashAttention-2 and any installed specialist."""
     shipped = suites()
     known = [*shipped, *OWN_MODULES]
     default = DEFAULT_SUITES[_option("--op", fields.choice(list(DEFAULT_SUITES), ALIASES), op)]
     chosen = [_option("--suite", _suite_among([*known, "all"]), x) for x in names or [default] * (not shapes)]
     chosen = known if "all" in chosen else list(dict.fromkeys(chosen))
+    chosen += ["host"] if "overhead" in chosen and "host" not in chosen else []
     workloads = [workload for name in chosen for workload in shipped.get(name, ())]
     workloads += _own_workloads(shapes or (), dtype, layout, formula, bits, head_dim, causal)
     if json:
@@ -87,16 +81,16 @@ def bench(
     machine = {"gpu": device.name, "torch": str(torch.__version__)}
     results: list[report.Result] = []
     try:
-        results.extend(_measure(workloads, catalog))
+        results.extend(_measure(workloads, catalog, back_to_back))
         for name in filter(chosen.__contains__, OWN_MODULES):
-            results.extend(_module(name).measure())
+            results.extend(_module(name).measure(back_to_back))
     except torch.OutOfMemoryError:
         label = workloads[len(results)].label if len(results) < len(workloads) else "the suite"
         raise UsageError(f"{label} does not fit in the GPU's memory.") from None
     finally:  # what was measured before a failure is kept
         for suite, rows in report.by_suite(results).items():
             print_table(*report.table(rows), f"{suite} on {device.name}")
-            print(f"{suite}: {report.summary(rows)}\n" * (suite != "overhead"))
+            print(f"{suite}: {report.summary(rows)}\n" * (suite not in ("host", "overhead")))
         if json and results:
             report.write_json(json, machine, results)
         if plot and results:
@@ -108,16 +102,18 @@ def _module(name: str) -> Any:
     return importlib.import_module(f"..bench.{name}", __package__)
 
 
-def _measure(workloads: Sequence[Workload], catalog: Bundle | Resolver) -> Iterator[report.Result]:
+def _measure(workloads: Sequence[Workload], catalog: Bundle | Resolver, back_to_back: bool) -> Iterator[report.Result]:
+    from ..bench import contest
+
     library = runtime.Library(catalog, compile=True, cache_dir=None, repack="allow")
-    needed = {name for workload in workloads for name in _module(workload.op).kernels(library, workload)}
+    needed = {name for workload in workloads for name in contest.kernels_of(library, workload)}
     if isinstance(catalog, Resolver):
         kernels = [catalog.kernel(name) for name in needed if name]
     else:
         kernels = [kernel for kernel in catalog.kernels if kernel.name in needed and not catalog.built(kernel)]
     for _ in compile_with_progress([catalog.program(kernel) for kernel in kernels]):
         pass  # into the cache, where the library finds them
-    yield from (_module(workload.op).measure(library, workload) for workload in workloads)
+    yield from (contest.measure(library, workload, back_to_back) for workload in workloads)
 
 
 def _own_workloads(
@@ -128,16 +124,12 @@ def _own_workloads(
     if len(orders) != 2:
         raise UsageError(f"--layout {layout!r}: expected the layouts of A and B, as in row,col.")
     _option("--epilogue", epilogue.parse, formula)
-    options: dict[str, tuple[Any, dict[str, Any]]] = {
-        "gemm": (GemmWorkload, {"layout": tuple(orders), "epilogue": formula}),
-        "attention": (AttentionWorkload, {"head_dim": head_dim, "causal": causal}),
-        "conv2d": (ConvWorkload, {}),
-        "grouped_gemm": (GroupedWorkload, {}),
-    }
-    if bits:
-        options["gemm"] = (QuantizedWorkload, {**options["gemm"][1], "bits": bits})
-    parsed = map(parse_shape, shapes)
-    return [options[op][0](f"{op} shapes", dtype=dtype, **sizes, **options[op][1]) for op, sizes in parsed]
+    options, workloads = ShapeOptions(dtype, (orders[0], orders[1]), formula, bits, head_dim, causal), []
+    for op, sizes in map(parse_shape, shapes):
+        if not (of_shape := OPERATIONS[op].benchmarks.of_shape):
+            raise UsageError(f"--shape: {op} is timed only on its suites.")
+        workloads.append(of_shape(sizes, options))
+    return workloads
 
 
 def _suite_among(known: Sequence[str]) -> Callable[[object], str]:

@@ -19,9 +19,9 @@ from cutlass_codegen.runtime.core.program import Program
 
 from ..build import Outcome, compile_all
 from ..config import loader
+from ..designing import problems
 from ..errors import UsageError
 from ..ops import OPERATIONS
-from ..ops.common import problems
 from ..render import Design
 
 BundleArgument = Annotated[Path, typer.Argument(metavar="[BUNDLE]", help="A folder that `emit` wrote.")]
@@ -78,13 +78,13 @@ def parse_shape(text: str) -> tuple[str, dict[str, int]]:
         raise UsageError(
             f"--shape {text!r}: expected positive sizes below 10^9, as in 4096x4096x1024 or heads=8,queries=1,keys=99."
         )
-    op = max(OPERATIONS, key=lambda op: len(sizes.keys() & OPERATIONS[op].Shapes.model_fields.keys()))
-    known = OPERATIONS[op].Shapes.model_fields
+    op = max(OPERATIONS, key=lambda op: len(sizes.keys() & OPERATIONS[op].shapes.model_fields.keys()))
+    known = OPERATIONS[op].shapes.model_fields
     if unknown := [key for key in sizes if key not in known]:
         raise UsageError(f"--shape {text!r}: {op} has no size '{unknown[0]}'. {suggestion(unknown[0], known)}")
     if missing := [key for key, field in known.items() if field.is_required() and key not in sizes]:
         raise UsageError(f"--shape {text!r}: {op} also needs {', '.join(missing)}.")
-    return op, problems([OPERATIONS[op].Shapes.model_validate(sizes)])[0]
+    return op, problems([OPERATIONS[op].shapes.model_validate(sizes)])[0]
 
 
 def serving(kernels: Sequence[Kernel], text: str) -> tuple[list[Kernel], dict[str, int]]:
@@ -93,7 +93,7 @@ def serving(kernels: Sequence[Kernel], text: str) -> tuple[list[Kernel], dict[st
     faults = {
         kernel: OPERATIONS[op].fault(kernel.spec, sizes)
         for kernel in kernels
-        if kernel.op in OPERATIONS and OPERATIONS[kernel.op].Shapes is OPERATIONS[op].Shapes
+        if kernel.op in OPERATIONS and OPERATIONS[kernel.op].shapes is OPERATIONS[op].shapes
     }
     if all(faults.values()):
         reason = next(iter(faults.values()), f"this is a problem for {op}, and no chosen kernel is one.")

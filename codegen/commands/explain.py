@@ -9,7 +9,7 @@ import typer
 from cutlass_codegen.runtime.core.errors import suggestion
 
 from ..errors import UsageError
-from ..ops import OPERATIONS, gemm_drawing
+from ..ops import OPERATIONS
 from .common import SHAPE_HELP, ConfigOption, SmsOption, check_image, designs_for, serving, typical_device
 
 VERSION = 1
@@ -35,7 +35,7 @@ def explain(
         chosen = [design for design in chosen if design.kernel in able]
     if image:
         check_image("--image", image)
-        if chosen[0].kernel.op != "gemm":
+        if not OPERATIONS[chosen[0].kernel.op].draw:
             raise UsageError("--image draws GEMM kernels only.")
         if len(chosen) > 1 or not shape:
             raise UsageError(f"--image needs --shape and the name of one kernel, such as {chosen[0].kernel.name}.")
@@ -48,5 +48,5 @@ def explain(
         print(json.dumps({"version": VERSION, "kernels": kernels}))
     else:
         print("\n\n".join("\n".join(OPERATIONS[kernel["op"]].describe(kernel)) for kernel in kernels))
-    if image:
-        gemm_drawing.draw(kernels[0], image)
+    if image and (draw := OPERATIONS[chosen[0].kernel.op].draw):
+        draw(kernels[0], image)

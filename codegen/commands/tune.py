@@ -15,11 +15,11 @@ from cutlass_codegen.runtime.core import driver
 from cutlass_codegen.runtime.core.errors import suggestion
 
 from .. import cluster
+from ..checks.calls import shape_text
 from ..config import loader
 from ..config.fields import show
 from ..config.tuned import Entry
 from ..errors import CheckError, UsageError
-from ..ops.check import shape_text
 from ..tune.search import Search
 from ..tune.subjects import subjects
 from ..tune.workers import LocalWorker, RayWorker, Worker

@@ -7,6 +7,7 @@ from cutlass_codegen.runtime.core import driver
 from cutlass_codegen.runtime.core.bundle import Bundle
 from cutlass_codegen.runtime.core.errors import suggestion
 
+from ..checks.verify import verify as verify_kernel
 from ..errors import CheckError, UsageError
 from ..ops import OPERATIONS
 from .common import (
@@ -38,7 +39,7 @@ def verify(
 
     try:
         with driver.on_device(device.index):
-            checks = [y for x in kernels for y in OPERATIONS[x.op].verify(library, x, chosen.get(x, ()), device)]
+            checks = [y for x in kernels for y in verify_kernel(library, x, chosen.get(x, ()), device)]
     except MemoryError:
         raise UsageError("the float64 reference does not fit in memory. Use a smaller shape.") from None
     rows = [(x.kernel, x.shape, "ok" if x.passed else "FAILED", f"{x.ratio:.2f}", x.worst) for x in checks]

@@ -11,6 +11,7 @@ from cutlass_codegen.runtime.core.archs import ARCHS, HOPPER
 from cutlass_codegen.runtime.core.errors import suggestion
 from cutlass_codegen.runtime.core.manifest import NAME
 from cutlass_codegen.runtime.dtypes import DTYPES, dtype_name
+from cutlass_codegen.runtime.epilogue import Dialect
 from cutlass_codegen.runtime.quantized.layout import GROUP_SIZES, STAGE
 
 MAX_NAME = 64
@@ -91,8 +92,8 @@ def dtype(value: object) -> str:
     return choice(list(DTYPES))(dtype_name(value))
 
 
-def factor_dtype(value: object) -> str:
-    """A quantized weight has one more."""
+def input_dtype(value: object) -> str:
+    """Of A or B, where a quantized weight has one more."""
     return choice([*DTYPES, "int4"], {"i4": "int4", "uint4": "int4"})(dtype_name(value))
 
 
@@ -183,6 +184,7 @@ class Section(BaseModel):
 class KernelConfig(Section):
     """The keys that every operation has."""
 
+    DIALECT: ClassVar[Dialect]  # of its epilogue or score, whose key has the dialect's name
     SWEEPABLE: ClassVar[tuple[str, ...]] = ()
     TILING: ClassVar[tuple[str, ...]] = ()  # those that change a kernel's speed, and not the calls that it serves
 

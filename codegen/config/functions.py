@@ -38,12 +38,11 @@ class Function(Section):
         return epilogue.parse_tree(self.reference, Dialect("reference", self.args, (), (), "only its args"))
 
 
-def parse(source: Any, functions: Mapping[str, Function]) -> Node | None:
+def parse(source: Any, dialect: Dialect, functions: Mapping[str, Function]) -> Node | None:
     """The tree of an epilogue or a score, if it calls any of the functions."""
     if not isinstance(source, str) or not functions:
         return None
     own = tuple((name, len(function.args)) for name, function in functions.items())
-    dialect = epilogue.ANY if re.search(r"\b(acc|gate)\b", source) else epilogue.SCORE
     tree = epilogue.parse_tree(source, dialect._replace(functions=own))
     if not any(node.op in functions for node in tree.walk()):
         return None

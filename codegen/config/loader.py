@@ -15,7 +15,9 @@ from cutlass_codegen.runtime.core.errors import ArgumentError, suggestion
 
 from .. import render
 from ..errors import ConfigError, RuleError
-from ..ops import ALIASES, OPERATIONS, Operation, helper_kernels
+from ..helpers import HELPERS, helper
+from ..operation import Operation
+from ..ops import ALIASES, OPERATIONS
 from ..render import Design
 from . import document, functions
 from .document import MAX_KERNELS, Item
@@ -134,7 +136,7 @@ def load(path: Path) -> Config:
     config = Config()
     own = _own(top, file, config.headers)
     lines: dict[str, int] = {}  # by lower-case name, since names become files
-    helpers = {make(arch).kernel.name for make in helper_kernels.ALL.values() for arch in ARCHS}
+    helpers = {helper(op, arch).kernel.name for op in HELPERS for arch in ARCHS}
     families: dict[tuple[str, Operation], set[str]] = {}  # entries for different architectures may share a name
     problems = 0
     for place, operation, sweep, archs in entries:
@@ -193,8 +195,8 @@ def _entry(path: Path, item: Item, archs: Sequence[str]) -> Entry:
     if not isinstance(sweep, dict):
         raise place.error(["sweep"], f"expected a mapping from keys to lists, not {show(sweep)}.")
     for key, values in sweep.items():
-        if key not in operation.Config.SWEEPABLE:
-            raise place.error(["sweep", key], f"this cannot be swept. {suggestion(key, operation.Config.SWEEPABLE)}")
+        if key not in operation.config.SWEEPABLE:
+            raise place.error(["sweep", key], f"this cannot be swept. {suggestion(key, operation.config.SWEEPABLE)}")
         if not isinstance(values, list) or not values:
             raise place.error(["sweep", key], f"expected a list of values, not {show(values)}.")
     if (own := sweep.get("arch", data.get("arch"))) is not None:
@@ -216,15 +218,15 @@ def _members(
     place: Place, operation: Operation, sweep: dict[str, list[Any]], arch: str, own: Own, skipped: list[str]
 ) -> Iterator[Member]:
     required = {key: values[0] for key, values in sweep.items() if key not in place.item.value}
-    axes = {key: _axis(place, operation.Config, key, values) for key, values in sweep.items()}
+    axes = {key: _axis(place, operation.config, key, values) for key, values in sweep.items()}
     data = {**place.item.value, **required, "sweep": {}, "arch": arch}
-    key = "score" if "score" in place.item.value else "epilogue"
+    key = operation.config.DIALECT.name
     try:
-        if calls := functions.parse(data.get(key), own.functions):
+        if calls := functions.parse(data.get(key), operation.config.DIALECT, own.functions):
             data[key] = str(functions.expanded(calls, own.functions))
     except ArgumentError as error:
         raise place.error([key], str(error)) from None
-    base = place.validate(operation.Config, data)
+    base = place.validate(operation.config, data)
 
     def make(config: KernelConfig) -> Design:
         return own.apply(operation.design(config, base.name), config, calls)
@@ -276,12 +278,12 @@ def schema() -> dict[str, Any]:
     result = File.model_json_schema()
     kernels = []
     for name, operation in OPERATIONS.items():
-        kernel = operation.Config.model_json_schema()
+        kernel = operation.config.model_json_schema()
         result.setdefault("$defs", {}).update(kernel.pop("$defs", {}))
         keys = kernel["properties"]
         names = [name, *(alias for alias in ALIASES if ALIASES[alias] == name)]
         keys["op"] = {"enum": names, "description": "The operation."}
-        lists = {key: {"type": "array", "items": keys[key]} for key in operation.Config.SWEEPABLE}
+        lists = {key: {"type": "array", "items": keys[key]} for key in operation.config.SWEEPABLE}
         keys["arch"] = result["properties"]["arch"] | {"default": None, "description": keys["arch"]["description"]}
         keys["sweep"] |= {"properties": lists, "additionalProperties": False}
         for key in [key for key in kernel["required"] if key in lists]:

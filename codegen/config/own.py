@@ -11,8 +11,9 @@ from cutlass_codegen.runtime import epilogue
 from cutlass_codegen.runtime.core import manifest
 from cutlass_codegen.runtime.epilogue import Node
 
-from .. import epilogue_cpp, render
+from .. import render
 from ..errors import RuleError
+from ..language import cpp
 from ..render import Design
 from .fields import KernelConfig
 from .functions import Function
@@ -53,11 +54,11 @@ class Own:
         """`calls` is the kernel's expression, if it uses the config's functions."""
         context, kernel, path = design.context | {"params": types.SimpleNamespace(**config.params)}, design.kernel, None
         if calls:
-            text = epilogue_cpp.expression(epilogue.Epilogue(calls, "", (), False), sixteen_bit_output=False)
+            text = cpp.expression(epilogue.Epilogue(calls, "", (), False), sixteen_bit_output=False)
             out_dtype = "" if isinstance(dtype := kernel.spec["dtype"], str) else dtype["out"]
             used = {node.op for node in calls.walk() if node.args}
             context["functions"] = {name: function for name, function in self.functions.items() if name in used}
-            context["expression"] = epilogue_cpp.stored(text, out_dtype)
+            context["expression"] = cpp.stored(text, out_dtype)
         if config.params and not config.template:
             raise RuleError("params", "these are for a template, and there is none.")
         if config.template:

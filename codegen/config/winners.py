@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from cutlass_codegen.runtime.schedule import choice_of
+from cutlass_codegen.runtime.product.schedule import choice_of
 
 from ..errors import RuleError
 from ..render import Design

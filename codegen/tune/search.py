@@ -16,11 +16,12 @@ from ..build import Outcome
 from ..config import tuned
 from ..errors import CheckError
 from ..ops import helpers_of
+from ..prebuilt import Built
 from ..render import Design, render
 from . import trials
 from .journal import Journal
 from .subjects import Subject
-from .trials import Built, Race, Ranking
+from .trials import Race, Ranking
 from .workers import Worker
 
 FINALISTS = 3
@@ -180,7 +181,12 @@ class Search:
         final = Race(*found)
         us, name, options = min(final.times, key=lambda run: run[0])
         if us > final.default_us * (1 - NOISE):
-            us, name, options = final.default_us, ranking.default, {}
+            name, options = ranking.default, {}
+        # The least of several noisy times flatters its owner, so the figures come from a race that chooses nothing.
+        if not (found := attempt([name], (shape, "again", options), lambda: race([(name, options)], final=True))):
+            return None
+        final = Race(*found)
+        us = final.times[0][0]
         _, member, keys = subject.candidates[name]
         times = {"us": us, "default_us": final.default_us, "peer_us": final.peer_us}
         rounded: dict[str, Any] = {key: x and round(x, 1) for key, x in times.items()}

@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 from cutlass_codegen.runtime import Error, Library
 from cutlass_codegen.runtime.core import driver
 from cutlass_codegen.runtime.core.manifest import Kernel
-from cutlass_codegen.runtime.core.program import Binary, Program
-from cutlass_codegen.runtime.planning.plan import Report, Request
+from cutlass_codegen.runtime.ops import OPERATIONS as METHODS
+from cutlass_codegen.runtime.planning.plan import Report
 
+from ..checks.inputs import Inputs
+from ..checks.verify import verify as verify_kernel
 from ..errors import CheckError
 from ..ops import OPERATIONS
+from ..prebuilt import Built, library_of
 
 Options = dict[str, Any]
 _SCHEDULES: tuple[Options, ...] = (
@@ -22,11 +25,6 @@ _SCHEDULES: tuple[Options, ...] = (
 )
 _SCHEDULE_MARGIN = 1.3  # over the model's own choice, within which another schedule is worth timing
 _TOLERANCE = 2.0**-7  # between two kernels that sum in different orders, as a share of an element and a typical one
-
-
-class Built(NamedTuple):
-    kernel: Kernel
-    binary: Binary | None
 
 
 class Ranking(NamedTuple):
@@ -42,21 +40,6 @@ class Race(NamedTuple):
     times: list[tuple[float, str, Options]]
 
 
-class _Catalog:
-    def __init__(self, kernels: Sequence[Built]) -> None:
-        self._binaries = dict(kernels)
-        self.kernels = list(self._binaries)
-
-    def offer(self, request: Request) -> Sequence[Kernel]:
-        return [kernel for kernel in self.kernels if kernel.op == request.op]
-
-    def built(self, kernel: Kernel) -> Binary | None:
-        return self._binaries[kernel]
-
-    def program(self, kernel: Kernel) -> Program:
-        raise CheckError(f"kernel '{kernel.name}' was not compiled.")
-
-
 def rank(
     members: Sequence[Kernel], candidates: Sequence[Kernel], helpers: Sequence[Built], shape: dict[str, int]
 ) -> Ranking:
@@ -65,7 +48,7 @@ def rank(
     inputs = _sets(members[0], shape)[0]
 
     def plan(kernels: Sequence[Kernel]) -> Report:
-        library = _library([*(Built(kernel, None) for kernel in kernels), *helpers])
+        library = library_of([*(Built(kernel, None) for kernel in kernels), *helpers])
         report: Report = inputs.run(functools.partial(library.plan, kernels[0].family))
         return report
 
@@ -77,9 +60,9 @@ def rank(
 def verify(built: Built, helpers: Sequence[Built]) -> None:
     """Against float64, on the awkward shapes of `codegen verify`."""
     kernel = dataclasses.replace(built.kernel, spec=built.kernel.spec | {"shapes": []})
-    library, device = _library([Built(kernel, built.binary), *helpers]), driver.device(0)
+    library, device = library_of([Built(kernel, built.binary), *helpers]), driver.device(0)
     with driver.on_device(device.index):
-        for check in OPERATIONS[kernel.op].verify(library, kernel, (), device):
+        for check in verify_kernel(library, kernel, (), device):
             if not check.passed:
                 raise CheckError(f"it is wrong on {check.shape}: {check.worst}.")
 
@@ -95,23 +78,19 @@ def race(
     from ..bench import timing
 
     sets = _sets(default.kernel, shape)
-    library = _library([default, *helpers])
-    expected = sets[0].result(usual := library[default.kernel.name])
+    library = library_of([default, *helpers])
+    expected = _result(sets[0], usual := library[default.kernel.name])
     rough = sets[0].run(functools.partial(library.plan, default.kernel.name)).estimated_us
     calls, runs = [_call(sets, usual, {})], []
     for built, given in entrants:
-        library, name = _library([built, *helpers]), built.kernel.name
+        library, name = library_of([built, *helpers]), built.kernel.name
         for options in [given] if given is not None else _schedules(sets[0], library, built.kernel):
-            _compare(sets[0].result(library[name], **options), expected, sets[0].out.dtype)
+            _compare(_result(sets[0], library[name], **options), expected, sets[0].outputs[0].dtype)
             calls.append(_call(sets, library[name], options))
             runs.append((name, options))
-    peers = [lambda index: sets[index].peer()] if final and _has_peer(sets) else []
+    peers = _peers(default.kernel, sets) if final else []
     default_us, *times = timing.microseconds([*calls, *peers], len(sets), rough, rounds=timing.ROUNDS if final else 4)
     return Race(default_us, times[-1] if peers else None, [(us, *run) for us, run in zip(times, runs, strict=False)])
-
-
-def _library(kernels: Sequence[Built]) -> Library:
-    return Library(_Catalog(kernels), compile=False, cache_dir=None, repack="allow")
 
 
 _held: dict[str, list[Any]] = {}
@@ -120,13 +99,18 @@ _held: dict[str, list[Any]] = {}
 def _sets(kernel: Kernel, shape: dict[str, int]) -> list[Any]:
     """Only the last shape's are kept."""
     from ..bench import timing
-    from .inputs import Inputs
+    from ..checks.tensors import Tensors
 
     call = OPERATIONS[kernel.op].call(kernel.spec, shape)
-    if (key := repr((kernel.op, call))) not in _held:
+    if (key := repr((kernel.op, shape, [x._replace(draw=None) for x in call.arrays.values()], call[2:]))) not in _held:
         _held.clear()
-        _held[key] = timing.rotation(lambda: Inputs(kernel.op, call))
+        _held[key] = timing.rotation(lambda: Inputs(call, Tensors()))
     return _held[key]
+
+
+def _result(inputs: Inputs, function: Callable[..., Any], **options: Any) -> Any:
+    inputs.poison()
+    return inputs.run(function, **options).float()
 
 
 def _call(sets: Sequence[Any], function: Callable[..., Any], options: Mapping[str, Any]) -> Callable[[int], object]:
@@ -135,7 +119,7 @@ def _call(sets: Sequence[Any], function: Callable[..., Any], options: Mapping[st
 
 def _schedules(inputs: Any, library: Library, kernel: Kernel) -> list[Options]:
     """Those that differ from each other, and that the model thinks near its own."""
-    if kernel.op not in ("gemm", "conv2d") or kernel.spec.get("schedule") != "auto":
+    if "schedule" not in METHODS[kernel.op].options._fields or kernel.spec.get("schedule") != "auto":
         return [{}]
     reports = [
         (options, inputs.run(functools.partial(library.plan, kernel.name), **options)) for options in ({}, *_SCHEDULES)
@@ -156,10 +140,12 @@ def _compare(got: Any, expected: Any, dtype: Any) -> None:
         raise CheckError(f"it disagrees with the default kernel at {wrong.nonzero()[0].tolist()}.")
 
 
-def _has_peer(sets: Sequence[Any]) -> bool:
+def _peers(kernel: Kernel, sets: Sequence[Inputs]) -> list[Callable[[int], object]]:
+    """Torch's plain operation, if it has one that takes these arrays."""
     try:
-        for inputs in sets:
-            inputs.peer()
+        peers = [peer for peer in map(OPERATIONS[kernel.op].peer, sets) if peer]
+        for peer in peers:
+            peer()
     except (RuntimeError, Error):
-        return False
-    return True
+        return []
+    return [lambda index: peers[index]()] if peers else []

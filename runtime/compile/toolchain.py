@@ -1,5 +1,6 @@
 """NVRTC, and the headers that it reads from installed wheels. No CUDA toolkit is ever consulted."""
 
+import dataclasses
 import functools
 import hashlib
 import importlib.util
@@ -23,6 +24,8 @@ HEADER_PACKAGES = {
 # -modify-stack-limit=false: a failed compile otherwise leaves the whole process's stack limit raised.
 OPTIONS = ("-std=c++17", "-default-device", "-DNDEBUG", "-Xptxas=-v", "-modify-stack-limit=false", "--no-cache")
 PRECOMPILED_BYTES = 512 << 20  # CuTe with every wgmma takes 430 MiB
+_OUR_HEADERS = "include/codegen/"
+_TORCHS_HEADERS = ("cuda_stdint.h", "cudalibxt.h")  # of CUPTI and cuFFT. Installing torch must not change a cache key.
 _ADVICE = "Install the package cutlass-codegen, which brings it, or load a bundle that `codegen build` has compiled."
 
 
@@ -67,13 +70,32 @@ def headers_digest() -> str:
             files = [*folder.glob("cuda*"), *folder.glob("vector_*"), *folder.glob("mma.h"), *folder.glob("crt/*")]
         else:
             files = list(folder.rglob("*"))
-        for file in sorted(str(file) for file in files if file.is_file()):
+        for file in sorted(str(file) for file in files if file.is_file() and file.name not in _TORCHS_HEADERS):
             digest.update(file.removeprefix(str(folder)).encode() + b"\0" + Path(file).read_bytes())
     return digest.hexdigest()
 
 
+def reachable(program: Program) -> Program:
+    """Without those of our headers whose file name appears nowhere in the source, or in a header that is kept."""
+    kept = {path: text for path, text in program.headers.items() if not path.startswith(_OUR_HEADERS)}
+    unread = [program.source, *kept.values()]
+    while unread:
+        names = _header_names(unread.pop())
+        found = {path: text for path, text in program.headers.items() if path.rpartition("/")[2] in names}
+        unread += (text for path, text in found.items() if path not in kept)
+        kept |= found
+    return dataclasses.replace(program, headers=kept)
+
+
+@functools.lru_cache(maxsize=256)
+def _header_names(text: bytes) -> set[str]:
+    """Comments are searched too, which at worst keeps a header that is not needed."""
+    return {name.decode() for name in re.findall(rb"\b\w+\.(?:cuh|hpp)\b", text)}
+
+
 def cache_key(program: Program) -> str:
-    return sha256(repr((program.digest, OPTIONS, program.flags, nvrtc_version(), headers_digest())).encode())
+    """Headers of ours that the program cannot reach play no part, so editing one kernel's spares the others' cubins."""
+    return sha256(repr((reachable(program).digest, OPTIONS, program.flags, nvrtc_version(), headers_digest())).encode())
 
 
 def compile_program(program: Program) -> Binary:

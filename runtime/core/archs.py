@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 HOPPER = "sm_90a"  # the only one with wgmma and TMA kernels; every other gets the portable ones
 OLDEST = (8, 0)
+# The two families of kernels. Each is a folder of headers and templates, and a package of the generator's rules.
+HOPPER_SKELETON, PORTABLE_SKELETON = SKELETONS = ("sm90", "sm80")
 _RESERVED_BYTES = 1024  # of shared memory, that the driver keeps beside each block
 _ORIN = (8, 7)
 _NAME = re.compile(r"sm_([1-9][0-9]?)([0-9])a?")
@@ -36,6 +38,10 @@ ARCHS = {
 def facts(name: str) -> Arch:
     """One that is not listed is taken to have the least shared memory of any."""
     return ARCHS.get(name, ARCHS["sm_120"])
+
+
+def skeleton_for(name: str) -> str:
+    return HOPPER_SKELETON if name == HOPPER else PORTABLE_SKELETON
 
 
 def name_of(capability: tuple[int, int]) -> str:

@@ -1,7 +1,6 @@
 """Reads a bundle: a folder of sources, headers, cubins and a manifest."""
 
 from pathlib import Path
-from typing import Any
 
 from . import cubins, manifest
 from .errors import BundleError
@@ -28,9 +27,6 @@ class Bundle:
             if not _is_launchable(kernel.launch):
                 raise manifest.damaged(kernel)
         self._header_paths = [file for file in self.manifest.files if file.startswith("include/")]
-
-    def offer(self, request: Any) -> list[Kernel]:
-        return [kernel for kernel in self.kernels if kernel.op == request.op]
 
     def built(self, kernel: Kernel) -> Binary | None:
         """The bundle's own cubin, unless a file that went into it has been edited. Those files may be absent."""

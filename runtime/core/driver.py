@@ -4,8 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cuda
 
@@ -61,9 +60,8 @@ def _note_fork() -> None:
     _forked = True
 
 
-@dataclass(frozen=True)
-class Device:
-    index: int
+class Device(NamedTuple):
+    index: int  # type: ignore[assignment]
     name: str
     capability: tuple[int, int]
     sms: int
@@ -73,9 +71,12 @@ class Device:
     def arch(self) -> str:
         return archs.name_of(self.capability)
 
-    def places(self, sms: int, resident: int | None) -> int:
-        """For blocks on `sms` SMs. Under a limit each SM gets one, since a second might be put on any other."""
-        return sms * (resident or 1) if sms == self.sms else sms
+    def places(self, sms: int, resident: int) -> int:
+        """How many blocks to launch on `sms` SMs, if each SM holds `resident` of them.
+
+        Under a limit each SM gets one, since the hardware might put a second on an SM outside the limit.
+        """
+        return sms * resident if sms == self.sms else sms
 
     def runs(self, kernel: Kernel) -> bool:
         """Schedules count on all of a kernel's resident blocks."""

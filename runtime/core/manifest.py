@@ -10,6 +10,7 @@ import typing
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
+from . import archs
 from .errors import BundleError
 
 FORMAT = "cutlass-codegen bundle"
@@ -49,6 +50,22 @@ class Kernel:
     spec: dict[str, Any]  # read by the operation's own module
     launch: Entry
     template: str  # that its source was rendered from, for errors
+    skeleton: str = ""  # one of archs.SKELETONS. Where a manifest does not name it, it is the architecture's usual one.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "skeleton", self.skeleton or archs.skeleton_for(self.arch))
+
+    @property
+    def is_helper(self) -> bool:
+        """Whether `emit` added it for other kernels' sake, so that it has no config."""
+        return not self.spec
+
+    def box(self, parameter: str, axes: int) -> tuple[int, ...]:
+        """Of one of its tensor maps."""
+        box = next((x.box for x in self.launch.parameters if x.name == parameter), None)
+        if not box or len(box) != axes:
+            raise damaged(self)
+        return box
 
     @property
     def source_file(self) -> str:
@@ -91,6 +108,8 @@ def loads(data: bytes, where: str) -> Manifest:
     for kernel in manifest.kernels:
         if not NAME.fullmatch(kernel.name) or kernel.source_file not in manifest.files:
             raise BundleError(f"{where} is damaged: kernel {kernel.name!r} has no source.")
+        if kernel.skeleton not in archs.SKELETONS:
+            raise BundleError(f"{where} names the skeleton {kernel.skeleton[:60]!r}. Upgrade cutlass-codegen.")
     for file in manifest.files:  # these paths are read, replaced and removed, so none may leave the folder
         if not (HEADER.fullmatch(file) or (file.endswith(".cu") and NAME.fullmatch(file[:-3]))):
             raise BundleError(f"{where} is damaged: {file!r} is not a path inside a bundle.")
@@ -128,9 +147,8 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
     if origin is dict and isinstance(value, dict):
         return {key: _decode(args[1], item, f"{where}: {key}") for key, item in value.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        return kind(
-            **{name: _decode(hint, value.get(name), f"{where}: {name}") for name, hint in _fields(kind).items()}
-        )
+        given = {name: value.get(name, getattr(kind, name, None)) for name in _fields(kind)}  # or a field's default
+        return kind(**{name: _decode(hint, given[name], f"{where}: {name}") for name, hint in _fields(kind).items()})
     raise BundleError(f"{where} is damaged: it holds {str(value)[:60]}.")
 
 

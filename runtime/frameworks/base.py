@@ -5,7 +5,14 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ..core.errors import ArgumentError, ArgumentTypeError
-from ..planning.views import Layout, View
+from ..planning.views import ALIGNMENT, Layout
+
+Shape = tuple[int, ...]
+# An array's address, shape, strides and type. The type is all else that a plan depends on, in whatever form is quick
+# to read. A number is its own address, and its type is None.
+Reading = tuple[Any, Sequence[int], Sequence[int], Hashable]
+# The same for a whole call: its slots, each shape followed by its strides, and the types.
+Readings = tuple[list[Any], tuple[Sequence[int], ...], tuple[Hashable, ...]]
 
 
 class Framework(abc.ABC):
@@ -15,23 +22,22 @@ class Framework(abc.ABC):
     waits = False  # for the result, before a call returns
 
     @abc.abstractmethod
-    def read(self, value: Any, name: str, stream: int) -> tuple[Any, Hashable]:
-        """The value's address, and a signature that is quick to make and that `layout` can expand."""
+    def read(self, value: Any, name: str, stream: int) -> Reading: ...
 
-    def read_alike(self, values: Sequence[Any], kind: type, addresses: list[Any]) -> tuple[Hashable, ...] | None:
-        """A short cut that reads a whole call: appends the addresses, and returns the signatures, or gives up."""
+    def read_all(self, values: Sequence[Any]) -> Readings | None:
+        """A short cut that reads a whole call, or gives up. It may let a bad array through, but not as a good type."""
         return None
 
-    @abc.abstractmethod
-    def layout(self, signature: Any) -> Layout | None:
-        """None for a number."""
+    def layout(self, shape: Shape, strides: Shape, kind: Any) -> Layout:
+        """Expands a reading. This one is for those that `reading` has made."""
+        return Layout(shape, strides, *kind)
+
+    def current_stream(self, device: int) -> int:
+        return 0
 
     @abc.abstractmethod
-    def current_stream(self, array: Any) -> int: ...
-
-    @abc.abstractmethod
-    def empty(self, like: Any, out: View, stream: int) -> tuple[Any, int]:
-        """A new array on the device of `like`, for use on `stream`, and its address. It is row-major if `like` is."""
+    def empty(self, like: Any, device: int, shape: Shape, strides: Shape, dtype: str, stream: int) -> tuple[Any, int]:
+        """A new array of the kind of `like`, for use on `stream`, and its address. It is row-major if `like` is."""
 
     @abc.abstractmethod
     def scratch(self, device: int, size: int, stream: int) -> tuple[object, int]:
@@ -39,23 +45,22 @@ class Framework(abc.ABC):
 
 
 class HostNumber(Framework):
-    def read(self, value: Any, name: str, stream: int) -> tuple[Any, Hashable]:
+    def read(self, value: Any, name: str, stream: int) -> Reading:
         try:
-            return float(value), None
+            return float(value), (), (), None
         except OverflowError:
             raise ArgumentError(f"{name} is too large for a float.") from None
 
-    def layout(self, signature: Any) -> None:
-        return None
-
-    def current_stream(self, array: Any) -> int:
-        return 0
-
-    def empty(self, like: Any, out: View, stream: int) -> tuple[Any, int]:
+    def empty(self, like: Any, device: int, shape: Shape, strides: Shape, dtype: str, stream: int) -> tuple[Any, int]:
         raise ArgumentTypeError("the first argument must be an array.")
 
     def scratch(self, device: int, size: int, stream: int) -> tuple[object, int]:
         raise ArgumentTypeError("the first argument must be an array.")
+
+
+def reading(address: int, shape: Shape, strides: Shape, dtype: str, device: int, readonly: bool = False) -> Reading:
+    """The strides are in elements, and the dtype has our name."""
+    return address, shape, strides, (dtype, device, address % ALIGNMENT, readonly)
 
 
 def not_on_gpu(name: str, place: object) -> ArgumentError:

@@ -1,7 +1,7 @@
 """CuPy arrays."""
 
 import types
-from collections.abc import Hashable
+from collections.abc import Sequence
 from typing import Any
 
 import cupy
@@ -9,31 +9,38 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
 
 from ..core.errors import ArgumentError
 from ..dtypes import DTYPES, dtype_name
-from ..planning.views import ALIGNMENT, Layout, View
-from .base import Framework
+from ..planning.views import ALIGNMENT, Layout
+from .base import Framework, Reading, Readings, Shape
 
 
 class Adapter(Framework):
     has_current_stream = True
 
-    def read(self, value: Any, name: str, stream: int) -> tuple[Any, Hashable]:
+    def read(self, value: Any, name: str, stream: int) -> Reading:
         address = value.data.ptr
-        return address, (value.shape, value.strides, value.dtype, value.data.device_id, address % ALIGNMENT)
+        return address, value.shape, value.strides, (value.dtype, value.data.device_id, address % ALIGNMENT)
 
-    def layout(self, signature: Any) -> Layout:
-        shape, strides, dtype, device, misalignment = signature
+    def read_all(self, values: Sequence[Any]) -> Readings | None:
+        if any(type(x) is not cupy.ndarray for x in values):
+            return None
+        slots, shapes, strides, types = zip(*[self.read(x, "", 0) for x in values], strict=True)
+        return [*slots], sum(zip(shapes, strides, strict=True), ()), types
+
+    def layout(self, shape: Shape, strides: Shape, kind: Any) -> Layout:
+        """CuPy's strides are in bytes."""
+        dtype, device, misalignment = kind
         if any(stride % dtype.itemsize for stride in strides):
             raise ArgumentError(f"strides of {list(strides)} bytes are not whole {dtype} elements.")
         strides = tuple(stride // dtype.itemsize for stride in strides)
         return Layout(shape, strides, dtype_name(dtype), device, misalignment)
 
-    def current_stream(self, array: Any) -> int:
-        return int(cupy.cuda.get_current_stream(array.data.device_id).ptr)
+    def current_stream(self, device: int) -> int:
+        return int(cupy.cuda.get_current_stream(device).ptr)
 
-    def empty(self, like: Any, out: View, stream: int) -> tuple[Any, int]:
-        array, address = self._allocate(like.data.device_id, out.shape, DTYPES[out.dtype].array_name, stream)
-        if (strides := tuple(stride * out.size for stride in out.strides)) != array.strides and array.size:
-            array = cupy.ndarray(out.shape, array.dtype, array.data, strides)
+    def empty(self, like: Any, device: int, shape: Shape, strides: Shape, dtype: str, stream: int) -> tuple[Any, int]:
+        array, address = self._allocate(device, shape, DTYPES[dtype].array_name, stream)
+        if (strides := tuple(stride * array.itemsize for stride in strides)) != array.strides and array.size:
+            array = cupy.ndarray(shape, array.dtype, array.data, strides)
         return array, address
 
     def scratch(self, device: int, size: int, stream: int) -> tuple[object, int]:

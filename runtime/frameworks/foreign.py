@@ -1,7 +1,7 @@
 """Any array with DLPack or the CUDA array interface. Both protocols order our stream after the producer's."""
 
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from cuda.bindings import driver as cuda
@@ -9,9 +9,9 @@ from cuda.bindings import driver as cuda
 from ..core import driver
 from ..core.errors import ArgumentError, ArgumentTypeError
 from ..dtypes import dtype_name
-from ..planning.views import ALIGNMENT, Layout, View, dense_strides
+from ..planning.views import dense_strides
 from . import dlpack
-from .base import Framework, not_on_gpu
+from .base import Framework, Reading, Shape, not_on_gpu, reading
 
 _LEGACY_STREAM = 1  # both protocols' name for stream 0
 _CUDA_MEMORY = (2, 13)  # DLPack's kDLCUDA and kDLCUDAManaged
@@ -32,7 +32,7 @@ class Scratch:
 
 
 class Adapter(Framework):
-    def read(self, value: Any, name: str, stream: int) -> tuple[Any, Hashable]:
+    def read(self, value: Any, name: str, stream: int) -> Reading:
         by_dlpack = hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__")
         if by_dlpack:
             kind, device = value.__dlpack_device__()
@@ -57,18 +57,11 @@ class Adapter(Framework):
         except (BufferError, LookupError, ValueError, TypeError, RuntimeError) as error:
             raise ArgumentError(f"{name} cannot be read as an array: {error}") from error
         strides = dense_strides(shape) if strides is None else strides
-        return address, Layout(shape, strides, dtype_name(dtype), device, address % ALIGNMENT, readonly)
+        return reading(address, shape, strides, dtype_name(dtype), device, readonly)
 
-    def layout(self, signature: Any) -> Layout:
-        layout: Layout = signature
-        return layout
-
-    def current_stream(self, array: Any) -> int:
-        return 0
-
-    def empty(self, like: Any, out: View, stream: int) -> tuple[Any, int]:
+    def empty(self, like: Any, device: int, shape: Shape, strides: Shape, dtype: str, stream: int) -> tuple[Any, int]:
         raise ArgumentTypeError(
-            f"a new {type(like).__name__} cannot be allocated here. Pass out=, {out.dtype} of shape {list(out.shape)}."
+            f"a new {type(like).__name__} cannot be allocated here. Pass out=, {dtype} of shape {list(shape)}."
         )
 
     def scratch(self, device: int, size: int, stream: int) -> tuple[object, int]:

@@ -1,40 +1,25 @@
-"""The operations. Each is a module with the members of `Operation`; helper kernels are not listed."""
+"""The operations. Each is a package with a public method, and an `OPERATION` that says how its calls are planned."""
 
-from collections.abc import Callable, Collection, Sequence
-from typing import Protocol
+import importlib
+from typing import Final
 
-from ..planning.plan import Report
-from ..planning.views import View
-from . import attention, conv2d, gemm, grouped_gemm, moe, moe_gemm
+from ..planning.operation import Caller, Operation
+from . import attention, conv2d, gemm, grouped_gemm, moe, moe_gemm, pack_filter, quantize
 
 
-class Operation(Protocol):
-    @property
-    def ARRAYS(self) -> tuple[str, ...]:  # noqa: N802
-        """The names of its positional arrays."""
+class Operations(Caller):
+    """The registry: a line here makes an operation a method of every library, and a custom op of torch."""
 
-    @property
-    def OUTPUTS(self) -> tuple[str, ...]:  # noqa: N802
-        """The names of all that it can return. There are one or two."""
-
-    @property
-    def DTYPES(self) -> Collection[str]:  # noqa: N802
-        """Those that any of its arrays may have."""
-
-    @property
-    def REPACK_ADVICE(self) -> str:  # noqa: N802
-        """How a caller avoids a hidden copy."""
-
-    @property
-    def plan(self) -> Callable[..., tuple[Report, Sequence[View]]]:
-        """Takes a planner, the operands' names and the options. Also returns the inputs that `out` may be."""
+    gemm: Final = gemm.gemm
+    grouped_gemm: Final = grouped_gemm.grouped_gemm
+    moe_gemm: Final = moe_gemm.moe_gemm
+    moe: Final = moe.moe
+    quantize: Final = quantize.quantize
+    conv2d: Final = conv2d.conv2d
+    pack_filter: Final = pack_filter.pack_filter
+    attention: Final = attention.attention
 
 
 OPERATIONS: dict[str, Operation] = {
-    "gemm": gemm,
-    "attention": attention,
-    "conv2d": conv2d,
-    "grouped_gemm": grouped_gemm,
-    "moe_gemm": moe_gemm,
-    "moe": moe,
+    name: importlib.import_module(f".{name}", __name__).OPERATION for name in Operations.__annotations__
 }

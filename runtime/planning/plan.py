@@ -1,37 +1,29 @@
-"""A plan: everything about a call that its shapes, strides and options decide."""
+"""Takes a call through its operation's three steps, and turns the launches that they queue into a plan."""
 
-import threading
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from ..core import driver
-from ..core.errors import ArgumentError, ArgumentTypeError
+from ..core import manifest, tensormap
+from ..core.errors import ArgumentError, ArgumentTypeError, BundleError, RepackError
+from ..core.launch import Launcher, Patch, Step
 from ..core.manifest import Kernel
-from ..schedule import Choice
-from . import tuning
-from .launch import ArgumentBlock, HostScalar, Launch
-from .views import View, dense_strides, share_memory
+from ..tracing import opaque
+from .arguments import HostScalar, Mapped
+from .call import Call
+from .operation import Operation
+from .planner import Launch, Outcome, Planner
+from .views import Layout, View
 
-_SCRATCH_ALIGNMENT = 256
+_NO_TENSOR_MAP = bytes(tensormap.BYTES)
+# Those that a manifest may give to each kind of value but an integer.
+_PARAMETER_TYPES = {Mapped: ["tensor_map"], View: ["pointer"], type(None): ["tensor_map", "pointer"]}
+_PARAMETER_TYPES |= {HostScalar: ["float32"], float: ["float32"]}
 
-
-class Request(Protocol):
-    """What a call needs of a kernel. Each operation has its own; a resolver turns one into kernels."""
-
-    @property
-    def op(self) -> str: ...
-
-    @property
-    def arch(self) -> str: ...
-
-
-@dataclass(frozen=True)
-class AnyKernel:
-    """A request for a helper, or for the kernels that the caller has named."""
-
-    op: str
-    arch: str
+Result = tuple[tuple[int, ...], tuple[int, ...], str]  # the shape, strides and dtype of an array to allocate
+# An output's slot and another array's, the distances between their addresses at which the two may overlap, and
+# whether they may be the very same view.
+Hazard = tuple[int, int, int, int, bool]
 
 
 @dataclass(frozen=True)
@@ -47,103 +39,130 @@ class Report:
     sizes: tuple[int, ...] = ()  # by which a tuning knows the problem
 
 
-@dataclass
-class Planner:
-    """What an operation is given, and what it builds its plan in.
+class Plan(NamedTuple):
+    """Everything about a call that its shapes, strides and options decide. It holds no device memory."""
 
-    A call's slots are its inputs' addresses and host scalars in order, then its outputs' addresses, then the scratch's.
-    """
+    device: int
+    steps: Sequence[Step]
+    results: Sequence[Result]  # those that the caller has not given
+    scratch_bytes: int
+    hazards: Sequence[Hazard]
+    repacking: str  # says what is copied, if anything is
 
-    device: driver.Device
-    sms: int
-    inputs: Sequence[View | HostScalar]
-    outputs: list[View]  # the caller's, and then those that the operation adds
-    offer: Callable[[Request], Sequence[Kernel]]
-    max_clusters: Callable[[Kernel], int | None]  # None where the answer is not worth a compile
-    avoid_repacks: bool = False
-    launches: list[Launch] = field(default_factory=list)
-    repacks: list[str] = field(default_factory=list)
-    scratch_bytes: int = 0
-    sizes: tuple[int, ...] = ()
 
-    @property
-    def out(self) -> View | None:
-        return self.outputs[0] if self.outputs else None
+def call_of(
+    op: Operation,
+    options: Any,
+    names: Sequence[str],
+    layouts: Sequence[Layout | None],
+    inputs: int,
+    name: str | None,
+    named: Sequence[Kernel],
+) -> Call[Any]:
+    """Makes the checks that all operations share. A layout is None for a number, and the first `inputs` are inputs."""
+    call = Call(options, {}, {}, [], name, named)
+    for slot, (key, layout) in enumerate(zip(names, layouts, strict=True)):
+        is_operand = len(op.arrays) <= slot < inputs and key not in op.optional_arrays
+        if layout is None and not is_operand:
+            raise ArgumentTypeError(f"{key} must be an array, not a number.")
+        if layout is None:
+            call.operands[key] = HostScalar(slot)
+            continue
+        if layouts[0] and layout.device != layouts[0].device:
+            raise ArgumentError(f"{key} is on device {layout.device}, and {names[0]} on device {layouts[0].device}.")
+        if layout.dtype not in op.dtypes:
+            raise ArgumentTypeError(f"{key} has dtype {layout.dtype}, and must be one of {', '.join(op.dtypes)}.")
+        view = View(key, slot, 0, layout.shape, layout.strides, layout.dtype, layout.misalignment)
+        if view.misalignment % view.size:
+            raise ArgumentError(
+                f"{key} starts in the middle of an element: its address must be a multiple of {view.size}."
+            )
+        if slot >= inputs and layout.readonly:
+            raise ArgumentError(f"{key} is read-only.")
+        if slot >= inputs:
+            call.outputs.append(view)
+        elif is_operand:
+            call.operands[key] = view
+        else:
+            call.arrays[key] = view
+    return call
 
-    def output(self, shape: tuple[int, ...], dtype: str, index: int = 0, order: Sequence[int] | None = None) -> View:
-        """The caller's output, checked, or else a new array, which is dense if its axes are taken in `order`."""
-        if index == len(self.outputs):
-            order = order or range(len(shape))
-            dense = dense_strides([shape[axis] for axis in order])
-            strides = tuple(dense[order.index(axis)] for axis in range(len(shape)))
-            self.outputs.append(View("out", len(self.inputs) + index, 0, shape, strides, dtype, 0))
-        out = self.outputs[index]
-        if out.shape != shape:
-            raise ArgumentError(f"{out.name} has shape {list(out.shape)}, and the result has {list(shape)}.")
-        if out.dtype != dtype:
-            raise ArgumentTypeError(f"{out.name} is {out.dtype}, and the result is {dtype}.")
-        if out.elements and out.overlaps_itself():
-            raise ArgumentError(f"{out.name} has strides {list(out.strides)}, so its elements may overlap each other.")
-        return out
 
-    def scratch(self, name: str, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> View:
-        view = View(name, -1, self.scratch_bytes, shape, strides, dtype, 0)
-        self.scratch_bytes += -(-(view.span()[1] if view.elements else 1) // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-        return view
+def run_steps(op: Operation, call: Call[Any], planner: Planner) -> Outcome:
+    """Leaves the launches in the planner."""
+    chosen = op.choose(planner, op.infer(call))
+    return Outcome(None, 0, schedule=None) if chosen is None else op.bind(planner, chosen)
 
-    def tuned(self, kernels: Sequence[Kernel], *sizes: int) -> tuple[Kernel, Choice | None] | None:
-        """Which of the kernels won on this GPU, for a problem of about these sizes."""
-        self.sizes = sizes
-        return tuning.nearest(kernels, self.device.name, sizes) if self.sms == self.device.sms else None
 
-    def report(self, kernel: Kernel, schedule: str, blocks: int, time: float) -> Report:
-        return Report(
-            kernel.name,
-            schedule,
-            min(blocks, self.device.sms),
-            self.scratch_bytes,
-            tuple(dict.fromkeys(self.repacks)),
-            round(time, 1),
-            self.sizes,
+def make_report(op: Operation, call: Call[Any], planner: Planner) -> Report:
+    kernel, blocks, estimated_us, schedule, sizes = run_steps(op, call, planner)
+    return Report(
+        kernel.name if kernel else None,
+        None if schedule is None else str(schedule),
+        min(blocks, planner.device.sms),
+        planner.scratch_bytes,
+        tuple(dict.fromkeys(planner.repacks)),
+        round(estimated_us, 1),
+        sizes,
+    )
+
+
+def make_plan(op: Operation, call: Call[Any], planner: Planner, may_repack: bool) -> Plan:
+    """Compiles and loads the kernels that it needs. The thread must be on the planner's device."""
+    given = len(call.outputs)
+    kernel, repacking = run_steps(op, call, planner).kernel, ""
+    if planner.repacks and kernel:
+        repacking = (
+            f"kernel '{kernel.name}' needs a copy of {' and '.join(dict.fromkeys(planner.repacks))}, whose layout or"
+            f" alignment it cannot take. {op.repack_advice}"
         )
+        if not may_repack:
+            raise RepackError(repacking)
+    steps = tuple(_step(planner.store.launcher(x.kernel, planner.device), x) for x in planner.launches)
+    results = tuple((view.shape, view.strides, view.dtype) for view in call.outputs[given:])
+    hazards = _hazards(call, given, planner.in_place)
+    return Plan(planner.device.index, steps, results, planner.scratch_bytes, hazards, repacking)
 
 
-class Plan:
-    """Immutable, apart from each thread's argument blocks. It holds no device memory."""
+def _step(launcher: Launcher, launch: Launch) -> Step:
+    packed: list[Any] = []
+    patches: list[Patch] = []
+    for parameter in launch.kernel.launch.parameters:
+        if parameter.name not in launch.values:
+            raise BundleError(
+                f"kernel '{launch.kernel.name}' takes '{parameter.name}', which this runtime does not know."
+            )
+        value, place = launch.values[parameter.name], launcher.places[parameter.name]
+        if parameter.type not in _PARAMETER_TYPES.get(type(value), ("int32", "int64")):
+            raise manifest.damaged(launch.kernel)
+        if isinstance(value, Mapped):
+            encode, box = launcher.encoders[parameter.name].encode, value.box or parameter.box
+            description = (*value.axes(), box, value.walk)
+            packed.append(
+                opaque(encode)(*description) if value.used is True else _encode_if(value.used, encode, description)
+            )
+            patches.append((*place, value.view.slot, value.view.offset))
+        elif isinstance(value, View | HostScalar):
+            packed.append(0)
+            patches.append((*place, value.slot, value.offset if isinstance(value, View) else 0))
+        else:
+            packed.append((_NO_TENSOR_MAP if parameter.type == "tensor_map" else 0) if value is None else value)
+    return launcher, launch.blocks, opaque(launcher.pack)(*packed), tuple(patches)
 
-    def __init__(
-        self, planner: Planner, given: int, functions: Mapping[Kernel, driver.Function], in_place: Sequence[View]
-    ) -> None:
-        """The caller has `given` the first outputs. `in_place` are the inputs that may be the very same view as one."""
-        self.device = planner.device.index
-        self.allocated = tuple(planner.outputs[given:])
-        self.scratch_bytes = planner.scratch_bytes
-        self._steps = [(launch, functions[launch.kernel]) for launch in planner.launches]
-        self._thread = threading.local()
-        # For an output and another array, the distances between their addresses at which the two may overlap.
-        self._hazards: list[tuple[int, int, int, int, View, View, bool]] = []
-        for index, out in enumerate(planner.outputs[:given]):
-            low, high = out.span()
-            for view in (*planner.inputs, *planner.outputs[:index]):
-                if isinstance(view, View) and view.elements and out.elements:
-                    first, last = view.span()
-                    self._hazards.append((out.slot, view.slot, first - high, last - low, out, view, view in in_place))
 
-    def check_overlap(self, slots: Sequence[Any]) -> None:
-        for out_slot, slot, low, high, out, view, in_place in self._hazards:
-            distance = slots[out_slot] - slots[slot]
-            if low < distance < high and not (in_place and distance == 0):  # noqa: SIM102
-                if share_memory(view, slots[slot], out, slots[out_slot]):
-                    raise ArgumentError(
-                        f"{out.name} overlaps {view.name}. An output must have its own memory, unless it is the very"
-                        " same view as an [m, n] operand."
-                    )
+@opaque
+def _encode_if(used: bool, encode: Callable[..., bytes], description: tuple[Any, ...]) -> bytes:
+    return encode(*description) if used else _NO_TENSOR_MAP
 
-    def run(self, slots: list[Any], stream: int) -> None:
-        """The thread's context must be on the plan's device."""
-        try:
-            blocks = self._thread.blocks
-        except AttributeError:
-            blocks = self._thread.blocks = [ArgumentBlock(*step, slots) for step in self._steps]
-        for block in blocks:
-            block.launch(slots, stream)
+
+def _hazards(call: Call[Any], given: int, in_place: Sequence[str]) -> tuple[Hazard, ...]:
+    hazards = []
+    inputs = [view for view in (*call.arrays.values(), *call.operands.values()) if isinstance(view, View)]
+    for index, out in enumerate(call.outputs[:given]):
+        low, high = out.span()
+        for view in (*inputs, *call.outputs[:index]):
+            if view.elements and out.elements:
+                first, last = view.span()
+                may_be_same = view.name in in_place and view is call.operands.get(view.name)
+                hazards.append((out.slot, view.slot, first - high, last - low, may_be_same))
+    return tuple(hazards)

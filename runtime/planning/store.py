@@ -1,60 +1,85 @@
-"""Takes a kernel from a bundle or a JIT, through its cubin, to a function loaded on a device."""
+"""Takes a kernel from a bundle or a JIT, through its cubin, to a launcher on a device."""
 
+import abc
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from ..compile import bundle_writer, cache
 from ..core import driver
+from ..core.driver import Device
 from ..core.errors import BundleError, NoKernelError
+from ..core.launch import Launcher
 from ..core.manifest import Kernel
 from ..core.program import Binary, Program
-from ..ops import OPERATIONS
-from .plan import Request
 
 
 class Catalog(Protocol):
-    """A bundle, or the resolver that makes a library a JIT."""
+    """A bundle, or a `Generator`."""
 
     @property
     def kernels(self) -> Sequence[Kernel]:
         """Those that exist so far."""
-
-    def offer(self, request: Request) -> Sequence[Kernel]:
-        """Kernels of the request's operation. The caller filters and ranks them; only its choice is compiled."""
 
     def built(self, kernel: Kernel) -> Binary | None: ...
 
     def program(self, kernel: Kernel) -> Program: ...
 
 
+class Generator(abc.ABC):
+    """A catalog that designs kernels as they are asked for, which makes a library a JIT."""
+
+    @abc.abstractmethod
+    def offer(self, request: Any, device: Device, sms: int) -> Sequence[Kernel]:
+        """Kernels for an operation's `Request`. Only the one that is chosen is compiled."""
+
+    @abc.abstractmethod
+    def shortlist(
+        self, request: Any, kernels: Sequence[Kernel], problem: Any, device: Device, sms: int
+    ) -> Sequence[Kernel]:
+        """Those of the offered kernels that are worth a compile for problems like this one."""
+
+    @abc.abstractmethod
+    def helper(self, op: str, device: Device) -> Kernel: ...
+
+
 class KernelStore:
     def __init__(self, catalog: Catalog, may_compile: bool, cache_dir: Path | None) -> None:
         self._catalog, self._may_compile, self._cache_dir = catalog, may_compile, cache_dir
+        self._generator = catalog if isinstance(catalog, Generator) else None
         self._binaries: dict[Kernel, Binary] = {}
-        self._functions: dict[tuple[Kernel, int], driver.Function] = {}
+        self._launchers: dict[tuple[Kernel, int], Launcher] = {}
         self._locks: dict[Kernel, threading.RLock] = {}
         self._named: dict[str, list[Kernel]] = {}
-        operations = [kernel for kernel in catalog.kernels if kernel.op in OPERATIONS]
-        for kernel in operations:
+        configured = [kernel for kernel in catalog.kernels if not kernel.is_helper]
+        for kernel in configured:
             for name in {kernel.name, kernel.family}:
                 self._named.setdefault(name, []).append(kernel)
         self.names = tuple(self._named)
-        self.families = tuple(dict.fromkeys(kernel.family for kernel in operations))
+        self.families = tuple(dict.fromkeys(kernel.family for kernel in configured))
+        self.selectors: dict[Hashable, Any] = {}  # kept here so that all of the library's plans share them
 
     def named(self, name: str) -> Sequence[Kernel]:
         return self._named.get(name, ())
 
-    def offer(self, request: Request, target: driver.Device, name: str | None) -> Sequence[Kernel]:
-        kernels = self.named(name) if name and request.op in OPERATIONS else self._catalog.offer(request)
-        # Among equals, the first is chosen.
-        runnable = sorted(filter(target.runs, kernels), key=lambda kernel: kernel.arch != target.arch)
-        if kernels and not runnable:
-            raise target.refusal(kernels)
-        if not kernels and request.op not in OPERATIONS:
-            raise NoKernelError(f"the bundle lacks its {request.op} kernel. Run `codegen emit` again.")
-        return runnable
+    def offer(self, request: Any, device: Device, sms: int, name: str | None) -> Sequence[Kernel]:
+        """The kernels of a `Request`'s operation that the device can run."""
+        if name:
+            return runnable(self.named(name), device)
+        return runnable(
+            self._generator.offer(request, device, sms) if self._generator else self._of(request.op), device
+        )
+
+    def shortlist(
+        self, request: Any, kernels: Sequence[Kernel], problem: Any, device: Device, sms: int
+    ) -> Sequence[Kernel]:
+        return self._generator.shortlist(request, kernels, problem, device, sms) if self._generator else kernels
+
+    def helper(self, op: str, device: Device) -> Kernel:
+        if not (kernels := [self._generator.helper(op, device)] if self._generator else self._of(op)):
+            raise NoKernelError(f"the bundle lacks its {op} kernel. Run `codegen emit` again.")
+        return runnable(kernels, device)[0]
 
     def binary(self, kernel: Kernel) -> Binary:
         with self._locks.setdefault(kernel, threading.RLock()):
@@ -62,26 +87,26 @@ class KernelStore:
                 self._binaries[kernel] = self._catalog.built(kernel) or self._compile(kernel)
             return self._binaries[kernel]
 
-    def function(self, kernel: Kernel, target: driver.Device) -> driver.Function:
-        key = kernel, target.index
+    def launcher(self, kernel: Kernel, device: Device) -> Launcher:
+        key = kernel, device.index
         with self._locks.setdefault(kernel, threading.RLock()):
-            if key not in self._functions:
-                self._functions[key] = driver.Function(kernel, self.binary(kernel).cubin, target)
-            return self._functions[key]
+            if key not in self._launchers:
+                cubin = self.binary(kernel).cubin
+                with driver.on_device(device.index):
+                    self._launchers[key] = Launcher(kernel, driver.Function(kernel, cubin, device))
+            return self._launchers[key]
 
-    def max_clusters(self, kernel: Kernel, target: driver.Device, may_load: bool) -> int | None:
-        return (
-            self.function(kernel, target).max_clusters
-            if may_load or (kernel, target.index) in self._functions
-            else None
-        )
+    def max_clusters(self, kernel: Kernel, device: Device, may_load: bool) -> int | None:
+        if may_load or (kernel, device.index) in self._launchers:
+            return self.launcher(kernel, device).function.max_clusters
+        return None
 
     def preload(self) -> None:
         driver.start()
-        target = driver.device(driver.current_device() or 0)
+        device = driver.device(driver.current_device() or 0)
         for kernel in self._catalog.kernels:
-            if target.runs(kernel):
-                self.function(kernel, target)
+            if device.runs(kernel):
+                self.launcher(kernel, device)
 
     def save(self, path: Path) -> None:
         kernels = sorted({*self._catalog.kernels, *self._binaries}, key=lambda kernel: kernel.name)
@@ -96,3 +121,14 @@ class KernelStore:
                 " Run `codegen build` on the bundle."
             )
         return cache.compile_cached(self._catalog.program(kernel), self._cache_dir)
+
+    def _of(self, op: str) -> list[Kernel]:
+        return [kernel for kernel in self._catalog.kernels if kernel.op == op]
+
+
+def runnable(kernels: Sequence[Kernel], device: Device) -> list[Kernel]:
+    """Those that the device can run, with its own architecture's first, since the first among equals is chosen."""
+    found = sorted(filter(device.runs, kernels), key=lambda kernel: kernel.arch != device.arch)
+    if kernels and not found:
+        raise device.refusal(kernels)
+    return found

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from ..dtypes import ALL_DTYPES
 
 ALIGNMENT = 16  # of TMA's addresses and strides, in bytes
+SCRATCH = -1  # the slot of a call's scratch memory
+_MAX_TMA_STRIDE = 1 << 40
 
 
 class Layout(NamedTuple):
@@ -31,8 +33,14 @@ class View(NamedTuple):
     dtype: str
     misalignment: int
 
+    @staticmethod
+    def scratch(name: str, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> "View":
+        """An array that `Planner.allocate` is yet to give a place."""
+        return View(name, SCRATCH, 0, shape, strides, dtype, 0)
+
     @property
     def size(self) -> int:
+        """Of an element, in bytes."""
         return ALL_DTYPES[self.dtype].size
 
     @property
@@ -62,6 +70,16 @@ class View(NamedTuple):
         rows_start = all(stride >= 0 and stride * self.size % alignment == 0 for stride in self.strides[:-1])
         return rows_start and self.misalignment % alignment == 0 and (self.shape[-1] == 1 or self.strides[-1] == 1)
 
+    def addressable(self) -> bool:
+        """Whether TMA can walk this view, whose last axis is the one read contiguously."""
+        repeats_a_row = self.shape[-2] > 1 and self.strides[-2] == 0
+        in_reach = all(stride < _MAX_TMA_STRIDE // self.size for stride in self.strides)
+        return self.aligned(ALIGNMENT) and not repeats_a_row and in_reach
+
+    def reshaped(self, shape: Sequence[int], strides: Sequence[int]) -> "View":
+        """Other axes over the same memory."""
+        return self._replace(shape=tuple(shape), strides=tuple(strides))
+
     def span(self) -> tuple[int, int]:
         """The lowest byte and the one after the highest, from the first element."""
         reach = [(extent - 1) * stride * self.size for extent, stride in zip(self.shape, self.strides, strict=True)]
@@ -69,8 +87,9 @@ class View(NamedTuple):
 
     def overlaps_itself(self) -> bool:
         reach = 0
-        for stride, extent in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
-            if extent > 1 and stride <= reach:
+        axes = [(abs(stride), extent) for stride, extent in zip(self.strides, self.shape, strict=True) if extent > 1]
+        for stride, extent in sorted(axes, key=lambda axis: axis[0]):
+            if stride <= reach:
                 return True
             reach += (extent - 1) * stride
         return False
@@ -81,7 +100,7 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
-    return len(shape) <= len(target) and all(x in (1, y) for x, y in zip(shape[::-1], target[::-1], strict=False))
+    return len(shape) <= len(target) and all(x in (y, 1) for x, y in zip(shape[::-1], target[::-1], strict=False))
 
 
 def merged_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
@@ -92,13 +111,14 @@ def merged_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
     return axes[-1][1] if axes else 0
 
 
-def share_memory(first: View, first_address: int, second: View, second_address: int) -> bool:
-    """Whether two views have a byte in common. NumPy solves this from the addresses, without reading them."""
+def share_memory(first: Layout, first_address: int, second: Layout, second_address: int) -> bool:
+    """Whether two arrays have a byte in common. NumPy solves this from the addresses, without reading them."""
     import numpy
 
-    def stand_in(view: View, address: int) -> "numpy.ndarray":
-        strides = tuple(stride * view.size for stride in view.strides)
-        interface = {"data": (address, True), "shape": view.shape, "strides": strides, "typestr": f"<u{view.size}"}
+    def stand_in(layout: Layout, address: int) -> "numpy.ndarray":
+        size = ALL_DTYPES[layout.dtype].size
+        strides = tuple(stride * size for stride in layout.strides)
+        interface = {"data": (address, True), "shape": layout.shape, "strides": strides, "typestr": f"<u{size}"}
         return numpy.asarray(types.SimpleNamespace(__array_interface__={**interface, "version": 3}))
 
     pair = stand_in(first, first_address), stand_in(second, second_address)

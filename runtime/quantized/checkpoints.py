@@ -2,7 +2,7 @@
 
 from ..core.errors import ArgumentError, ArgumentTypeError
 from ..dtypes import dtype_name
-from ..planning.options import is_whole
+from ..integers import is_whole
 from . import arrays
 from .arrays import Array
 

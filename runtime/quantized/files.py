@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from ..core.errors import ArgumentError, WeightFileError
 from ..core.files import write_atomically
 from ..dtypes import dtype_name
+from ..integers import ceil_div
 from . import arrays
 from .arrays import Array
 from .layout import TERMS, Layout
@@ -105,7 +106,7 @@ def _stored(file: Any, name: str, entry: Mapping[str, Any], xp: Any, device: Any
 
     layout = Layout.checked(entry["shape"], entry["bits"], entry["group_size"], ())
     (*batch, depth, columns), words = layout.shape, read("codes")
-    if tuple(words.shape) != (*batch, -(-depth * layout.width // 32), columns):
+    if tuple(words.shape) != (*batch, ceil_div(depth * layout.width, 32), columns):
         raise ValueError(f"{name}.codes has shape {list(words.shape)}.")
     codes = arrays.split(words, layout.width, -2)[..., :depth, :]
     options = {key: read(key) for key in _OPTIONAL if key in entry["has"]}

@@ -2,10 +2,11 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..core.errors import ArgumentError
-from ..planning.options import is_whole
+from ..integers import ceil_div, is_whole, round_up
 from . import arrays
 from .arrays import Array
 
@@ -24,13 +25,23 @@ class Layout(NamedTuple):
 
     @staticmethod
     def checked(shape: tuple[int, ...], bits: Any, group_size: Any, terms: tuple[str, ...]) -> "Layout":
-        if len(shape) < 2 or max(*shape, math.prod(shape[:-2])) > 2**30:
+        if len(shape) < 2 or any(size > 2**30 for size in (*shape, math.prod(shape[:-2]))):
             raise ArgumentError(f"the weight has shape {list(shape)}, and must be [..., K, N], each up to 2^30.")
         if not is_whole(bits, 2, 16):
             raise ArgumentError(f"bits is {bits!r}, and must be a whole number from 2 to 16.")
         if group_size is not None and not (is_whole(group_size, 1) and group_size in GROUP_SIZES):
             raise ArgumentError(f"group_size is {group_size!r}, and must be 32, 64, 128, 256, or None for a column.")
         return Layout(tuple(shape), int(bits), group_size and int(group_size), terms)
+
+    def as_integers(self) -> list[int]:
+        """For a custom op of torch."""
+        return [*self.shape, self.bits, self.group_size or 0, sum([1 << TERMS.index(term) for term in self.terms])]
+
+    @staticmethod
+    def from_integers(integers: Sequence[int]) -> "Layout":
+        *shape, bits, group_size, terms = integers
+        present = tuple(term for index, term in enumerate(TERMS) if int(terms) >> index & 1)
+        return Layout(tuple(shape), int(bits), int(group_size) or None, present)
 
     @property
     def width(self) -> int:
@@ -43,11 +54,11 @@ class Layout(NamedTuple):
 
     @property
     def groups(self) -> int:
-        return -(-self.shape[-2] // self.group_rows)
+        return ceil_div(self.shape[-2], self.group_rows)
 
     @property
     def slabs(self) -> int:
-        return -(-self.shape[-2] // STAGE) * self.width // 4
+        return ceil_div(self.shape[-2], STAGE) * self.width // 4
 
     @property
     def words_shape(self) -> tuple[int, ...]:
@@ -55,7 +66,7 @@ class Layout(NamedTuple):
 
     @property
     def factors_shape(self) -> tuple[int, ...]:
-        return (*self.shape[:-2], self.groups, len(self.terms), -(-self.shape[-1] // _PITCH) * _PITCH)
+        return (*self.shape[:-2], self.groups, len(self.terms), round_up(self.shape[-1], _PITCH))
 
     def pack_factors(self, planes: list[Array]) -> Array:
         stacked = arrays.namespace(scales=planes[0]).stack(planes, axis=-2)

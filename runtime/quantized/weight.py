@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from ..core.errors import ArgumentError, ArgumentTypeError, WeightFileError
 from ..dtypes import dtype_name
+from ..integers import ceil_div
 from . import arrays, checkpoints, files
 from .arrays import Array
 from .layout import GROUP_SIZES, TERMS, Layout
@@ -216,7 +217,7 @@ def _group_size(codes: tuple[int, ...], scales: tuple[int, ...]) -> int | None:
         return None
     depth = codes[-2]
     for size in GROUP_SIZES:
-        if -(-depth // size) == groups and (depth % groups or depth == size * groups):
+        if ceil_div(depth, size) == groups and (depth % groups or depth == size * groups):
             return size
     raise ArgumentError(
         f"{groups} groups of {depth} rows do not tell their size. Pass group_size=: 32, 64, 128 or 256."

@@ -52,8 +52,8 @@ def swap(model: Any, kernels: Library | Wrapped, *, bits: int | None = None, gro
     if bits is not None and bits not in range(2, 9):
         raise ArgumentError(f"bits is {bits!r}, and a product takes 2 to 8.")
     with torch.no_grad():
-        linear = [x for x in layers.values() if isinstance(x, torch.nn.Linear)] * bool(bits)
-        quantized = {x: wrapped.quantize(x.weight.T, bits=bits, group_size=group_size) for x in linear}
+        linear = [x for x in layers.values() if isinstance(x, torch.nn.Linear)]
+        quantized = {x: wrapped.quantize(x.weight.T, bits=bits, group_size=group_size) for x in linear if bits}
         for layer in layers.values():  # changing the class keeps parameters, hooks and sharing as they are
             layer.kernels = wrapped
             if isinstance(layer, torch.nn.Conv2d):

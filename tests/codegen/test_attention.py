@@ -7,9 +7,11 @@ import ml_dtypes
 import numpy
 import pytest
 
-from codegen import reference
 from runtime import epilogue
-from runtime.ops.attention_arguments import window_of
+from runtime.ops.attention.infer import window_of
+from runtime.ops.attention.spec import SCORE
+
+from ..support import reference
 
 
 def kernel(*lines, head_dim=128):
@@ -63,7 +65,7 @@ def test_explain_shows_the_cut_of_the_last_wave(command, here):
 def test_the_reference_agrees_with_a_plain_loop_and_notices_one_lost_key():
     random = numpy.random.default_rng(0)
     q, k, v, slope = (random.standard_normal(x) for x in ((2, 4, 5, 8), (2, 2, 9, 8), (2, 2, 9, 16), (4,)))
-    lengths, score = [9, 3], epilogue.parse("s + slope[h] * (j - i)", epilogue.SCORE)
+    lengths, score = [9, 3], epilogue.parse("s + slope[h] * (j - i)", SCORE)
 
     def loop(before):
         out, lse = numpy.zeros((2, 4, 5, 16)), numpy.full((2, 4, 5), -math.inf)

@@ -2,20 +2,21 @@ import json
 
 import pytest
 
-from codegen.bench import plot, report, workloads
+from codegen.bench import plot, report
+from codegen.commands.bench import suites
 
 MACHINE = {"gpu": "Some GPU"}
 
 
 def test_the_sweep_is_seeded_and_within_its_range():
-    shapes = [(x.m, x.n, x.k) for x in workloads.suites()["sweep"]]
-    assert shapes == [(x.m, x.n, x.k) for x in workloads.suites()["sweep"]]
+    shapes = [(x.m, x.n, x.k) for x in suites()["sweep"]]
+    assert shapes == [(x.m, x.n, x.k) for x in suites()["sweep"]]
     assert len(set(shapes)) == 200
     assert all(128 <= size <= 8192 and size % 8 == 0 for shape in shapes for size in shape)
 
 
 def test_dense_has_both_types_in_all_four_layouts():
-    cubes = {(x.dtype, x.layout) for x in workloads.suites()["dense"] if x.m == x.n == x.k == 4096}
+    cubes = {(x.dtype, x.layout) for x in suites()["dense"] if x.m == x.n == x.k == 4096}
     assert len(cubes) == 8
 
 
@@ -31,12 +32,12 @@ def test_a_ratio_is_our_speed_over_the_peers(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("suites", "count", "label"), [(1, 2, "workload 1"), (1, 40, "the peer's time"), (4, 2, "Each dot is a workload")]
+    ("panels", "count", "label"), [(1, 2, "workload 1"), (1, 40, "the peer's time"), (4, 2, "Each dot is a workload")]
 )
-def test_the_plot_suits_the_number_of_results(tmp_path, suites, count, label):
+def test_the_plot_suits_the_number_of_results(tmp_path, panels, count, label):
     results = [
         report.Result(f"suite {suite}", f"workload {index}", "k", 1.0 + index, "peer", 2.0)
-        for suite in range(suites)
+        for suite in range(panels)
         for index in range(count)
     ]
     plot.write_plot(tmp_path / "it.svg", MACHINE, results)

@@ -10,9 +10,9 @@ import shutil
 import pytest
 
 import runtime
+from codegen import helpers
 from codegen.build import compile_all
 from codegen.commands import config
-from codegen.ops import helper_kernels
 from codegen.render import render
 from runtime.compile import bundle_writer, toolchain
 from runtime.compile.toolchain import compile_program
@@ -37,7 +37,7 @@ def emitted(command, here):
 @pytest.fixture
 def tiny(here):
     """A bundle of two kernels that compile at once."""
-    helper = helper_kernels.repack("sm_90a")
+    helper = helpers.helper("repack", "sm_90a")
     kernels = [dataclasses.replace(helper.kernel, name=name) for name in ("one", "two")]
     source = 'extern "C" __global__ void {}(int* x) {{ *x = 1; }}'
     programs = [dataclasses.replace(render(helper), source=source.format(x.name).encode()) for x in kernels]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from codegen.emit import bundle_files
 from codegen.errors import ConfigError
-from codegen.ops import gemm
+from codegen.ops.gemm import config as gemm
 
 from .configs import kernel
 

@@ -5,10 +5,10 @@ import json
 import numpy
 import pytest
 
-from codegen import reference
 from runtime import epilogue
-from runtime.ops.conv2d_arguments import Axis
+from runtime.ops.conv2d.infer import Axis
 
+from ..support import reference
 from .configs import kernel
 
 

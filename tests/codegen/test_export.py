@@ -61,7 +61,8 @@ def test_a_bad_request_is_refused(load, command, name, text):
 @pytest.mark.skipif(not (shutil.which("nvcc") and shutil.which("cmake")), reason="needs nvcc and CMake")
 @pytest.mark.parametrize("name", ["linear", "conv", "attend", "routed"])
 def test_a_launcher_gives_what_the_runtime_does(load, command, here, torch, name):
-    from codegen.tune.inputs import Inputs
+    from codegen.checks.inputs import Inputs
+    from codegen.checks.tensors import Tensors
 
     design = load(CONFIG).members[name].design
     assert command("export", name, "--out", "exported").status == 0
@@ -77,14 +78,14 @@ def test_a_launcher_gives_what_the_runtime_does(load, command, here, torch, name
     def run(shape, inputs):
         sizes = (ctypes.c_int * len(shape))(*shape.values())
         scratch = torch.empty(shim.scratch_bytes(sizes), dtype=torch.uint8, device="cuda")
-        given = (*inputs.arrays, *inputs.operands.values(), inputs.out.fill_(math.nan), scratch)
+        given = (*inputs.arrays, *inputs.operands.values(), inputs.outputs[0].fill_(math.nan), scratch)
         values = [ctypes.c_float(x) if isinstance(x, float) else ctypes.c_void_p(x.data_ptr()) for x in given]
         function = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, *map(type, values), ctypes.c_void_p)
         return function(shim.address_of_run())(sizes, *values, None)
 
     for shape in kernel.spec["shapes"]:
-        inputs = Inputs(kernel.op, OPERATIONS[kernel.op].call(kernel.spec, shape))
-        expected = inputs.result(library[name])
+        inputs = Inputs(OPERATIONS[kernel.op].call(kernel.spec, shape), Tensors())
+        expected = inputs.run(library[name]).to(torch.float32, copy=True)
         assert run(shape, inputs) == 0
-        torch.testing.assert_close(inputs.out.float(), expected, rtol=2**-7, atol=1e-3)
+        torch.testing.assert_close(inputs.outputs[0].float(), expected, rtol=2**-7, atol=1e-3)
     assert run(dict.fromkeys(shape, 5), inputs) == 801  # cudaErrorNotSupported

@@ -3,10 +3,11 @@
 import numpy
 import pytest
 
-from codegen import reference
 from runtime import epilogue
 from runtime.formats import Format
+from runtime.ops.grouped_gemm.infer import GROUPED
 
+from ..support import reference
 from .configs import kernel
 
 
@@ -38,9 +39,9 @@ def test_an_impossible_kernel_is_refused_with_its_place(refusal, op, dtype, line
 def test_the_reference_gives_each_row_its_own_group():
     random = numpy.random.default_rng(0)
     x, w, scale, bias = (random.standard_normal(shape) for shape in ((5, 8), (3, 8, 4), (3,), (3, 4)))
-    groups, formula = numpy.array([2, 0, -1, 2, 1]), epilogue.parse("acc * s[e] + b[e, n]", epilogue.GROUPED)
+    groups, formula = numpy.array([2, 0, -1, 2, 1]), epilogue.parse("acc * s[e] + b[e, n]", GROUPED)
     operands = {"s": scale, "b": bias}
-    got = reference.grouped(x, w.__getitem__, groups, (5, 4), formula, operands, "fp32", Format("bf16", "bf16"))
+    got = reference.grouped(x, w.__getitem__, groups, (5, 4), formula, operands, "fp32", Format.of("bf16", "bf16"))
     expected = [(row @ w[e] * scale[e] + bias[e]) * (e >= 0) for row, e in zip(x, groups, strict=True)]
     numpy.testing.assert_allclose(got.value, expected, atol=1e-12)
 
@@ -51,7 +52,7 @@ def test_the_tolerance_of_fp32_passes_sgemm_and_fails_tf32(k):
     truncated = [(x.view(numpy.int32) & -0x2000).view(numpy.float32) for x in (a, b)]
 
     def ratio(x, y, precision):
-        form = Format("fp32", "fp32", precision)
+        form = Format.of("fp32", "fp32", precision)
         expected = reference.gemm(a.T.astype(float), b.astype(float), epilogue.parse(None), {}, "fp32", form)
         return reference.worst((x.T @ y).astype(float), expected, "fp32").ratio
 

@@ -7,8 +7,9 @@ import ml_dtypes
 import numpy
 import pytest
 
-from codegen import reference
 from runtime import epilogue
+
+from ..support import reference
 
 A = numpy.array([[1.0, 2.0], [3.0, 4.0]])
 B = numpy.array([[5.0, 6.0], [7.0, 8.0]])  # A @ B is [[19, 22], [43, 50]]

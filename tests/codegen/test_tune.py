@@ -80,6 +80,17 @@ def test_the_quickest_right_kernel_is_recorded_emitted_and_chosen(load, command,
     assert plan(4000)[0] == "it"
 
 
+def test_the_recorded_time_is_from_a_race_after_the_choice_and_may_be_a_loss(load):
+    class Lucky(Scripted):
+        def _call(self, seconds, function, arguments):
+            result = super()._call(seconds, function, arguments)
+            again = function is trials.race and arguments[4] and len(arguments[1]) == 1
+            return result._replace(times=[(10.5, *result.times[0][1:])]) if again else result
+
+    entries, _ = search(load(CONFIG), Lucky())
+    assert [(x.keys, x.us, x.default_us) for x in entries] == [({"tile": (64, 128, 64)}, 10.5, 10), ({}, 10.5, 10)]
+
+
 def test_an_interrupted_run_repeats_nothing(load, here):
     whole, first, second = Scripted(), Scripted(stop_at=6), Scripted()
     search(load(CONFIG), whole)

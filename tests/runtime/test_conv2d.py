@@ -7,7 +7,7 @@ import pytest
 import codegen
 import runtime
 from codegen.config import loader
-from runtime.ops.conv2d import LOADERS
+from runtime.ops.conv2d.choose import Loader
 
 from ..support.fake_gpu import Array
 from ..support.helpers import design, library_of
@@ -81,7 +81,7 @@ def test_the_loader_follows_the_geometry_and_taps_fold_into_k(jit, fake_gpu, cha
     packed = jit.pack_filter(Array(64, channels, size, size, dtype="fp32"), dtype="bf16")
     fake_gpu.launches.clear()
     convolve(jit.conv2d, (2, 20, 20, channels), packed, **options)
-    assert (LOADERS[fake_gpu.launches[-1]["loader"]], fake_gpu.launches[-1]["k"]) == (expected, depth)
+    assert (Loader(fake_gpu.launches[-1]["loader"]).name.lower(), fake_gpu.launches[-1]["k"]) == (expected, depth)
     assert len(fake_gpu.launches) == 1 + (channels == 3)
 
 

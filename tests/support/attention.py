@@ -1,10 +1,11 @@
 """Random attention problems on the GPU, and the float64 comparison."""
 
-from codegen import reference
 from runtime import epilogue
 from runtime.dtypes import dtype_name
-from runtime.ops.attention_arguments import window_of
+from runtime.ops.attention.infer import window_of
+from runtime.ops.attention.spec import SCORE
 
+from . import reference
 from .gpu import randn
 
 
@@ -15,7 +16,7 @@ def qkv(batch, heads, queries, keys, d=64, group=1, dtype="bf16"):
 
 def assert_attends(out, q, k, v, lse=None, causal=False, window=None, scale=None, score=None, lengths=None, **operands):
     """Everything is `[batch, head, position, column]`."""
-    formula, mask = epilogue.parse(score, epilogue.SCORE), window_of(causal, window)
+    formula, mask = epilogue.parse(score, SCORE), window_of(causal, window)
     assert out.shape == (*q.shape[:3], v.shape[3])
     worst, name = reference.Attention(q, k, v, dtype_name(q.dtype), mask, scale, formula, operands, lengths).worst(
         out, lse

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import types
+import zlib
 
 from cuda.bindings import driver as cuda
 
@@ -10,8 +11,8 @@ from runtime import frameworks
 from runtime.compile import cache
 from runtime.core import driver
 from runtime.core.program import Binary
-from runtime.frameworks.base import Framework
-from runtime.planning.views import ALIGNMENT, Layout, dense_strides
+from runtime.frameworks.base import Framework, reading
+from runtime.planning.views import dense_strides
 
 _addresses = itertools.count(1 << 44, 1 << 40)
 _CELLS = {"int32": ctypes.c_int32, "int64": ctypes.c_int64, "float32": ctypes.c_float}
@@ -30,16 +31,10 @@ class Array:
 
 class _Adapter(Framework):
     def read(self, value, name, stream):
-        return value.address, Layout(value.shape, value.strides, value.dtype, value.device, value.address % ALIGNMENT)
+        return reading(value.address, value.shape, tuple(value.strides), value.dtype, value.device)
 
-    def layout(self, signature):
-        return signature
-
-    def current_stream(self, array):
-        return 0
-
-    def empty(self, like, out, stream):
-        array = Array(*out.shape, dtype=out.dtype, strides=out.strides)
+    def empty(self, like, device, shape, strides, dtype, stream):
+        array = Array(*shape, dtype=dtype, strides=strides)
         return array, array.address
 
     def scratch(self, device, size, stream):
@@ -50,9 +45,10 @@ frameworks.register(Array, _Adapter())
 
 
 class FakeGpu:
-    """`launches` holds each launch's arguments by name. A tensor map reads as its (address, flags)."""
+    """`launches` holds each launch's arguments by name. A tensor map reads as its first four words."""
 
-    def __init__(self, monkeypatch, capability=(9, 0), sms=132):
+    def __init__(self, monkeypatch, capability=(9, 0), sms=132, hidden=False):
+        """With `hidden`, a tensor map has its address in a second place too, which only the driver knows."""
         self.launches, self.compiled, self.loaded = [], [], []
         self._kernels = []
         ok, gpu = cuda.CUresult.CUDA_SUCCESS, self
@@ -64,12 +60,15 @@ class FakeGpu:
                 gpu._kernels.append(kernel)
                 gpu.loaded.append(cubin)
 
-        def encode(kind, rank, address, *_):
-            words = (ctypes.c_uint64 * 16)(address, 1 << 21)
-            return ok, types.SimpleNamespace(getPtr=lambda: words)
+        def encode(kind, rank, address, *rest):
+            """All else that it is given becomes a hash, in the third word."""
+            described = [[*map(int, x)] if isinstance(x, list | tuple) else int(x) for x in (kind, rank, *rest)]
+            words = (ctypes.c_uint64 * 16)(address, 1 << 21, zlib.crc32(repr(described).encode()), hidden * address)
+            return ok, types.SimpleNamespace(getPtr=lambda: ctypes.addressof(words))
 
         def replace(tensor_map, address):
-            (ctypes.c_uint64 * 2).from_address(tensor_map.getPtr())[:] = [address, 1 << 21]
+            words = (ctypes.c_uint64 * 4).from_address(tensor_map.getPtr())
+            words[0], words[1], words[3] = address, 1 << 21, hidden * address
             return (ok,)
 
         def launch(config, handle, parameters, extra):
@@ -78,7 +77,7 @@ class FakeGpu:
             pointers = (ctypes.c_void_p * len(kernel.launch.parameters)).from_address(parameters)
             for parameter, pointer in zip(kernel.launch.parameters, pointers, strict=True):
                 if parameter.type == "tensor_map":
-                    record[parameter.name] = tuple((ctypes.c_uint64 * 2).from_address(pointer))
+                    record[parameter.name] = tuple((ctypes.c_uint64 * 4).from_address(pointer))
                 else:
                     record[parameter.name] = _CELLS.get(parameter.type, ctypes.c_uint64).from_address(pointer).value
             self.launches.append(record)
@@ -97,3 +96,9 @@ class FakeGpu:
         monkeypatch.setattr(cuda, "cuTensorMapEncodeIm2col", encode)
         monkeypatch.setattr(cuda, "cuTensorMapReplaceAddress", replace)
         monkeypatch.setattr(cuda, "cuLaunchKernelEx", launch)
+
+    def reset(self):
+        """Forgets the launches, and gives the next results and scratch the same addresses as after the last reset."""
+        global _addresses
+        self.launches.clear()
+        _addresses = itertools.count(1 << 50, 1 << 40)

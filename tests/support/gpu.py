@@ -2,10 +2,11 @@
 
 import math
 
-from codegen import reference
 from runtime import epilogue as language
 from runtime.dtypes import DTYPES, dtype_name
 from runtime.formats import Format
+
+from . import reference
 
 GUARD = 64
 
@@ -29,7 +30,7 @@ def assert_matches(got, a, b, epilogue=None, precision=None, **operands):
 
     wide = {name: x.double() if isinstance(x, torch.Tensor) else x for name, x in operands.items()}
     dtype = dtype_name(got.dtype)
-    form = Format.checked(dtype_name(a.dtype), dtype_name(b.dtype), precision)
+    form = Format.of(dtype_name(a.dtype), dtype_name(b.dtype), precision)
     expected = reference.gemm(a.double(), b.double(), language.parse(epilogue), wide, dtype, form)
     assert got.shape == expected.value.shape
     worst = reference.worst(got.double(), expected, dtype)

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 
 def design(name="kernel", op="gemm", dtype="bf16", **keys):
     operation = OPERATIONS[op]
-    return operation.design(operation.Config.model_validate({"name": name, "op": op, "dtype": dtype, **keys}), name)
+    return operation.design(operation.config.model_validate({"name": name, "op": op, "dtype": dtype, **keys}), name)
 
 
 def library_of(folder, *designs, **options):

@@ -8,8 +8,9 @@ import numpy
 import pytest
 
 from runtime.core.driver import Device
-from runtime.ops.attention_arguments import window_of
-from runtime.ops.attention_schedule import SLOTS_PER_WORKER, Problem, divide
+from runtime.ops.attention.cost import best_strategy
+from runtime.ops.attention.infer import window_of
+from runtime.ops.attention.schedule import SLOTS_PER_WORKER, Problem, Tiling, divide
 
 from ..support import cpp
 
@@ -39,9 +40,14 @@ def drawn(seed):
     return problem, queries, keys, draw.choice([64, 128, 192]), draw.choice([1, 7, 114, 132])
 
 
+def division(problem, tile, sms):
+    """By the strategy of its bucket, as a call has it."""
+    return divide(problem, tile, sms, best_strategy(problem.bucket(), Tiling(tile), H100, sms))
+
+
 def faults(library, seed):
     problem, queries, keys, rows, sms = drawn(seed)
-    _, work = divide(problem, (rows, KEYS), None, H100, sms)
+    work = division(problem, (rows, KEYS), sms)
     sizes = [problem.batches, work.head_tiles, work.pack, problem.group, work.tile_queries]
     sizes += [sum(queries) if problem.ragged else queries[0], problem.keys, *problem.window]
     sizes += [work.section, work.whole_tiles, work.splits, work.chunk, work.workers]
@@ -94,10 +100,8 @@ def test_an_off_by_one_is_caught(tmp_path, edit):
 
 
 def test_the_last_wave_is_cut_and_whole_waves_are_not():
-    def division(heads, queries):
-        return divide(
-            Problem(2, heads, 1, queries, 4096, 256, window_of(False, None), False, 0), (128, 128), None, H100, 132
-        )[1]
+    def of(heads, queries):
+        return division(Problem(2, heads, 1, queries, 4096, 256, window_of(False, None), False, 0), (128, 128), 132)
 
-    assert (division(8, 3328).whole_tiles, division(8, 3328).splits > 2) == (3 * 132, True)
-    assert (division(33, 1024).kind, division(33, 1024).slots) == ("data_parallel", 0)
+    assert (of(8, 3328).whole_tiles, of(8, 3328).splits > 2) == (3 * 132, True)
+    assert (str(of(33, 1024)), of(33, 1024).slots) == ("data_parallel", 0)

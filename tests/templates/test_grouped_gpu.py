@@ -5,12 +5,13 @@ import math
 
 import pytest
 
-from codegen import reference
 from runtime import epilogue as language
 from runtime.core.archs import HOPPER
 from runtime.dtypes import dtype_name
 from runtime.formats import Format
+from runtime.ops.grouped_gemm.infer import GROUPED
 
+from ..support import reference
 from ..support.gpu import GUARD, poisoned, randn
 from ..support.helpers import design, library_of
 
@@ -20,8 +21,8 @@ pytestmark = pytest.mark.gpu
 def assert_routed(out, x, w, groups, epilogue=None, **operands):
     """Everything is flat: a row of `x`, and a group, for each row of `out`."""
     groups = groups.where((groups >= 0) & (groups < len(w)), -1)
-    wide, form = {name: y.double() for name, y in operands.items()}, Format(*[dtype_name(x.dtype)] * 2)
-    formula, dtype = language.parse(epilogue, language.GROUPED), dtype_name(out.dtype)
+    wide, form = {name: y.double() for name, y in operands.items()}, Format.of(*[dtype_name(x.dtype)] * 2)
+    formula, dtype = language.parse(epilogue, GROUPED), dtype_name(out.dtype)
     expected = reference.grouped(x.double(), lambda e: w[e].double(), groups, out.shape, formula, wide, dtype, form)
     assert (worst := reference.worst(out.double(), expected, dtype)).ratio <= 1, worst
 

@@ -9,8 +9,9 @@ import hypothesis
 import pytest
 from hypothesis import strategies as st
 
+from codegen.checks.verify import verify
 from codegen.errors import RuleError
-from codegen.ops import OPERATIONS, helper_kernels
+from codegen.helpers import HELPERS, helper
 from codegen.render import render
 from runtime.compile import cache
 from runtime.core import driver
@@ -82,13 +83,13 @@ def test_compiles_to_mma_sync_and_cp_async(case, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("arch_name", PORTABLE_ARCHS)
 def test_the_helper_kernels_compile_for_each_architecture(arch_name):
-    assert {cache.compile_cached(render(make(arch_name))).spill_bytes for make in helper_kernels.ALL.values()} == {0}
+    assert {cache.compile_cached(render(helper(op, arch_name))).spill_bytes for op in HELPERS} == {0}
 
 
 def assert_verified(case, folder):
     library = library_of(folder, case)
     with driver.on_device(0):
-        checks = list(OPERATIONS[case.kernel.op].verify(library, case.kernel, (), driver.device(0)))
+        checks = list(verify(library, case.kernel, (), driver.device(0)))
     assert len(checks) >= 5
     assert [check for check in checks if not check.passed] == []
 

@@ -6,12 +6,12 @@ import numpy
 import pytest
 
 import runtime
-from codegen import reference
 from runtime import QuantizedWeight
 from runtime import epilogue as language
 from runtime.dtypes import dtype_name
+from runtime.ops.grouped_gemm.infer import GROUPED
 
-from ..support import checkpoints
+from ..support import checkpoints, reference
 from ..support.gpu import GUARD, assert_matches, poisoned, randn
 
 pytestmark = pytest.mark.gpu
@@ -123,7 +123,7 @@ def test_experts(jit, torch, ordered):
     experts, weights, formula = torch.randint(7, (90, 2), device="cuda"), randn(90, 2), "silu(gate) * up"
 
     def assert_routed(out, rows, w, groups, epilogue=None):
-        dense, parsed = w.dequantize().double(), language.parse(epilogue, language.GROUPED)
+        dense, parsed = w.dequantize().double(), language.parse(epilogue, GROUPED)
         expected = reference.grouped(rows.double(), dense.__getitem__, groups, out.shape, parsed, {}, "bf16", None)
         assert (worst := reference.worst(out.double(), expected, dtype_name(out.dtype))).ratio <= 1, worst
 

@@ -11,12 +11,12 @@ import numpy
 import pytest
 from cuda.bindings import driver as cuda
 
-from codegen.ops.gemm_explain import pieces
+from codegen.product.explain import pieces
 from codegen.render import headers
-from runtime import cost, schedule
 from runtime.compile import toolchain
 from runtime.core import driver
-from runtime.schedule import Problem, Schedule, Tiling
+from runtime.product import cost, schedule
+from runtime.product.schedule import Problem, Schedule, Tiling
 
 from ..support import cpp
 from ..support.cpp import needs_compiler
@@ -59,7 +59,8 @@ def cases():
     sizes = itertools.product(range(1, 25), range(1, 25), range(1, 4))
     for (m, n, batch), tile, cluster, sms in itertools.product(sizes, TILES, CLUSTERS, SMS):
         problem, workers = Problem(m * tile[0], n * tile[1], 64, batch, 2), sms // cluster[0]
-        whole = schedule.data_parallel(problem, tiling(tile, cluster, draw.choice(schedule.RASTERS)), workers)
+        choices = tiling(tile, cluster, draw.choice(schedule.RASTERS))
+        whole = schedule.data_parallel(schedule.count_tiles(problem, choices), choices, workers)
         if (whole.tiles, workers) not in counts:
             depths = DEPTHS
         else:
@@ -125,7 +126,7 @@ def test_whole_waves_are_wholly_data_parallel(m, n, sms, kind):
     for tile, cluster, depth in itertools.product(TILES, CLUSTERS, DEPTHS):
         problem = Problem(m * tile[0], n * tile[1], depth, 1, 2)
         case = chosen(problem, tiling(tile, cluster), sms, (kind, None))
-        assert (case.kind, case.slots, case.workers * cluster[0]) == ("data_parallel", 0, sms)
+        assert (str(case), case.slots, case.workers * cluster[0]) == ("data_parallel", 0, sms)
 
 
 @needs_compiler

@@ -1,0 +1,65 @@
+"""The kernels that have no config: each serves every dtype, and `emit` adds those that a bundle's operations need."""
+
+import functools
+from collections.abc import Callable
+
+from cutlass_codegen.runtime.core.manifest import Entry, Kernel
+from cutlass_codegen.runtime.helpers import pad_channels, reorder, repack
+from cutlass_codegen.runtime.ops.grouped_gemm import route
+from cutlass_codegen.runtime.ops.moe import plan as moe
+from cutlass_codegen.runtime.ops.quantize import plan as quantize
+
+from .abi import Signature
+from .render import Design
+
+
+def _repack() -> Signature:
+    signature = Signature().add(repack.Extents)
+    signature.add(repack.Source).add(repack.Strides, prefix="source", same_line=True)
+    return signature.add(repack.Target).add(repack.Strides, prefix="target", same_line=True)
+
+
+def _pad_channels() -> Signature:
+    signature = Signature().add(pad_channels.Copy).add(pad_channels.Channels)
+    for axis in range(pad_channels.AXES):
+        signature.add(pad_channels.OuterAxis, prefix=str(axis))
+    return signature
+
+
+def _route() -> Signature:
+    signature = Signature().add(route.Assignments).add(route.Sorting)
+    return signature.add(route.TileTable, prefix="0").add(route.TileTable, prefix="1")
+
+
+def _combine() -> Signature:
+    signature = Signature()
+    for name in ("results", "weights", "out"):
+        signature.add(moe.Matrix, prefix=name)
+    return signature.add(moe.Combining)
+
+
+def _quantize() -> Signature:
+    return Signature().add(quantize.Weights).add(quantize.Factors).add(quantize.Codes)
+
+
+def _reorder() -> Signature:
+    return Signature().add(reorder.Rows).add(reorder.Owners).add(reorder.Orders)
+
+
+# The threads of each, and its parameters. Its template and its header have its name.
+HELPERS: dict[str, tuple[int, Callable[[], Signature]]] = {
+    "repack": (256, _repack),
+    "pad_channels": (256, _pad_channels),
+    "route": (1024, _route),
+    "combine": (256, _combine),
+    "quantize": (256, _quantize),
+    "reorder": (256, _reorder),
+}
+
+
+@functools.cache
+def helper(op: str, arch: str) -> Design:
+    name, (threads, parameters) = f"{op}_{arch}", HELPERS[op]
+    signature = parameters()
+    entry = Entry(name, threads, 1, 0, tuple(signature.parameters))
+    return Design(Kernel(name, name, op, arch, {}, entry, f"{op}.cu.j2"), signature, {})

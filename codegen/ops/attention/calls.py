@@ -1,0 +1,65 @@
+"""The calls on which an attention kernel is checked and timed."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from cutlass_codegen.runtime import epilogue
+from cutlass_codegen.runtime.ops.attention.spec import SCORE
+
+from ...checks.calls import Array, Call, Case, operands_of, shape_text
+from ...checks.inputs import Inputs
+
+_KEYS = ("batch", "heads", "group", "queries", "keys")
+
+
+def call(spec: dict[str, Any], shape: dict[str, int]) -> Call:
+    batch, heads, group, queries, keys = (shape[key] for key in _KEYS)
+    formula, dtype = epilogue.parse(spec["score"], SCORE), spec["dtype"]
+    arrays = {
+        "q": Array((batch, heads, queries, spec["head_dim"]), dtype),
+        "k": Array((batch, heads // group, keys, spec["head_dim"]), dtype),
+        "v": Array((batch, heads // group, keys, spec["head_dim_v"]), dtype, spec["layout"]["v"]),
+    }
+    sizes = dict(zip("bhij", (batch, heads, queries, keys), strict=True))
+    extents = {kind: tuple(sizes[axis] for axis in kind) for _, kind in formula.operands if "scalar" not in kind}
+    outputs = {"out": Array((batch, heads, queries, spec["head_dim_v"]), dtype)}
+    return Call(spec, arrays, operands_of(formula, spec["operands"], extents), outputs, {"causal": spec["causal"]})
+
+
+def with_lse(call: Call) -> Call:
+    lse = Array(call.outputs["out"].shape[:3], "fp32")
+    return call._replace(outputs=call.outputs | {"lse": lse}, options=call.options | {"return_lse": True})
+
+
+def awkward_cases(spec: dict[str, Any], sms: int) -> Iterator[Case]:
+    """Tiny; both causal alignments; a window; decoding with ragged lengths; and more tiles than SMs."""
+
+    def case(*sizes: int, kv_lengths: list[int] | None = None, **options: Any) -> Case:
+        shape, shown = (
+            dict(zip(_KEYS, sizes, strict=True)),
+            options | ({"kv_lengths": kv_lengths} if kv_lengths else {}),
+        )
+        plain = call(spec, shape)
+        lengths = {"kv_lengths": Array(sizes[:1], "int32", draw=lambda _: kv_lengths)} if kv_lengths else {}
+        label = " ".join([shape_text(shape), *(f"{key}={x}".replace(" ", "") for key, x in shown.items())])
+        return Case(label, plain._replace(operands=plain.operands | lengths, options=plain.options | options))
+
+    m, n = spec["tile"]
+    yield case(1, 1, 1, 3, 5)
+    yield case(2, 2, 1, 2 * m + 7, n + 9, causal=True)
+    yield case(1, 6, 3, m + 1, 3 * n + 1, causal="top_left")
+    yield case(1, 2, 1, 2 * m, 6 * n + 8, causal=False, window=(n + 3, 17))
+    yield case(3, 8, 4, 2, 12 * n, kv_lengths=[12 * n - 5, 0, n + 1])
+    yield case(1, sms // 2 + 3, 1, m + 8, (spec["stages"] + 1) * n + 8)
+
+
+def peer(inputs: Inputs) -> Callable[[], Any]:
+    import torch
+
+    q, k, v = inputs.arrays
+    options = {
+        "is_causal": bool(inputs.call.options["causal"]) and q.shape[2] > 1,
+        "enable_gqa": q.shape[1] != k.shape[1],
+    }
+    return functools.partial(torch.nn.functional.scaled_dot_product_attention, q, k, v, **options)

@@ -1,0 +1,99 @@
+"""Attention's config keys."""
+
+import contextlib
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AfterValidator, PlainValidator, StrictStr, WithJsonSchema
+
+from cutlass_codegen.runtime import epilogue
+from cutlass_codegen.runtime.dtypes import ALL_DTYPES, dtype_name
+from cutlass_codegen.runtime.ops.attention.choose import MAX_EXTENT
+from cutlass_codegen.runtime.ops.attention.infer import MAX_HEAD_DIM
+from cutlass_codegen.runtime.ops.attention.spec import SCORE
+
+from ...config import fields
+from ...config.fields import Counts, KernelConfig, Section, Stages
+
+
+def _head_dim(value: object) -> int:
+    if (size := fields.count(value)) % 8 or size > MAX_HEAD_DIM:
+        raise ValueError(f"expected a multiple of 8, up to {MAX_HEAD_DIM}, not {size}.")
+    return size
+
+
+def _causal(value: object) -> bool | str:
+    with contextlib.suppress(ValueError):
+        return fields.flag(value)
+    word = fields.choice(("true", "false", "bottom_right", "top_left"))(value)
+    return word == "bottom_right" or word
+
+
+def _operand_type(value: object) -> str:
+    return fields.choice(list(ALL_DTYPES))(dtype_name(value))
+
+
+HeadDim = Annotated[
+    int,
+    PlainValidator(_head_dim),
+    WithJsonSchema({"type": "integer", "minimum": 8, "maximum": MAX_HEAD_DIM, "multipleOf": 8}),
+]
+
+
+class AttentionShapes(Section):
+    """Every combination of these sizes."""
+
+    batch: Counts = (1,)
+    heads: Counts
+    group: Counts = (1,)
+    """The query heads that share a head of K and V."""
+    queries: Counts
+    keys: Counts
+
+
+class Config(KernelConfig):
+    """Fused attention, forward."""
+
+    DIALECT: ClassVar = SCORE
+    TILING: ClassVar = ("tile", "warps", "stages")
+    SWEEPABLE: ClassVar = ("dtype", "head_dim", "head_dim_v", "layout", "tile", "warps", "stages", "causal", "arch")
+
+    dtype: Annotated[str, PlainValidator(fields.dtype), WithJsonSchema(fields.DTYPE_SCHEMA)]
+    """Of Q, K, V and the output: fp16 or bf16."""
+    head_dim: HeadDim
+    """The columns of Q and K."""
+    head_dim_v: HeadDim | None = None
+    """The columns of V and the output. The default is head_dim."""
+    layout: Annotated[
+        dict[str, str],
+        PlainValidator(fields.by_key(("v",), fields.order)),
+        WithJsonSchema(fields.by_key_schema(("v",), {"enum": ["row", "col"]})),
+    ] = {}
+    """With v: col, the keys of V are contiguous."""
+    tile: Annotated[tuple[int, ...], PlainValidator(fields.extents((128, 128))), fields.extents_schema(2)] = ()
+    """The queries of a block, and the keys that it takes at a time."""
+    warps: Annotated[tuple[int, ...], PlainValidator(fields.extents((8, 1))), fields.extents_schema(2)] = ()
+    """The warps along the queries, on sm_90a in warpgroups of 4, and 1 along the keys."""
+    stages: Stages = "auto"
+    """The blocks of K and of V in flight."""
+    causal: Annotated[
+        bool | str, PlainValidator(_causal), WithJsonSchema({"enum": [False, True, "bottom_right", "top_left"]})
+    ] = False
+    """The mask of a call by name that does not give its own."""
+    score: Annotated[StrictStr, AfterValidator(lambda source: epilogue.parse(source, SCORE).text)] | None = None
+    """An expression over the scaled score s, such as s + slope[h] * (j - i)."""
+    operands: Annotated[
+        dict[str, str],
+        PlainValidator(fields.by_key(None, _operand_type)),
+        WithJsonSchema({"type": "object", "additionalProperties": {"type": "string", "examples": list(ALL_DTYPES)}}),
+    ] = {}
+    """The types of the score's arrays. The default is dtype."""
+    shapes: tuple[AttentionShapes, ...] = ()
+    """The problems that `codegen verify` runs."""
+
+
+def fault(spec: dict[str, Any], shape: dict[str, int]) -> str:
+    if shape["heads"] % shape["group"]:
+        return f"{shape['heads']} heads do not make groups of {shape['group']}."
+    if max(shape["batch"] * shape["heads"] * shape["queries"], shape["keys"]) > MAX_EXTENT:
+        return f"the rows of q, and the keys, must each number at most {MAX_EXTENT:,}."
+    return ""

@@ -1,0 +1,135 @@
+"""Applies the rules to an attention config, and describes the kernel. The JIT's candidates come from here too."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from cutlass_codegen.runtime import epilogue
+from cutlass_codegen.runtime.core.archs import skeleton_for
+from cutlass_codegen.runtime.core.manifest import Entry, Kernel
+from cutlass_codegen.runtime.epilogue import SCALARS, Epilogue
+from cutlass_codegen.runtime.ops.attention import bind
+from cutlass_codegen.runtime.ops.attention.choose import AttentionRequest
+from cutlass_codegen.runtime.ops.attention.schedule import Window
+from cutlass_codegen.runtime.ops.attention.spec import SCORE, SEQUENCE_ARRAYS
+from cutlass_codegen.runtime.product.bind import OperandData, ScalarOperand
+
+from ... import designing
+from ...abi import Signature
+from ...errors import RuleError
+from ...language import cpp
+from ...render import CPP_TYPES, Design
+from ...targets.product import times
+from .config import Config
+from .rules import RULES
+from .rules.shared import MAX_STAGES, Budget, Geometry
+
+
+def design(config: Config, family: str) -> Design:
+    geometry, budget = _fit(config)
+    score = epilogue.parse(config.score, SCORE)
+    operands = designing.operand_types(score, SCORE, config.operands, config.dtype)
+    spec = {
+        "dtype": config.dtype,
+        "head_dim": geometry.head_dim,
+        "head_dim_v": geometry.head_dim_v,
+        "layout": {"v": "row", **config.layout},
+        "tile": geometry.tile,
+        "warps": geometry.warps,
+        "stages": budget.stages,
+        "causal": config.causal,
+        "score": score.text,
+        "operands": operands,
+        "shapes": designing.problems(config.shapes),
+    }
+    signature = _signature(geometry, score, operands)
+    entry = Entry(
+        f"attention_{config.name}", budget.threads, 1, budget.shared_bytes, tuple(signature.parameters), budget.resident
+    )
+    context = {
+        "struct": designing.struct_name(family, "Attention"),
+        "budget": budget,
+        "geometry": geometry,
+        "folder": skeleton_for(config.target),
+        "score": score,
+        "expression": cpp.expression(score, sixteen_bit_output=False),
+    }
+    kernel = Kernel(config.name, family, "attention", config.target, spec, entry, "attention.cu.j2")
+    return Design(kernel, signature, context)
+
+
+def advice(config: Config, key: str) -> str:
+    options = {
+        "tile": list(itertools.product((*range(64, 257, 64), 32, 16), range(16, 257, 16))),
+        "warps": RULES[skeleton_for(config.target)].WARPS,
+    }
+    return designing.advice(config, key, _fit, options, MAX_STAGES)
+
+
+def tunings(config: Config) -> list[dict[str, Any]]:
+    return _geometry(config).tunings()
+
+
+def candidates(request: AttentionRequest, arch: str, sms: int) -> Sequence[Design]:
+    """At most three: for long sequences, for short or causal ones, and for decoding."""
+    sizes = request.head_dim, request.head_dim_v
+    return _candidates(arch, request.dtype, *sizes, request.v_layout, request.score, request.operands)
+
+
+@functools.lru_cache(maxsize=1024)
+def _candidates(
+    arch: str, dtype: str, head_dim: int, head_dim_v: int, order: str, score: str, operands: tuple[tuple[str, str], ...]
+) -> tuple[Design, ...]:
+    keys: dict[str, Any] = {"dtype": dtype, "head_dim": head_dim, "head_dim_v": head_dim_v, "layout": {"v": order}}
+    base = Config.model_construct(name="", op="attention", arch=arch, score=score, operands=dict(operands), **keys)
+    words = [dtype, f"d{head_dim}" + f"v{head_dim_v}" * (head_dim_v != head_dim), *["vcol"] * (order == "col")]
+    words += [designing.formula_tag(score, dict(operands))] * (score != "s")
+
+    def legal(use: Literal["long", "short", "decode"]) -> Iterator[Design]:
+        for tile in _geometry(base).tiles(use):
+            name = "_".join(filter(None, [*words, times(tile), designing.arch_tag(arch)]))
+            with contextlib.suppress(RuleError):
+                yield design(base.model_copy(update={"name": name, "tile": tile}), name)
+
+    firsts = (next(found, None) for found in (legal("long"), legal("short"), legal("decode")))
+    return tuple({found.kernel.name: found for found in firsts if found}.values())
+
+
+def _geometry(config: Config) -> Geometry:
+    """With what the config gives, which the rules have not seen."""
+    if config.dtype not in ("fp16", "bf16"):
+        raise RuleError("dtype", f"attention takes fp16 or bf16, not {config.dtype}.")
+    score = epilogue.parse(config.score, SCORE)
+    sizes = config.dtype, config.head_dim, config.head_dim_v or config.head_dim
+    rest = config.layout.get("v", "row") == "row", None if score.text == "s" else len(score.arrays)
+    return RULES[skeleton_for(config.target)](config.target, config.tile, config.warps, config.stages, *sizes, *rest)
+
+
+def _fit(config: Config) -> tuple[Geometry, Budget]:
+    """Fills in the tile and warps that the config leaves out, with the first that pass the rules."""
+    given = _geometry(config)
+    tiles = [config.tile] if config.tile else given.tiles("causal" if config.causal else "long")
+    choices = itertools.product(tiles, [config.warps] if config.warps else given.WARPS)
+    geometries = (dataclasses.replace(given, tile=tile, warps=warps) for tile, warps in choices)
+    return designing.first_legal(geometries, lambda x: x.budget(), chose_warps=bool(config.warps))
+
+
+def _signature(geometry: Geometry, score: Epilogue, operands: dict[str, str]) -> Signature:
+    signature = Signature()
+    for name in "qkv":
+        geometry.add_input(signature, name)
+    signature.add(bind.Output, prefix="out", element=CPP_TYPES[geometry.dtype])
+    signature.add(bind.Output, prefix="lse", element="float")
+    signature.add(bind.Softmax, Window).add(bind.Sizes, bind.Pages)
+    for name in SEQUENCE_ARRAYS:
+        signature.add(bind.IndexArray, prefix=name)
+    signature.add(bind.Tiles).add(bind.Cuts, bind.Tickets).add(bind.Partials)
+    for name, kind in score.operands:
+        groups: list[type] = [ScalarOperand if kind == "scalar" else OperandData]
+        groups += [bind.OperandStrides] if kind not in SCALARS else []
+        groups += [bind.OperandKeys] if "j" in kind else []
+        signature.add(*groups, prefix=name, element=CPP_TYPES.get(operands.get(name, ""), ""))
+    return signature

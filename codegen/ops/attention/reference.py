@@ -1,0 +1,100 @@
+"""Attention, a few heads or rows at a time, so that the scores fit in memory."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy
+
+from cutlass_codegen.runtime import epilogue
+from cutlass_codegen.runtime.epilogue import Epilogue
+from cutlass_codegen.runtime.ops.attention.infer import window_of
+from cutlass_codegen.runtime.ops.attention.schedule import Window
+from cutlass_codegen.runtime.ops.attention.spec import SCORE
+
+from ...checks.estimate import FP32, ROUNDING, Array, Estimate, Mismatch, namespace, product, rounded, wide, worst
+from ...checks.inputs import Values
+from ...language.evaluate import Evaluator, constant
+
+_SCORES_AT_ONCE = 1 << 26
+
+
+@dataclass(frozen=True)
+class Attention:
+    """The arrays are `[batch, head, position, column]`, and are widened to float64 as they are needed."""
+
+    q: Array
+    k: Array
+    v: Array
+    dtype: str
+    window: Window
+    scale: float | None
+    score: Epilogue
+    operands: Mapping[str, Array]
+    kv_lengths: Sequence[int] | None = None
+
+    def worst(self, out: Array, lse: Array | None = None) -> tuple[Mismatch, str]:
+        """The element that uses the most of its tolerance, and the name of its array."""
+        batches, heads, queries, _ = self.q.shape
+        rows = max(1, min(queries, _SCORES_AT_ONCE // max(self.k.shape[2], 1)))
+        step = max(1, _SCORES_AT_ONCE // (max(rows, self.k.shape[3]) * max(self.k.shape[2], 1)))
+        found = []
+        for batch, head, row in itertools.product(range(batches), range(0, heads, step), range(0, queries, rows)):
+            at = batch, slice(head, head + step), slice(row, row + rows)
+            arrays = zip(("out", "lse"), (out, lse), self.expected(*at), (self.dtype, "fp32"), strict=True)
+            for name, got, expected, dtype in arrays:
+                if got is not None:
+                    x = worst(wide(got[at]), expected, dtype)
+                    found.append((x._replace(at=(batch, head + x.at[0], row + x.at[1], *x.at[2:])), name))
+        return max(found, key=lambda pair: pair[0].ratio)
+
+    def expected(self, batch: int, heads: slice, rows: slice) -> tuple[Estimate, Estimate]:
+        """The output and the log-sum-exp."""
+        xp, (_, count, queries, _) = namespace(self.q), self.q.shape
+        keys = self.k.shape[2] if self.kv_lengths is None else self.kv_lengths[batch]
+        h, i, j = (xp.arange(extent, device=self.q.device) for extent in (count, queries, keys))
+        k, v = (wide(x[batch, :, :keys][h[heads] // (count // x.shape[1])]) for x in (self.k, self.v))
+        places = {"b": batch, "h": h[heads, None, None], "i": i[None, rows, None], "j": j[None, None, :]}
+        with numpy.errstate(all="ignore"):
+            scores, slack = self._scores(product(wide(self.q[batch, heads, rows]), k.mT), places, keys)
+            after = places["j"] - places["i"] - (0 if self.window.top_left else keys - queries)
+            scores = xp.where((after >= -self.window.left) & (after <= self.window.right), scores, -math.inf)
+            peak = xp.nan_to_num(xp.amax(scores, -1), neginf=0.0) if keys else scores.sum(-1)
+            weights = xp.exp(scores - peak[..., None])
+            total = weights.sum(-1)
+            weights = weights / xp.where(total == 0, 1.0, total)[..., None]
+
+            # An error in an exponent moves its weight in proportion, and the rounding to 16 bits a little more.
+            slack = xp.where(weights > 0, (slack + 8 * FP32 * (1 + xp.abs(scores))) * weights, 0.0)
+            relative, absolute = ROUNDING[self.dtype]
+            shift, out, lse = slack.sum(-1), weights @ v, peak + xp.log(total)
+            moved = slack + (relative + FP32 * (4 + math.sqrt(keys))) * weights + xp.clip(weights, 0, absolute)
+            error = moved @ xp.abs(v) + shift[..., None] * xp.abs(out)
+            lse_error = shift + FP32 * (32 + math.sqrt(keys) + 8 * xp.nan_to_num(xp.abs(lse), posinf=0.0))
+            return rounded(Estimate(out, error), self.dtype), Estimate(lse, lse_error)
+
+    def _scores(self, products: Estimate, places: Mapping[str, Array], keys: int) -> Estimate:
+        like = products.value
+        scale = constant(like, self.q.shape[3] ** -0.5 if self.scale is None else self.scale)
+        numbers = {"b": places["b"], "q_len": self.q.shape[2], "kv_len": keys, "inf": math.inf}
+        exact = {axis: wide(places[axis]) for axis in "hij"} | {x: constant(like, y) for x, y in numbers.items()}
+        extents = dict(zip("bhij", (*self.q.shape[:3], self.k.shape[2]), strict=True))
+        for name, kind in self.score.operands:
+            if kind in ("scalar", "device_scalar"):
+                exact[name] = constant(like, self.operands[name])
+            else:
+                whole = namespace(like).broadcast_to(self.operands[name], tuple(extents[axis] for axis in kind))
+                exact[name] = wide(whole[tuple(places[axis] for axis in kind)])
+        leaves = {name: Estimate(value, None) for name, value in exact.items()}
+        leaves["s"] = Estimate(like * scale, products.error * abs(scale))
+        return Evaluator(like, self.score, leaves, sixteen_bit=False).evaluate(self.score.tree)
+
+
+def compare(values: Values) -> tuple[Mismatch, str]:
+    (q, k, v), spec, options = values.arrays, values.call.spec, values.call.options
+    window, score = window_of(options["causal"], options.get("window")), epilogue.parse(spec["score"], SCORE)
+    lengths = [int(length) for length in values.operands["kv_lengths"]] if "kv_lengths" in values.operands else None
+    problem = Attention(q, k, v, spec["dtype"], window, options.get("scale"), score, values.operands, lengths)
+    mismatch, output = problem.worst(*values.outputs)
+    return mismatch, f" of {output}" + (f", in tile {mismatch.at[2] // spec['tile'][0]}" if "tile" in spec else "")

@@ -1,0 +1,12 @@
+# A shape is [batch, heads, queries, keys, head size]. `group` query heads share a head of K and V.
+attention-reference:
+  - {dtypes: [fp16], shapes: &reference [[2, 8, 3328, 4096, 128], [2, 8, 3328, 4096, 64]]}
+attention:
+  - {dtypes: [fp16, bf16], shapes: *reference}
+  - {dtypes: [fp16, bf16], shapes: [[2, 16, 8192, 8192, 128]]}
+  - dtypes: [fp16, bf16]
+    causal: true
+    shapes: [[2, 16, 8192, 8192, 128], [2, 32, 8192, 8192, 64], [16, 16, 1024, 1024, 128]]
+attention-decode:
+  - {dtypes: [fp16, bf16], page: 16, shapes: [[8, 32, 1, 8192, 128]]}
+  - {dtypes: [fp16, bf16], page: 16, group: 4, shapes: [[1, 32, 1, 32768, 128], [64, 32, 1, 2048, 128]]}

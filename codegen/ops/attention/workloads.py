@@ -1,0 +1,59 @@
+"""The attention that `codegen bench` times. `suites.yaml` lists the suites, and `bench` has the peers."""
+
+import functools
+import importlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from cutlass_codegen.runtime.library import Library
+
+from ...bench.workloads import Benchmarks, ShapeOptions, Workload
+from ...checks.calls import shape_text
+
+
+@dataclass(frozen=True)
+class AttentionWorkload(Workload):
+    KIND: ClassVar = "attention"
+
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+    head_dim: int
+    dtype: str = "fp16"
+    group: int = 1
+    causal: bool = False
+    page: int = 0  # if not 0, we are also timed on a cache with pages of this size
+    peers: tuple[str, ...] = ("cudnn", "flash2")
+
+    @property
+    def label(self) -> str:
+        shape = {key: getattr(self, key) for key in ("batch", "heads", "group", "queries", "keys")}
+        return f"{shape_text(shape)} d{self.head_dim} {self.dtype}" + " causal" * self.causal
+
+    @property
+    def flops(self) -> int:
+        """Of the scores that the mask leaves."""
+        side = min(self.queries, self.keys)
+        scores = self.queries * self.keys if not self.causal else self.queries * side - side * (side - 1) // 2
+        return 4 * self.batch * self.heads * scores * self.head_dim
+
+    def contest(self, library: Library) -> Any:
+        return _bench().AttentionContest(self)
+
+
+def _of_shape(sizes: dict[str, Any], options: ShapeOptions) -> Workload:
+    return AttentionWorkload(
+        "attention shapes", head_dim=options.head_dim, dtype=options.dtype, causal=options.causal, **sizes
+    )
+
+
+_bench = functools.partial(importlib.import_module, ".bench", __package__)  # it imports torch
+BENCHMARKS = Benchmarks(
+    Path(__file__).with_name("suites.yaml"),
+    (AttentionWorkload,),
+    "attention-reference",
+    _of_shape,
+    lambda: _bench().growing(),
+)

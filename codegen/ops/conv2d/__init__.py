@@ -1,0 +1,25 @@
+"""A convolution with a fused epilogue."""
+
+from ...operation import Operation
+from ...product.design import advice, tunings
+from . import calls, config, design, explain, reference, workloads
+
+OPERATION = Operation(
+    name="conv2d",
+    aliases=("conv",),
+    config=config.Config,
+    shapes=config.ConvShapes,
+    design=design.design,
+    advice=advice,
+    fault=config.fault,
+    helpers=lambda spec: ["repack", "pad_channels"],
+    candidates=design.candidates,
+    tunings=tunings,
+    peer=calls.peer,
+    call=calls.call,
+    awkward_cases=calls.awkward_cases,
+    compare=reference.compare,
+    explain=explain.explain,
+    describe=explain.describe,
+    benchmarks=workloads.BENCHMARKS,
+)

@@ -1,0 +1,59 @@
+"""A convolution's peer in `codegen bench`. Importing this imports torch."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from cutlass_codegen.runtime.library import Library
+
+from ...bench.contest import Contest, Peers
+from ...bench.workloads import Growing
+from ...errors import UsageError
+from ...product.calls import plain_spec
+from .calls import call
+from .workloads import ConvWorkload
+
+EPILOGUE = "relu(acc + bias[n])"
+
+
+class ConvContest(Contest):
+    """Our filter is packed beforehand, as a model's would be."""
+
+    def __init__(self, library: Library, workload: ConvWorkload) -> None:
+        w = workload
+        if w.channels % w.groups or w.filters % w.groups:
+            raise UsageError(f"{w.label}: the groups must divide the channels and the filters.")
+        plain = call(plain_spec(w.dtype, EPILOGUE), vars(w))
+        flops = 2 * math.prod(plain.outputs["out"].shape) * math.prod(plain.arrays["w"].shape[1:])
+        super().__init__("conv2d", plain, flops)
+        self._packed, self.runs = library.pack_filter(self.inputs.arrays[1], layout="ohwi"), [self._convolve]
+
+    def peers(self) -> Peers:
+        arrays, options = [x.permute(0, 3, 1, 2) for x in self.inputs.arrays], self.inputs.call.options
+        geometry = [options["stride"]] * 2, [options["padding"]] * 2, [1, 1], options["groups"]
+
+        def cudnn() -> Any:
+            with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+                return torch.cudnn_convolution_relu(*arrays, self.inputs.operands["bias"], *geometry)
+
+        return {"cudnn": cudnn}
+
+    def _convolve(self, convolve: Callable[..., Any]) -> Any:
+        inputs = self.inputs
+        keywords = inputs.call.options | inputs.operands
+        return convolve(inputs.arrays[0], self._packed, epilogue=EPILOGUE, out=inputs.outputs[0], **keywords)
+
+
+def growing() -> Iterator[Growing]:
+    shapes = (4 * 64 * 64, 64), (4 * 64 * 64, 64), (64, 3, 3, 64)
+    x, out, w = (torch.randn(shape, dtype=torch.float16, device="cuda") for shape in shapes)
+
+    def convolve(library: Library, size: int) -> Callable[[], Any]:
+        height, width = 16 + size // 48, 16 + size % 48
+        image, result = (array[: 4 * height * width].view(4, height, width, 64) for array in (x, out))
+        return functools.partial(library.conv2d, image, w, padding=1, out=result)
+
+    yield Growing("height and width of 4 images", range(48 * 48), convolve)

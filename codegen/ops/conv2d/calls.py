@@ -1,0 +1,69 @@
+"""The calls on which a convolution's kernel is checked and timed."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from cutlass_codegen.runtime.integers import ceil_div
+from cutlass_codegen.runtime.ops.conv2d.infer import Axis
+
+from ...checks.calls import Call, Case, shape_text
+from ...checks.inputs import Inputs
+from ...product import calls as product
+
+_KEYS = ("batch", "height", "width", "channels", "filters", "size", "stride", "groups")
+
+
+def axes_of(image: Sequence[int], size: int, stride: int) -> list[Axis]:
+    """The height and the width of an image that is padded by half the filter."""
+    return [Axis(extent, size, stride, 1, size // 2, size // 2) for extent in image]
+
+
+def call(spec: dict[str, Any], shape: dict[str, int]) -> Call:
+    batch, height, width, channels, filters, size, stride, groups = (shape[key] for key in _KEYS)
+    pixels = (batch, *(axis.out for axis in axes_of((height, width), size, stride)))
+    out, taps = (*pixels, filters // (1 + product.formula_of(spec).gated)), (size, size, channels // groups)
+    # A kernel's layouts are those of its product, and not of these arrays.
+    x, w = product.inputs(spec | {"layout": {}}, (batch, height, width, channels), (filters, *taps), math.prod(taps))
+    extents = {"column": out[3:], "row": pixels, "element": out}
+    return product.call(spec, {"x": x, "w": w}, out, extents, stride=stride, padding=size // 2, groups=groups)
+
+
+def awkward_cases(spec: dict[str, Any], sms: int) -> Iterator[Case]:
+    for sizes in _depthwise_sizes(sms) if spec["depthwise"] else _awkward_sizes(spec, sms):
+        shape = dict(zip(_KEYS, sizes, strict=True))
+        yield Case(shape_text(shape), call(spec, shape))
+
+
+def peer(inputs: Inputs) -> Callable[[], Any]:
+    import torch
+
+    arrays = (array.permute(0, 3, 1, 2) for array in inputs.arrays)
+    return functools.partial(torch.nn.functional.conv2d, *arrays, **inputs.call.options)
+
+
+def _depthwise_sizes(sms: int) -> list[tuple[int, ...]]:
+    sizes = [
+        (1, 1, 2, 2, 3, 1),
+        (2, 9, 11, 13, 5, 2),
+        (3, 8, 7, 64, 1, 1),
+        (1, 5, 30, 8, 4, 3),
+        (sms, 20, 21, 72, 3, 1),
+    ]
+    return [(n, h, w, c, c, size, stride, c) for n, h, w, c, size, stride in sizes]
+
+
+def _awkward_sizes(spec: dict[str, Any], sms: int) -> list[tuple[int, ...]]:
+    """Tiny; each way of loading; few tiles with a long K; groups; and over two tiles for each SM."""
+    (m, n, _), groups = spec["tile"], 1 if product.formula_of(spec).gated else 3
+    images = ceil_div(2 * sms * m, 400)
+    return [
+        (1, 2, 3, 1, 2, 3, 1, 1),
+        (2, 23, 19, 3, n + 2, 7, 2, 1),
+        (3, 10, 13, 72, n + 16, 1, 1, 1),
+        (1, 7, 9, 640, n + 16, 3, 1, 1),
+        (2, 15, 12, 64 * groups, 24 * groups, 2, 2, groups),
+        (images, 21, 20, 24, 16, 3, 1, 1),
+        (images, 20, 21, 64, 16, 3, 1, 1),
+    ]

@@ -1,0 +1,36 @@
+"""A convolution is explained as the product that it runs as."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from cutlass_codegen.runtime.core.driver import Device
+from cutlass_codegen.runtime.helpers.pad_channels import padded
+
+from ...product import drawing
+from ...product import explain as product
+from ...render import Design
+from .calls import axes_of
+from .design import DEPTHWISE_THREADS
+
+
+def explain(design: Design, shape: dict[str, int] | None, device: Device) -> dict[str, Any]:
+    if design.kernel.spec["depthwise"]:
+        return {"schedule": None}
+    if shape:
+        pixels = shape["batch"] * math.prod(
+            axis.out for axis in axes_of((shape["height"], shape["width"]), shape["size"], shape["stride"])
+        )
+        depth = shape["size"] ** 2 * padded(
+            shape["channels"] // shape["groups"], design.context["geometry"].format.size
+        )
+        shape = {"m": pixels, "n": shape["filters"] // shape["groups"], "k": depth, "batch": shape["groups"]}
+    return product.explain(design, shape, device)
+
+
+def describe(kernel: dict[str, Any]) -> Iterator[str]:
+    if (spec := kernel["spec"])["depthwise"]:
+        yield f"{kernel['name']}: {spec['dtype']['a']} to {spec['dtype']['out']}, {spec['epilogue']}"
+        yield f"  depthwise  {DEPTHWISE_THREADS} threads, each with 8 channels of 4 pixels"
+    else:
+        yield from drawing.describe(kernel)

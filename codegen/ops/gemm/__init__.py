@@ -1,0 +1,31 @@
+"""A matrix product with a fused epilogue."""
+
+import functools
+
+from ...operation import Operation
+from ...product import catalog, drawing
+from ...product.design import advice, helpers, tunings
+from ...product.explain import explain
+from . import calls, config, reference, workloads
+
+OPERATION = Operation(
+    name="gemm",
+    config=config.Config,
+    shapes=config.Shapes,
+    design=config.design,
+    advice=advice,
+    fault=config.fault,
+    helpers=helpers,
+    candidates=functools.partial(catalog.candidates, config.Config, config.design, config.POOL),
+    shortlist=catalog.shortlist,
+    tunings=tunings,
+    peer=calls.peer,
+    call=calls.call,
+    awkward_cases=calls.awkward_cases,
+    compare=reference.compare,
+    shape_text=calls.shape_text,
+    explain=explain,
+    describe=drawing.describe,
+    draw=drawing.draw,
+    benchmarks=workloads.BENCHMARKS,
+)

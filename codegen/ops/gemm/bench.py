@@ -1,0 +1,151 @@
+"""GEMM's peers in `codegen bench`. Importing this imports torch."""
+
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from cutlass_codegen.runtime.integers import round_up
+
+from ...bench.contest import Contest, Peers
+from ...bench.workloads import Growing
+from ...checks.calls import Call
+from ...product.calls import plain_spec
+from .calls import call
+from .workloads import GemmWorkload, QuantizedWorkload
+
+_INT4PACK_ROWS = 256  # beyond which torch's kernel takes too long to be worth timing
+_PADDED = 64  # elements, which make a line
+
+
+def _cublas(a: Any, b: Any, out: Any, **_: Any) -> Any:
+    product = torch.bmm if a.dim() == 3 else torch.mm
+    return product(a, b, out=out) if out.shape[-1] == b.shape[-1] else product(a, b)
+
+
+@functools.cache
+def _one() -> Any:
+    return torch.ones((), device="cuda")
+
+
+def _scaled_mm(a: Any, b: Any, out: Any, fast: bool = False) -> Any:
+    return torch._scaled_mm(a, b, _one(), _one(), out_dtype=out.dtype, use_fast_accum=fast, out=out)
+
+
+def _eager_swiglu(a: Any, b: Any, out: Any) -> Any:
+    gate, up = torch.mm(a, b).chunk(2, dim=-1)
+    return torch.mul(torch.nn.functional.silu(gate), up, out=out)
+
+
+# cuBLAS computes the product alone, whatever our epilogue is.
+PEERS: dict[str, Callable[..., Any]] = {
+    "cublas": _cublas,
+    "cublaslt_gelu": lambda a, b, out, bias: torch._addmm_activation(bias, a, b, use_gelu=True, out=out),
+    "scaled_mm": _scaled_mm,
+    "int_mm": lambda a, b, out: torch._int_mm(a, b, out=out),
+    "eager_swiglu": _eager_swiglu,
+    "eager_residual": lambda a, b, out, bias, residual: torch.addmm(bias, a, b, out=out).add_(residual),
+}
+
+
+class GemmContest(Contest):
+    def __init__(self, workload: GemmWorkload) -> None:
+        self._workload = w = workload
+        super().__init__("gemm", self._call(), 2 * w.m * w.n * w.k * w.batch)
+        if w.against_data_parallel:
+            self.variants["data_parallel"] = functools.partial(self.inputs.run, schedule="data_parallel")
+
+    def peers(self) -> Peers:
+        (a, b), w = self.inputs.values().arrays, self._workload
+        b = b.mT.contiguous().mT if w.layout[1] == "col" else b  # a dequantized weight may have any layout
+        out, options = self.inputs.outputs[0], {"fast": True} if w.precision == "fast" else {}
+
+        def peer() -> Any:
+            before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, w.precision == "tf32"
+            try:
+                return PEERS[w.peer](a, b, out, **self.inputs.operands, **options)
+            finally:
+                torch.backends.cuda.matmul.allow_tf32 = before
+
+        return {w.peer: peer} | ({"padded": _padded(a, b, out)} if w.against_padding else {})
+
+    def specialists(self) -> dict[str, Callable[[], Callable[[], Any]]]:
+        w = self._workload
+        plain = (w.dtype, w.layout, w.batch, w.epilogue) == ("bf16", ("row", "col"), 1, None)
+        return {"deep_gemm": self._deep_gemm} if plain and w.n % 8 == w.k % 8 == 0 else {}
+
+    def _call(self) -> Call:
+        w = self._workload
+        spec = plain_spec(w.dtype, w.epilogue, w.precision, layout=dict(zip("ab", w.layout, strict=True)))
+        return call(spec, vars(w))._replace(options={"epilogue": w.epilogue, "precision": w.precision})
+
+    def _deep_gemm(self) -> Callable[[], Any]:
+        (a, b), out = self.inputs.arrays, torch.empty_like(self.inputs.outputs[0])
+        multiply = importlib.import_module("deep_gemm").bf16_gemm_nt
+        return lambda: (multiply(a, b.T, out), out)[1]
+
+
+class QuantizedContest(GemmContest):
+    _workload: QuantizedWorkload
+
+    def peers(self) -> Peers:
+        w, peers = self._workload, super().peers()
+        whole = w.k % 128 == 0 and w.n % 8 == 0
+        if (w.bits, w.dtype, w.batch, w.layout[0]) == (4, "bf16", 1, "row") and whole and w.m <= _INT4PACK_ROWS:
+            peers["int4pack"] = self._int4pack()
+        return peers
+
+    def specialists(self) -> dict[str, Callable[[], Callable[[], Any]]]:
+        return {"humming": self._humming} if (self._workload.batch, self._workload.epilogue) == (1, None) else {}
+
+    def _call(self) -> Call:
+        w, plain = self._workload, super()._call()
+        stored = "int4" if w.bits <= 4 else "int8"
+        spec = plain.spec | {"dtype": plain.spec["dtype"] | {"b": stored}, "group_size": w.group_size}
+        return call(spec, vars(w))._replace(options=plain.options)
+
+    def _int4pack(self) -> Callable[[], Any]:
+        """It takes two codes to a byte, the first on top, and computes (code - 8) * scale + offset."""
+        a, weight = self.inputs.arrays
+        codes, scales = weight.codes().T, weight.scales
+        packed = torch._convert_weight_to_int4pack((codes[:, ::2] << 4 | codes[:, 1::2]).byte().contiguous(), 8)
+        factors = torch.stack([scales, weight.offsets + 8 * scales], -1)
+        return functools.partial(torch._weight_int4pack_mm, a, packed, weight.group_size, factors)
+
+    def _humming(self) -> Callable[[], Any]:
+        """It quantizes the weight again, with a scale for each group and no offset."""
+        (a, weight), w = self.inputs.arrays, self._workload
+        config = {"dtype": f"int{w.bits}", "group_size": w.group_size}
+        layer = importlib.import_module("humming.layer").HummingLayer(w.n, w.k, config, torch_dtype=a.dtype).cuda()
+        layer.load_from_unquantized(weight.dequantize().T.contiguous())
+        layer.transform()
+        return functools.partial(layer, a)
+
+
+def growing() -> Iterator[Growing]:
+    x, w, out = (torch.randn(4096, columns, dtype=torch.bfloat16, device="cuda") for columns in (1024, 1024, 4096))
+    yield Growing(
+        "M of Mx4096x1024",
+        range(1, 4097),
+        lambda library, m: functools.partial(library.gemm, x[:m], w.T, out=out[:m]),
+    )
+
+
+def _padded(a: Any, b: Any, out: Any) -> Callable[[], Any]:
+    """`torch.mm` on copies whose rows are aligned. As ours does, it copies only the arrays that need it."""
+    (m, k), n = a.shape, b.shape[1]
+    depth, columns = (size if size % 8 == 0 else round_up(size, _PADDED) for size in (k, n))
+    wide_a = a if depth == k else a.new_zeros(m, depth)
+    wide_b = b if (depth, columns) == (k, n) else b.new_zeros(columns, depth).T
+    wide_out = out if columns == n else out.new_empty(m, columns)
+
+    def peer() -> Any:
+        for padded, given in ((wide_a, a), (wide_b, b)):
+            if padded is not given:
+                padded[: given.shape[0], : given.shape[1]].copy_(given)
+        torch.mm(wide_a, wide_b, out=wide_out)
+        return out if wide_out is out else out.copy_(wide_out[:, :n])
+
+    return peer

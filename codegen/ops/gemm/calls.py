@@ -1,0 +1,39 @@
+"""The calls on which a GEMM kernel is checked and timed."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ...checks.calls import Call, Case
+from ...checks.inputs import Inputs
+from ...product import calls as product
+
+
+def shape_text(shape: dict[str, int]) -> str:
+    return f"{shape['m']}x{shape['n']}x{shape['k']}" + f"x{shape['batch']}" * (shape["batch"] > 1)
+
+
+def call(spec: dict[str, Any], shape: dict[str, int]) -> Call:
+    batch = (shape["batch"],) if shape["batch"] > 1 else ()
+    m, k, n = shape["m"], shape["k"], shape["n"] // (1 + product.formula_of(spec).gated)
+    a, b = product.inputs(spec, (*batch, m, k), (*batch, k, shape["n"]), k)
+    return product.call(
+        spec, {"a": a, "b": b}, (*batch, m, n), {"column": (n,), "row": (m,), "element": (*batch, m, n)}
+    )
+
+
+def awkward_cases(spec: dict[str, Any], sms: int) -> Iterator[Case]:
+    """Tiny; unaligned; batched; few tiles with a long K; and over two tiles for each SM, with ragged edges."""
+    (m, n, k), side = spec["tile"], math.isqrt(2 * sms) + 1
+    sizes = [(3, 10, 7, 1), (m + 1, 2 * n + 2, 3 * k + 1, 1), (m + 8, n + 16, k + 8, 3), (m + 8, n + 16, 8200, 1)]
+    sizes.append((side * m - 24, side * n - 16, (spec["stages"] + 1) * k + 8, 1))
+    for size in sizes:
+        shape = dict(zip(("m", "n", "k", "batch"), size, strict=True))
+        yield Case(shape_text(shape), call(spec, shape))
+
+
+def peer(inputs: Inputs) -> Callable[[], Any]:
+    import torch
+
+    return functools.partial(torch.matmul, *inputs.values().arrays)

@@ -1,0 +1,86 @@
+"""The config keys that every kernel on the GEMM skeleton has."""
+
+from collections.abc import Mapping
+from typing import Annotated, ClassVar
+
+from pydantic import PlainValidator, WithJsonSchema
+
+from cutlass_codegen.runtime import epilogue
+from cutlass_codegen.runtime.formats import PRECISIONS
+from cutlass_codegen.runtime.product import bind
+from cutlass_codegen.runtime.product.schedule import RASTERS, SCHEDULES
+from cutlass_codegen.runtime.quantized.layout import GROUP_SIZES
+
+from ..abi import Signature
+from ..config import fields
+from ..config.fields import Count, Expression, Flag, KernelConfig, OperandTypes, Stages
+from ..targets.product import Gather, Geometry
+
+_DTYPE_KEYS = ("a", "b", "out")
+
+
+class SkeletonConfig(KernelConfig):
+    TILING: ClassVar[tuple[str, ...]] = (
+        "tile",
+        "warps",
+        "cluster",
+        "stages",
+        "pingpong",
+        "schedule",
+        "splits",
+        "raster",
+    )
+    TEMPLATE: ClassVar = "gemm.cu.j2"
+    PREFIX: ClassVar = ""  # of the JIT's kernels' names
+    DIALECT: ClassVar = epilogue.EPILOGUE
+    GATHERS: ClassVar[Mapping[str, Gather]] = {}  # for each skeleton, if threads may copy A row by row
+    # The groups of parameters that say how its work is divided, and those that it adds if it can share tiles along K.
+    SCHEDULE: ClassVar[tuple[type, ...]] = (bind.Raster, bind.Depth)
+    SHARING: ClassVar[type] = bind.Sharing
+
+    dtype: Annotated[
+        dict[str, str],
+        PlainValidator(fields.by_key(_DTYPE_KEYS, fields.input_dtype, everywhere=("a", "b"))),
+        WithJsonSchema({"anyOf": [fields.DTYPE_SCHEMA, fields.by_key_schema(_DTYPE_KEYS, fields.DTYPE_SCHEMA)]}),
+    ]
+    """One type, or those of a, b and out. Beside fp16 or bf16, a b of int4 or int8 is a quantized weight."""
+    group_size: Annotated[
+        int | None, PlainValidator(fields.group_size), WithJsonSchema({"enum": [*GROUP_SIZES, "channel", None]})
+    ] = None
+    """The rows of a quantized b that share a scale. The default, 128, also serves 256 and a whole column."""
+    precision: Annotated[str, PlainValidator(fields.choice(PRECISIONS)), WithJsonSchema({"enum": list(PRECISIONS)})] = (
+        "full"
+    )
+    """tf32 multiplies fp32 as tf32, and fast lets tensor cores keep the whole of an fp8 sum."""
+    tile: Annotated[tuple[int, ...], PlainValidator(fields.extents((128, 256, 64))), fields.extents_schema(3)] = ()
+    """M, N and K of one block's tile."""
+    warps: Annotated[tuple[int, ...], PlainValidator(fields.extents((8, 1))), fields.extents_schema(2)] = ()
+    """The warps along M and N that work on one tile. On sm_90a they come in warpgroups of 4 along M."""
+    cluster: Annotated[tuple[int, ...], PlainValidator(fields.extents((2, 1))), fields.extents_schema(2)] = ()
+    """On sm_90a, the blocks along M and N that share their loads by multicast. The default is [2, 1]."""
+    stages: Stages = "auto"
+    """The tiles of A and B in flight."""
+    pingpong: Flag = False
+    """On sm_90a, two teams of warps take turns on tiles, which hides the epilogue."""
+    schedule: Annotated[str, PlainValidator(fields.choice(SCHEDULES)), WithJsonSchema({"enum": list(SCHEDULES)})] = (
+        "auto"
+    )
+    """How the work is divided among the SMs. With auto, the cost model chooses for each call."""
+    splits: Count | None = None
+    """The parts that split_k cuts each tile's K into. Without it, the cost model chooses."""
+    raster: Annotated[str, PlainValidator(fields.choice(RASTERS)), WithJsonSchema({"enum": list(RASTERS)})] = "auto"
+    """The axis along which consecutive tiles lie."""
+    epilogue: Expression | None = None
+    """An expression over acc, or over gate and up, such as gelu(acc + bias[n])."""
+    operands: OperandTypes = {}
+    """The types of the epilogue's arrays. The default is the output's."""
+
+    def orders(self) -> dict[str, str]:
+        """The layouts of A and B."""
+        return {"a": "row", "b": "col"}
+
+    def add_loads(self, signature: Signature, geometry: Geometry) -> None:
+        """Adds the parameters that follow A's, if the operation loads A in its own way."""
+
+    def add_mainloop(self, signature: Signature, geometry: Geometry) -> None:
+        """Adds those that follow B's."""

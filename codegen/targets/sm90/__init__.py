@@ -1,0 +1,32 @@
+"""Hopper's skeleton: wgmma, TMA, clusters and specialised warps."""
+
+from collections.abc import Sequence
+
+from cutlass_codegen.runtime.core.archs import HOPPER_SKELETON
+from cutlass_codegen.runtime.formats import Format
+
+from ..product import Choices, Target
+from .product import TURNED, Geometry, product_for
+
+# Where B goes through registers.
+TURNED_POOL = (
+    *(Choices((m, 128, 64), cluster) for m in (128, 64) for cluster in ((2, 1), (1, 2))),
+    *(Choices(tile, (1, 1)) for tile in ((64, 256, 64), (48, 256, 64), (32, 256, 64), (32, 128, 64), (16, 64, 64))),
+)
+
+QUANTIZED_POOL = (
+    *(Choices((m, n, 64), (1, 1)) for m in (16, 32, 64) for n in (64, 128)),
+    *(Choices((m, 256, 64), (1, 1)) for m in (16, 32)),
+    *(Choices((m, 128, 64), (1, 2)) for m in (96, 128, 192, 256)),
+    *(Choices((m, 256, 64), (1, 2)) for m in (64, 128)),
+)
+
+
+def _pool(form: Format, b_layout: str, gated: bool, usual: Sequence[Choices]) -> tuple[str, Sequence[Choices]]:
+    """Leaves out the tiles that would load a row-major B in narrow boxes."""
+    if product_for(form, b_layout == "col") in TURNED:
+        return b_layout, QUANTIZED_POOL if form.quantized else TURNED_POOL
+    return b_layout, [x for x in usual if x.tile[1] % ((64 if b_layout == "row" else 16) * (1 + gated)) == 0]
+
+
+TARGET = Target(HOPPER_SKELETON, Geometry, _pool, has_clusters=True)

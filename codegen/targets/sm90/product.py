@@ -1,0 +1,272 @@
+"""The rules of the Hopper GEMM skeleton."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from cutlass_codegen.runtime.formats import Format
+from cutlass_codegen.runtime.integers import round_up
+from cutlass_codegen.runtime.product.bind import MappedMatrix, OutputMap
+from cutlass_codegen.runtime.product.weights import Codes, MappedFactors
+from cutlass_codegen.runtime.quantized.layout import TERMS
+
+from ...abi import MapFormat, Signature
+from ...errors import RuleError
+from .. import product as shared
+from ..product import Box, Extents, tile_depth, times, widest
+
+MAX_CLUSTER = 8
+MAX_INSTRUCTION_N = 256
+MAX_BOX = 256
+MAX_AUTO_STAGES = 16
+CODE_BYTES_IN_FLIGHT = 70_000  # more would delay the first stage, and conversion is too slow to catch up
+SCHEDULER_BYTES = 48
+# By the number of consumer warpgroups: the registers of a producer thread and of a consumer thread.
+REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
+GATHER_REGISTERS = {1: (255, 255), 2: (56, 224), 3: (56, 152), 4: (56, 104)}
+TURNED = ("register", "quantized")  # the products that feed B through registers
+QUANTIZED_SLICE_REGISTERS = 26  # for 16 columns: two chunks of weights, and their codes and factors
+# CuTe keeps the instructions of other widths in headers that are slow to parse.
+COMMON_INSTRUCTION_N = (8, 16, 32, 64, 96, 128, 192, 256)
+
+_TILES = ((128, 256), (128, 128), (192, 128), (256, 64), (64, 192), (128, 64), (64, 64))
+_WARPS = ((8, 1), (12, 1), (4, 1), (4, 2), (8, 2), (16, 1), (4, 3), (4, 4))
+_TURNED_TILES = ((128, 128), (64, 128), (32, 128), (64, 64), (16, 128))
+_TURNED_WARPS = ((1, 8), (1, 4), (1, 12))
+_PTX_TYPES = {"fp16": "F16", "int8": "S8"}
+
+
+def product_for(form: Format, b_k_major: bool) -> str:
+    """wgmma reads all but 16-bit elements from shared memory only along K, and cannot split fp32 there."""
+    if form.quantized:
+        return "quantized"
+    if form.split or (form.size != 2 and not b_k_major):
+        return "register"
+    return "promoting" if form.promotes else "shared"
+
+
+@dataclass(frozen=True)
+class Budget(shared.Budget):
+    producer_registers: int
+    store_buffers: int
+    a: Box
+    b: Box
+
+
+@dataclass(frozen=True)
+class Geometry(shared.Geometry):
+    CLUSTER: ClassVar = (2, 1)
+
+    @property
+    def product(self) -> str:
+        return product_for(self.format, self.b_k_major)
+
+    @property
+    def elements(self) -> tuple[str, str]:
+        return self.format.stored
+
+    @property
+    def turned(self) -> bool:
+        """Whether the instruction's rows are B's columns."""
+        return self.product in TURNED
+
+    @property
+    def consumer_groups(self) -> int:
+        return math.prod(self.warps) // 4 * (1 + self.pingpong)
+
+    @property
+    def instruction_n(self) -> int:
+        return self.tile[0] if self.turned else self.tile[1] // self.warps[1]
+
+    @property
+    def extended(self) -> bool:
+        return self.instruction_n not in COMMON_INSTRUCTION_N
+
+    @property
+    def instruction(self) -> str:
+        """By CuTe's name."""
+        form = self.format
+        types = "".join(_PTX_TYPES.get(name, name.upper()) for name in form.stored[:: -1 if self.turned else 1])
+        start = f"MMA_64x{self.instruction_n}x{32 // form.size}_{'S32' if form.integer else 'F32'}{types}"
+        if form.quantized:
+            return f"{start}_RS<Major::K, Major::K>"
+        if form.size == 2:
+            a, b = ("Major::K" if x else "Major::MN" for x in (self.a_k_major, self.b_k_major))
+            return f"{start}_SS<{a}, {b}>"
+        return f"{start}_{'RS' if self.turned else 'SS'}_TN" + "<>" * (not form.integer)
+
+    def default_tiles(self) -> Sequence[Extents]:
+        return [(m, n, tile_depth(self.format)) for m, n in (_TURNED_TILES if self.turned else _TILES)]
+
+    def default_warps(self) -> Sequence[Extents]:
+        return _TURNED_WARPS if self.turned else ((4, 1), (8, 1), (4, 2)) if self.pingpong else _WARPS
+
+    def tunings(self) -> list[dict[str, Any]]:
+        rows, columns = (16, 32, 48, 96) * self.turned + (64, 128, 192, 256), (*range(32, 257, 32), 112)
+        tiles = itertools.product(rows, columns, dict.fromkeys(tile_depth(self.format, k) for k in (64, 128)))
+        choices = itertools.product(tiles, itertools.product((1, 2), repeat=2), (False, True))
+        return [dict(zip(("tile", "cluster", "pingpong"), values, strict=True)) for values in choices]
+
+    def add_input(self, signature: Signature, name: str) -> None:
+        box = _a_box(self) if name == "a" else _b_stage(self)[0]
+        if name != "a" and self.format.quantized:
+            factors = MapFormat(self.format.a.dtype, (box.inner, len(TERMS), box.outer, 1), 0)
+            signature.add(Codes, MappedFactors, prefix=name, maps=[factors])
+        else:
+            dtype = "fp32" if self.format.split else self.elements[name != "a"]
+            signature.add(MappedMatrix, prefix=name, maps=[_map_format(dtype, box)] * 2)
+
+    def add_store(self, signature: Signature) -> None:
+        signature.add(OutputMap, maps=[_map_format(self.out_dtype, self.store_box())])
+
+    def layout(self) -> dict[str, Any]:
+        count = math.prod(self.warps) // 4
+        down = 1 if self.turned else self.warps[0] // 4
+        height, width = self.tile[0] if self.turned else 64, self.tile[1] * down // count
+        groups = [
+            {
+                "warps": [4 * group, 4 * group + 4],
+                "rows": [[row, row + height] for row in range(group % down * height, self.tile[0], down * height)],
+                "columns": [group // down * width, (group // down + 1) * width],
+            }
+            for group in range(count)
+        ]
+        return {"mma": "wgmma", "instruction": [64, self.instruction_n, 32 // self.format.size], "layout": groups}
+
+    def budget(self) -> Budget:
+        _check_shape(self)
+        producer_registers, registers = (GATHER_REGISTERS if self.gather else REGISTERS)[self.consumer_groups]
+        store, (accumulators, lookahead), (b_box, b_bytes) = (
+            self.store_box(),
+            _registers(self, registers),
+            _b_stage(self),
+        )
+        a_bytes = self.tile[0] * self.tile[2] * self.format.size
+        buffer_bytes = 4 * self.consumer_groups * math.prod(store)  # one for every warp
+
+        def shared_bytes(stages: int, buffers: int) -> int:
+            # Each stage has two barriers and the teams have two more. With the scheduler, they are padded to 128 bytes.
+            rest = round_up(16 * (stages + 1) + SCHEDULER_BYTES, 128)
+            rest += self.tile[0] * self.gather.row_bytes if self.gather else 0
+            rest += 2 * a_bytes * self.format.split  # A's remainders
+            return buffers * buffer_bytes + stages * (a_bytes + b_bytes) + rest
+
+        boxes, stages, limit = self.mma_m * self.strip_columns // store.inner, self.stages, self.shared_limit
+        if stages == "auto":  # two buffers let a warp fill one while TMA reads the other
+            most = min(max(CODE_BYTES_IN_FLIGHT // b_bytes, 4), 7) if self.format.quantized else MAX_AUTO_STAGES
+            stages = max(n for n in range(2, most + 1) if n == 2 or shared_bytes(n, min(2, boxes)) <= limit)
+        self.check_stages(stages, a_bytes + b_bytes, shared_bytes(stages, 1), shared_bytes(2, 1))
+        buffers = max(n for n in range(1, min(boxes, 8) + 1) if shared_bytes(stages, n) <= limit)
+        sizes = stages, a_bytes + b_bytes, shared_bytes(stages, buffers), 128 * (1 + self.consumer_groups)
+        return Budget(
+            *sizes, None, registers, accumulators, lookahead, store, producer_registers, buffers, _a_box(self), b_box
+        )
+
+
+def _map_format(dtype: str, box: Box) -> MapFormat:
+    return MapFormat(dtype, (box.inner, box.outer, 1), box.swizzle)
+
+
+def _a_box(geometry: Geometry) -> Box:
+    tile_m, _, tile_k = geometry.tile
+    return _load_box(geometry.a_k_major, tile_m, tile_m, tile_k, geometry.format.size, geometry.cluster[1])
+
+
+def _b_stage(geometry: Geometry) -> tuple[Box, int]:
+    """Its box and its bytes."""
+    if geometry.format.quantized:
+        return geometry.codes_stage()
+    (_, tile_n, tile_k), size = geometry.tile, geometry.format.size
+    by_warps = not geometry.turned and (geometry.epilogue.gated or not geometry.b_k_major)
+    run = geometry.strip_columns if by_warps else tile_n // geometry.sums
+    return _load_box(geometry.b_k_major, tile_n, run, tile_k, size, geometry.cluster[0]), tile_n * tile_k * size
+
+
+def _check_shape(geometry: Geometry) -> None:
+    (tile_m, tile_n, tile_k), size = geometry.tile, geometry.format.size
+    if (blocks := math.prod(geometry.cluster)) > MAX_CLUSTER:
+        reason = f"a {times(geometry.cluster)} cluster has {blocks} blocks, and sm_90a allows {MAX_CLUSTER}."
+        raise RuleError("cluster", reason)
+    geometry.check_layouts()
+    if tile_m % (16 if geometry.turned else 64):
+        why = "16" if geometry.turned else "64, the rows of one wgmma"
+        raise RuleError("tile", f"tile M is {tile_m}, and must be a multiple of {why}.")
+    if tile_n % 8:
+        raise RuleError("tile", f"tile N is {tile_n}, and must be a multiple of 8.")
+    if tile_k % (32 // size) or tile_k > MAX_BOX:
+        raise RuleError("tile", f"tile K is {tile_k}, and must be a multiple of {32 // size}, up to {MAX_BOX}.")
+    depth = tile_depth(geometry.format)
+    if (gather := geometry.gather) and (tile_m > MAX_BOX or tile_m % gather.rows or tile_k != depth):
+        raise RuleError(
+            "tile",
+            f"the tile is {times(geometry.tile)}. For this operation its M is a multiple of {gather.rows} and at most"
+            f" {MAX_BOX}, and its K is {depth}.",
+        )
+    (_check_turned_warps if geometry.turned else _check_warps)(geometry)
+    if geometry.instruction_n > MAX_INSTRUCTION_N:
+        reason = f"each warpgroup would take {geometry.instruction_n} columns, and a wgmma has {MAX_INSTRUCTION_N}."
+        raise RuleError("tile", reason)
+    if geometry.format.integer and geometry.instruction_n % 16:
+        raise RuleError(
+            "tile", f"a wgmma would have {geometry.instruction_n} columns, and 8-bit integers need a multiple of 16."
+        )
+
+
+def _check_warps(geometry: Geometry) -> None:
+    (tile_m, tile_n, _), (warps_m, warps_n) = geometry.tile, geometry.warps
+    if warps_m % 4:
+        raise RuleError("warps", f"there are {warps_m} warps along M, and on sm_90a they come in warpgroups of 4.")
+    if geometry.consumer_groups not in REGISTERS:
+        doubled = ", doubled by pingpong," * geometry.pingpong
+        reason = f"{times(geometry.warps)} warps{doubled} make {geometry.consumer_groups} warpgroups; the limit is 4."
+        raise RuleError("warps", reason)
+    if tile_m % (16 * warps_m):
+        raise RuleError("warps", f"{warps_m} warps cover {16 * warps_m} rows at a time, and tile M is {tile_m}.")
+    step = 8 * warps_n * (1 + geometry.epilogue.gated)
+    if tile_n % step:
+        halves = ", half for gate and half for up" * geometry.epilogue.gated
+        reason = f"tile N is {tile_n}, and must be a multiple of {step} for {warps_n} warp(s) along N{halves}."
+        raise RuleError("tile", reason)
+
+
+def _check_turned_warps(geometry: Geometry) -> None:
+    (_, tile_n, tile_k), (warps_m, warps_n), name = geometry.tile, geometry.warps, geometry.format.name
+    if warps_m != 1 or warps_n not in (4, 8, 12):
+        reason = f"this {name} kernel feeds B through registers, so it has 1 warp along M and 4, 8 or 12 along N."
+        raise RuleError("warps", reason)
+    if geometry.pingpong:
+        raise RuleError("pingpong", f"this {name} kernel feeds B through registers, and has one team.")
+    size = geometry.format.size
+    step = 16 * warps_n * (1 + (geometry.epilogue.gated and size == 1))  # bytes are read 16 adjacent columns at a time
+    if tile_n % step:
+        raise RuleError("warps", f"{warps_n} warps cover {step} columns at a time, and tile N is {tile_n}.")
+    if geometry.format.quantized and tile_n > (most := MAX_BOX * (1 + geometry.epilogue.gated)):
+        raise RuleError("tile", f"tile N is {tile_n}, and for a quantized kernel is at most {most}.")
+    if tile_k != (depth := tile_depth(geometry.format)):
+        raise RuleError("tile", f"tile K is {tile_k}, and must be {depth} when B goes through registers.")
+
+
+def _registers(geometry: Geometry, limit: int) -> tuple[int, int]:
+    """A consumer thread's accumulators, and how far ahead it can load [m, n] operands."""
+    accumulators = geometry.tile[0] * geometry.tile[1] // (32 * math.prod(geometry.warps))
+    form = geometry.format
+    accumulators += accumulators // (1 if geometry.turned else geometry.mma_m) * form.promotes  # a slice's at a time
+    if geometry.turned:  # B
+        columns = geometry.tile[1] // geometry.warps[1]
+        accumulators += columns // 16 * QUANTIZED_SLICE_REGISTERS if form.quantized else columns * (1 + form.split)
+    others, fragment = geometry.operand_registers()
+    others += shared.WORKING_REGISTERS
+    others += shared.REDUCTION_REGISTERS * (geometry.shares_tiles and not (form.promotes or form.quantized))
+    if accumulators + others > limit:
+        raise geometry.too_many_registers(accumulators, others, limit)
+    return accumulators, shared.lookahead(limit - accumulators - others, fragment)
+
+
+def _load_box(k_major: bool, extent: int, run: int, tile_k: int, size: int, sharers: int) -> Box:
+    """The largest box that stays within `run` adjacent rows, preferring one that the sharers can split evenly."""
+    inner, rows = (widest(tile_k, size), run) if k_major else (widest(run, size), tile_k)
+    outers = [outer for outer in range(min(rows, MAX_BOX), 0, -8) if rows % outer == 0]
+    even = [outer for outer in outers if extent * tile_k // (inner * outer) % sharers == 0]
+    return Box(inner, even[0] if even and even[0] * sharers >= outers[0] else outers[0], size)

@@ -1,0 +1,63 @@
+"""Fused attention."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ...dtypes import ALL_DTYPES
+from ...planning.operation import Caller, Operation
+from . import bind, choose, infer
+from .infer import Options, checked_causal, checked_flag, checked_scale, checked_window
+from .spec import SEQUENCE_ARRAYS
+
+OPERATION = Operation(
+    name="attention",
+    arrays=("q", "k", "v"),
+    optional_arrays=SEQUENCE_ARRAYS,
+    outputs=("out", "lse"),
+    options=Options,
+    dtypes=ALL_DTYPES,
+    infer=infer.infer,
+    choose=choose.choose,
+    bind=bind.bind,
+    repack_advice="Give it contiguous rows that start on 16 bytes.",
+)
+
+
+def attention(
+    self: Caller,
+    q: Any,
+    k: Any,
+    v: Any,
+    /,
+    *,
+    layout: str = "bhsd",
+    out_layout: str | None = None,
+    causal: bool | str | None = None,
+    scale: float | None = None,
+    window: int | Sequence[int | None] | None = None,
+    score: str | None = None,
+    kv_lengths: Any = None,
+    page_table: Any = None,
+    cu_seqlens_q: Any = None,
+    cu_seqlens_k: Any = None,
+    return_lse: bool = False,
+    out: Any = None,
+    stream: object = None,
+    sms: int | None = None,
+    operands: Mapping[str, Any] | None = None,
+    **named: Any,
+) -> Any:
+    """`softmax(score(scale * q @ k.T)) @ v` for each head. A named kernel's config gives `causal` its default."""
+    for name, array in zip(SEQUENCE_ARRAYS, (kv_lengths, page_table, cu_seqlens_q, cu_seqlens_k), strict=True):
+        if array is not None:
+            named[name] = array
+    options = Options(
+        layout=layout,
+        out_layout=out_layout,
+        causal=causal if causal is None else checked_causal(causal),
+        scale=scale if scale is None else checked_scale(scale),
+        window=window if window is None else checked_window(window),
+        score=score,
+        return_lse=checked_flag("return_lse", return_lse),
+    )
+    return self._call(OPERATION, self._name, options, (q, k, v), operands, named, out, stream, sms)

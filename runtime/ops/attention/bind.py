@@ -1,0 +1,237 @@
+"""The arguments of an attention kernel, and how they are worked out."""
+
+import math
+from typing import Annotated, NamedTuple
+
+from ...core.archs import PORTABLE_SKELETON
+from ...core.errors import ArgumentError
+from ...core.manifest import Kernel
+from ...helpers import repack
+from ...integers import ceil_div, minimum
+from ...planning.arguments import (
+    Counters,
+    Elements,
+    Float32,
+    Floats,
+    HostScalar,
+    Indices,
+    Int32,
+    Int64,
+    Mapped,
+    Named,
+    OutputElements,
+    TensorMap,
+    Values,
+    named,
+)
+from ...planning.planner import Outcome, Planner
+from ...planning.views import ALIGNMENT, dense_strides
+from ...product.bind import OperandData, ScalarOperand
+from ...tracing import fixed
+from .choose import Chosen, tiling_of, usable
+from .cost import best_strategy
+from .infer import Checked
+from .schedule import UNBOUNDED, Division, divide
+from .spec import SEQUENCE_ARRAYS, spec_of
+
+_TMA_TARGET_ALIGNMENT = 128
+
+
+class BlockMap(NamedTuple):
+    """Q, K or V, where TMA loads a tile or a block of it at a time."""
+
+    block: Annotated[TensorMap, Named("{}")]
+
+
+class RunMap(NamedTuple):
+    """K or V, where TMA loads a few keys at a time: from a page, or at the end of a sequence."""
+
+    run: TensorMap
+
+
+class MapAxes(NamedTuple):
+    """Each is 0 where the array repeats along that axis."""
+
+    by_batch: Int32
+    by_head: Int32
+
+
+class QueryBox(NamedTuple):
+    query_rows: Int32
+
+
+class RunBox(NamedTuple):
+    run: Int32  # its keys
+
+
+class StridedHeads(NamedTuple):
+    """Q, K or V, where threads copy it."""
+
+    data: Elements
+    batch_stride: Int64
+    head_stride: Int64
+    row_stride: Int64
+
+
+class Pool(NamedTuple):
+    pages: Int32
+
+
+class Output(NamedTuple):
+    """The result, or the log-sum-exp."""
+
+    data: Annotated[OutputElements, Named("{}")]
+    batch_stride: Int64
+    head_stride: Int64
+    query_stride: Int64
+
+
+class Softmax(NamedTuple):
+    scale: Float32
+
+
+class Sizes(NamedTuple):
+    batches: Int32
+    queries: Int32
+    keys: Int32
+    group: Int32
+
+
+class Pages(NamedTuple):
+    page_size: Int32
+    page_table_batch_stride: Int64
+
+
+class IndexArray(NamedTuple):
+    """The stride is in words, because the kernel reads only the low word of an int64."""
+
+    data: Annotated[Indices, Named("{}")]
+    stride: Int32
+
+
+class Tiles(NamedTuple):
+    head_tiles: Int32
+    pack: Int32
+    pack_reciprocal: Int32  # in 16 bits of fraction
+    tile_queries: Int32
+
+
+class Cuts(NamedTuple):
+    section: Int32
+    whole_tiles: Int32
+    splits: Int32
+    chunk: Int32
+
+
+class Tickets(NamedTuple):
+    tickets: Counters  # null if each block has one piece of work
+
+
+class Partials(NamedTuple):
+    counters: Counters
+    partials: Floats
+    partial_sums: Floats
+    slot_rows: Int32
+
+
+class OperandStrides(NamedTuple):
+    b: Annotated[Int64, Named("b_stride_{}")]
+    h: Annotated[Int64, Named("h_stride_{}")]
+    i: Annotated[Int64, Named("i_stride_{}")]
+
+
+class OperandKeys(NamedTuple):
+    step: Annotated[Int32, Named("j_bytes_{}")]
+
+
+def bind(planner: Planner, chosen: Chosen) -> Outcome:
+    checked, problem, selection = chosen
+    kernel, options, tiling = selection.kernel, checked.options, tiling_of(selection.kernel)
+    strategy = best_strategy(problem.bucket(), tiling, planner.device, planner.sms)
+    work = divide(problem, tiling.tile, planner.device.places(planner.sms, tiling.resident), strategy)
+    batches, _, queries, head_dim = checked.q.shape
+    tile_queries = minimum(work.tile_queries, queries)
+
+    values = _inputs(planner, checked, kernel, (work.pack, tile_queries))
+    values |= _scratch(planner, kernel, work, work.pack * tile_queries)
+    out = target = checked.out
+    if not out.aligned(ALIGNMENT):  # of a packed batch, the rows that belong to no sequence must survive
+        packed = "cu_seqlens_q" in checked.sequences
+        out = out.narrowed(0, 0, 1) if packed else out
+        target = repack.packed_copy(planner, out) if packed else repack.packed_like(planner, out)
+    planner.launch(
+        kernel,
+        work.workers,
+        values,
+        named(Output(target, *target.strides[:3]), "out"),
+        named(Output(checked.lse, *(checked.lse.strides if checked.lse else (0, 0, 0))), "lse"),
+        named(Softmax(1 / math.sqrt(fixed(head_dim)) if options.scale is None else options.scale)),
+        named(problem.window),
+        named(Sizes(batches, queries, checked.keys, problem.group)),
+        named(Tiles(work.head_tiles, work.pack, ceil_div(2**16, work.pack), work.tile_queries)),
+        named(Cuts(work.section, work.whole_tiles, work.splits, work.chunk)),
+        _sequences(checked),
+        *(_operand(checked, name, kind) for name, kind in checked.formula.operands),
+    )
+    if target is not out:
+        repack.copy(planner, target, out)
+    return Outcome(kernel, work.workers, selection.us, work, selection.sizes)
+
+
+def _inputs(planner: Planner, checked: Checked, kernel: Kernel, query_box: tuple[int, int]) -> Values:
+    """Where Q, K and V are. `query_box` is the heads and the queries of a tile."""
+    spec, views = spec_of(kernel), {}
+    v = checked.v if spec.layout["v"] == "row" else checked.v.transposed()
+    for name, view in zip("qkv", (checked.q, checked.k, v), strict=True):
+        if not view.elements:  # every load is out of bounds, so any aligned address will do
+            view = planner.scratch(name, (1, 1, 1, 8), dense_strides((1, 1, 1, 8)), view.dtype)
+        elif not usable(view):
+            view = repack.packed_copy(planner, view if view.strides[0] else view.narrowed(0, 0, 1))
+        views[name] = view
+    if kernel.skeleton == PORTABLE_SKELETON:
+        values = named(Pool(checked.k.shape[0]))
+        for name, view in views.items():
+            values |= named(StridedHeads(view, *view.strides[:3]), name)
+        return values
+
+    paged, widths = "page_table" in checked.sequences, {name: kernel.box(name, 4)[0] for name in views}
+    run = math.gcd(fixed(checked.k.shape[2]), spec.tile[1]) if paged else kernel.box("k_run", 4)[1]
+    if any(run * widths[name] * checked.k.size % _TMA_TARGET_ALIGNMENT for name in "kv"):
+        raise ArgumentError(f"a page has {checked.k.shape[2]} keys, and must have an even number at this head size.")
+    values = named(QueryBox(math.prod(query_box))) | named(RunBox(run))
+    values |= named(BlockMap(Mapped(views["q"].permuted(0, 2, 1, 3), (widths["q"], *query_box, 1))), "q")
+    for name in "kv":
+        values |= named(BlockMap(None if paged else Mapped(views[name])), name)
+        values |= named(RunMap(Mapped(views[name], (widths[name], run, 1, 1))), name)
+    for name, view in views.items():
+        values |= named(MapAxes(view.strides[0] != 0, view.strides[1] != 0), name)
+    return values
+
+
+def _scratch(planner: Planner, kernel: Kernel, work: Division, rows: int) -> Values:
+    spec, slots = spec_of(kernel), work.slots
+    tickets = planner.words("tickets", 2 if work.draws_tickets else 0)
+    counters = planner.words("counters", 2 * slots * math.prod(spec.warps))
+    sums, partials = planner.words("sums", slots * rows), planner.words("partials", slots * rows * spec.head_dim_v)
+    return named(Tickets(tickets)) | named(Partials(counters, partials, sums, rows))
+
+
+def _sequences(checked: Checked) -> Values:
+    table = checked.sequences.get("page_table")
+    values = named(Pages(checked.k.shape[2], table.strides[0] * table.size // 4) if table else Pages(UNBOUNDED, 0))
+    for name in SEQUENCE_ARRAYS:
+        view = checked.sequences.get(name)
+        values |= named(IndexArray(view, view.strides[-1] * view.size // 4 if view else 0), name)
+    return values
+
+
+def _operand(checked: Checked, name: str, kind: str) -> Values:
+    if isinstance(operand := checked.operands[name], HostScalar):
+        return named(ScalarOperand(operand), name)
+    if kind == "device_scalar":
+        return named(OperandData(operand), name)
+    own = dict(zip(kind, operand.broadcast(checked.extents(kind)).strides, strict=True))
+    *strides, along_keys = (own.get(axis, 0) for axis in "bhij")
+    if abs(step := along_keys * operand.size) >= 2**31:
+        raise ArgumentError(f"{name} has a stride of {step:,} bytes along j, and the limit is 2^31.")
+    return named(OperandData(operand), name) | named(OperandStrides(*strides), name) | named(OperandKeys(step), name)

@@ -1,0 +1,148 @@
+"""Which kernels serve an attention call, and which is the quickest."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...core.driver import Device
+from ...core.errors import ArgumentError, ArgumentTypeError, no_kernel
+from ...core.manifest import Kernel
+from ...integers import ceil_div
+from ...planning.planner import Planner
+from ...planning.select import Estimate, Request, Selection
+from ...planning.views import View
+from ...product.cost import copy_us
+from ...tracing import fixed
+from .cost import best_strategy
+from .infer import Checked, checked_causal, window_of
+from .schedule import Problem, Tiling
+from .spec import Spec, spec_of
+
+MAX_EXTENT = 2**29  # a position plus a window must fit in 32 bits
+
+
+@dataclass(frozen=True)
+class AttentionRequest(Request):
+    dtype: str
+    head_dim: int
+    head_dim_v: int
+    score: str
+    operands: tuple[tuple[str, str], ...]  # the name and dtype of each of the score's arrays, sorted
+    v_layout: str  # that the call's V has
+    v_layouts: tuple[str, ...]  # that a kernel for it may have
+    usable_v: tuple[str, ...]  # those that need no copy
+    causal: str
+    op: str = "attention"
+
+    def config(self) -> dict[str, object]:
+        return {
+            "name": f"attention_{self.dtype}_d{self.head_dim}",
+            "op": self.op,
+            "dtype": self.dtype,
+            "head_dim": self.head_dim,
+            "head_dim_v": self.head_dim_v if self.head_dim_v != self.head_dim else None,
+            "layout": {"v": "col"} if self.v_layout == "col" else None,
+            "score": self.score if self.score != "s" else None,
+            "operands": dict(self.operands),
+        }
+
+    def serving(self, kernels: Sequence[Kernel], name: str | None) -> Sequence[Kernel]:
+        if found := [kernel for kernel in kernels if not self._mismatch(spec_of(kernel))]:
+            return found
+        if not name:
+            raise no_kernel(self.config())
+        reason = self._mismatch(min(map(spec_of, kernels), key=lambda spec: spec.dtype != self.dtype))
+        raise (ArgumentTypeError if "dtype" in reason else ArgumentError)(f"kernel '{name}' {reason}.")
+
+    def estimate(self, kernel: Kernel, problem: Problem, device: Device, sms: int) -> Estimate:
+        spec, copied_bytes = spec_of(kernel), 0
+        if spec.layout["v"] not in self.usable_v:
+            copied_bytes = 2 * problem.batches * problem.heads // problem.group * problem.keys * self.head_dim_v
+        us = best_strategy(problem, tiling_of(kernel), device, sms).us + copy_us(copied_bytes, device)
+        return Estimate(us, copies=copied_bytes > 0, second_best=checked_causal(spec.causal) != self.causal)
+
+    def follows_tuning(self, kernel: Kernel) -> bool:
+        return spec_of(kernel).layout["v"] == self.v_layout
+
+    def _mismatch(self, spec: Spec) -> str:
+        """Why a kernel cannot serve the call, or nothing."""
+        for key in ("dtype", "head_dim", "head_dim_v", "score"):
+            if getattr(spec, key) != getattr(self, key):
+                return f"has {key} {getattr(spec, key)!r}, not {getattr(self, key)!r}"
+        for key, dtype in self.operands:
+            if spec.operands.get(key) != dtype:
+                return f"takes {key} with dtype {spec.operands.get(key)}, not {dtype}"
+        if spec.layout["v"] not in self.v_layouts:
+            return "reads V column-major, which page_table and cu_seqlens_k do not allow"
+        return ""
+
+
+class Chosen(NamedTuple):
+    checked: Checked  # with stride 0 along every axis of extent 1
+    problem: Problem
+    selection: Selection
+
+
+def choose(planner: Planner, checked: Checked) -> Chosen | None:
+    q, k, v, out = (x.broadcast(x.shape) for x in (checked.q, checked.k, checked.v, checked.out))
+    lse = checked.lse and checked.lse.broadcast(checked.lse.shape)
+    checked = dataclasses.replace(checked, q=q, k=k, v=v, out=out, lse=lse)
+    _check_limits(checked)
+    selector = planner.selector(_request(checked))
+    if not checked.out.elements:
+        return None
+    problem = _problem(checked)
+    sizes = *checked.q.shape[:3], checked.keys, problem.group, 1 + bool(checked.options.causal)
+    return Chosen(checked, problem, selector.select(problem.bucket(), sizes))
+
+
+def usable(view: View) -> bool:
+    return not view.elements or view.addressable()
+
+
+def tiling_of(kernel: Kernel) -> Tiling:
+    return Tiling(spec_of(kernel).tile, kernel.skeleton, kernel.launch.resident or 1)
+
+
+def _check_limits(checked: Checked) -> None:
+    for name, view in checked.sequences.items():
+        if abs(view.strides[-1]) >= 2**30:
+            raise ArgumentError(f"{name} has a stride of {view.strides[-1]:,}, and the limit is 2^30.")
+    rows = math.prod(checked.q.shape["cu_seqlens_q" in checked.sequences : 3])
+    if rows > MAX_EXTENT or checked.keys > MAX_EXTENT:
+        raise ArgumentError(f"the rows of q, and the keys of a sequence, must each number at most {MAX_EXTENT:,}.")
+
+
+def _request(checked: Checked) -> AttentionRequest:
+    q, v = checked.q, checked.v
+    # A TMA box of column-major V must start on 16 bytes, which a page or a packed sequence need not.
+    layouts = ("row", "col") if checked.sequences.keys().isdisjoint(("page_table", "cu_seqlens_k")) else ("row",)
+    return AttentionRequest(
+        dtype=q.dtype,
+        head_dim=fixed(q.shape[3]),
+        head_dim_v=fixed(v.shape[3]),
+        score=checked.formula.text,
+        operands=tuple(sorted((name, x.dtype) for name, x in checked.operands.items() if isinstance(x, View))),
+        v_layout="col" if "col" in layouts and not usable(v) and v.strides[2] == 1 else "row",
+        v_layouts=layouts,
+        usable_v=("row",) * usable(v) + ("col",) * usable(v.transposed()),
+        causal=checked.options.causal or "",
+    )
+
+
+def _problem(checked: Checked) -> Problem:
+    (batches, heads, queries, head_dim), sequences = checked.q.shape, checked.sequences
+    return Problem(
+        batches,
+        heads,
+        group=heads // checked.k.shape[1],
+        queries=ceil_div(queries, batches) if "cu_seqlens_q" in sequences else queries,
+        keys=ceil_div(checked.keys, batches) if "cu_seqlens_k" in sequences else checked.keys,
+        columns=head_dim + checked.v.shape[3],
+        window=window_of(checked.options.causal, checked.options.window),
+        ragged=bool(sequences.keys() - {"page_table"}),
+        page=checked.k.shape[2] if "page_table" in sequences else 0,
+        may_pack=bool(checked.q.strides[1]),
+    )

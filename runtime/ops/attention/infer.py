@@ -1,0 +1,190 @@
+"""Checks an attention call, gives every array the axes (batch, head, position, column), and declares the results."""
+
+import numbers
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ...core.errors import ArgumentError, ArgumentTypeError
+from ...epilogue import INDICES, Epilogue
+from ...integers import is_whole
+from ...planning.call import Call, Operands, read_formula
+from ...planning.views import View, broadcasts_to
+from .schedule import UNBOUNDED, Window
+from .spec import SCORE, SEQUENCE_ARRAYS, spec_of
+
+MAX_HEAD_DIM = 256
+LAYOUTS = {"bhsd": (0, 1, 2, 3), "bshd": (0, 2, 1, 3)}  # each order is its own inverse
+
+
+class Options(NamedTuple):
+    layout: str
+    out_layout: str | None
+    causal: str | None  # "bottom_right", "top_left", or "" for no mask. None leaves it to a named kernel.
+    scale: float | None
+    window: tuple[int, ...] | None  # the keys before and after a query, with -1 for no limit
+    score: str | None
+    return_lse: bool
+
+
+@dataclass(frozen=True)
+class Checked:
+    """A packed array has stride 0 between batches, and the batch axis of a paged cache counts its pages."""
+
+    q: View
+    k: View
+    v: View
+    out: View
+    lse: View | None  # (batch, head, position)
+    sequences: dict[str, View]  # those of kv_lengths, page_table and cu_seqlens_* that were given
+    formula: Epilogue
+    operands: Operands
+    options: Options  # with `causal` decided
+
+    @property
+    def keys(self) -> int:
+        """The most that a sequence can have."""
+        table = self.sequences.get("page_table")
+        return self.k.shape[2] * (table.shape[1] if table else 1)
+
+    def extents(self, kind: str) -> tuple[int, ...]:
+        """Of an operand of the score, whose kind is the letters of its axes."""
+        by_axis = dict(zip("bhij", (*self.q.shape[:3], self.keys), strict=True))
+        return tuple(by_axis[axis] for axis in kind)
+
+
+def infer(call: Call[Options]) -> Checked:
+    options = call.options
+    axes = _axes("layout", options.layout)
+    out_axes = axes if options.out_layout is None else _axes("out_layout", options.out_layout)
+    sequences = {name: _indices(call.arrays[name]) for name in SEQUENCE_ARRAYS if name in call.arrays}
+    if "page_table" in sequences and "cu_seqlens_k" in sequences:
+        raise ArgumentError("page_table and cu_seqlens_k both say where the keys are. With pages, use kv_lengths.")
+    q = _by_heads(call.arrays["q"], axes, "cu_seqlens_q", sequences)
+    k, v = (_by_heads(call.arrays[name], axes, "cu_seqlens_k", sequences) for name in "kv")
+    _check_together(q, k, v, sequences)
+
+    batches, heads, queries, _ = q.shape
+    shape = (batches, heads, queries, v.shape[3])
+    if packed := "cu_seqlens_q" in sequences:
+        out = _repeated(call.output((queries, heads, shape[3]), q.dtype).permuted(1, 0, 2), batches)
+    else:
+        out = call.output(tuple(shape[x] for x in out_axes), q.dtype).permuted(*out_axes)
+    if not options.return_lse and len(call.outputs) > 1:
+        raise ArgumentError("out is a pair, which needs return_lse=True.")
+    lse = call.output(shape[packed:3], "fp32", 1) if options.return_lse else None
+    lse = _repeated(lse, batches) if lse and packed else lse
+
+    named = [spec_of(kernel) for kernel in call.named]
+    formula = read_formula(SCORE, named[0].score if named and options.score is None else options.score, call.operands)
+    if options.causal is None:
+        agree = len({spec.causal for spec in named}) == 1
+        options = options._replace(causal=checked_causal(agree and named[0].causal))
+    checked = Checked(q, k, v, out, lse, sequences, formula, call.operands, options)
+    for name, kind in formula.operands:
+        if isinstance(operand := call.operands[name], View) and kind != "device_scalar":
+            _check_operand(checked, operand, kind)
+    return checked
+
+
+def checked_causal(causal: object) -> str:
+    if causal not in (False, True, "bottom_right", "top_left"):
+        raise ArgumentError(f"causal must be False, True, 'bottom_right' or 'top_left', not {causal!r}.")
+    return causal if isinstance(causal, str) else "bottom_right" if causal else ""
+
+
+def checked_flag(name: str, value: object) -> bool:
+    if value not in (False, True):
+        raise ArgumentTypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def checked_scale(scale: Any) -> float:
+    if type(scale) is not float:
+        if not isinstance(scale, numbers.Real):
+            raise ArgumentTypeError(f"scale must be a Python number, not {type(scale).__name__}.")
+        scale = int(scale) if isinstance(scale, numbers.Integral) else float(scale)
+    if not abs(scale) <= 1e38:
+        raise ArgumentError(f"scale must be finite and within 1e38, and is {scale}.")
+    return float(scale) + 0.0  # which makes -0.0 the 0.0 that it is equal to in a plan's key
+
+
+def checked_window(window: Any) -> tuple[int, ...]:
+    sides = window if isinstance(window, (tuple, list)) else (window, window)
+    reach = [-1 if side is None else int(side) for side in sides if side is None or is_whole(side, -1)]
+    if not len(sides) == len(reach) == 2:
+        raise ArgumentError(
+            f"window must be a number of keys or a pair (before, after), with None or -1 for no limit, not {window!r}."
+        )
+    return tuple(reach)
+
+
+def window_of(causal: object, window: object) -> Window:
+    """The keys that a query sees. It takes the two options as a user gives them, or as they have been checked."""
+    left, right = (UNBOUNDED if side == -1 else min(side, UNBOUNDED) for side in checked_window(window))
+    return Window(left, 0 if causal else right, causal == "top_left")
+
+
+def _axes(option: str, layout: object) -> tuple[int, ...]:
+    if not isinstance(layout, str) or layout not in LAYOUTS:
+        raise ArgumentError(f"{option} must be 'bhsd' or 'bshd', not {layout!r}.")
+    return LAYOUTS[layout]
+
+
+def _indices(value: View) -> View:
+    name = value.name
+    if value.dtype not in ("int32", "int64"):
+        raise ArgumentTypeError(f"{name} must be an int32 or int64 array on the device.")
+    axes = {"kv_lengths": "[batch]", "page_table": "[batch, pages]"}.get(name, "[batch + 1]")
+    if len(value.shape) != 1 + axes.count(",") or ("+" in axes and not value.elements):
+        raise ArgumentError(f"{name} has shape {list(value.shape)}, and must be {axes}.")
+    return value
+
+
+def _repeated(view: View, batches: int) -> View:
+    return view.reshaped((batches, *view.shape), (0, *view.strides))
+
+
+def _by_heads(value: View, axes: tuple[int, ...], starts: str, given: dict[str, View]) -> View:
+    name = value.name
+    if starts in given:
+        if len(value.shape) != 3:
+            raise ArgumentError(f"{name} has shape {list(value.shape)}, and with {starts} must be [tokens, heads, d].")
+        return _repeated(value.permuted(1, 0, 2), given[starts].shape[0] - 1)
+    if len(value.shape) != 4:
+        wanted = ", ".join(("batch", "heads", "sequence", "d")[x] for x in axes)
+        raise ArgumentError(
+            f"{name} has shape {list(value.shape)}, and must be [{wanted}]. A packed one needs {starts}."
+        )
+    return value.permuted(*axes)
+
+
+def _check_together(q: View, k: View, v: View, sequences: dict[str, View]) -> None:
+    if not q.dtype == k.dtype == v.dtype or q.size != 2:
+        raise ArgumentTypeError(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}; all must be fp16 or all bf16.")
+    for view in (q, v):
+        if view.shape[3] % 8 or not 0 < view.shape[3] <= MAX_HEAD_DIM:
+            raise ArgumentError(
+                f"{view.name} has head size {view.shape[3]}, which must be a multiple of 8, up to {MAX_HEAD_DIM}."
+            )
+    if q.shape[3] != k.shape[3]:
+        raise ArgumentError(f"q has head size {q.shape[3]} and k has {k.shape[3]}, and they must agree.")
+    if k.shape[:3] != v.shape[:3]:
+        raise ArgumentError(f"k's batch, heads and length are {list(k.shape[:3])}, and v's are {list(v.shape[:3])}.")
+    if q.shape[1] and (not k.shape[1] or q.shape[1] % k.shape[1]):
+        raise ArgumentError(
+            f"q has {q.shape[1]} heads, which is not a multiple of the {k.shape[1]} of k. Check layout= if these are"
+            " not the heads."
+        )
+    table = sequences.get("page_table")
+    for view in (table or k, sequences.get("kv_lengths", q)):
+        if view.shape[0] != q.shape[0]:
+            raise ArgumentError(f"q has a batch of {q.shape[0]}, and {view.name} a batch of {view.shape[0]}.")
+
+
+def _check_operand(checked: Checked, operand: View, kind: str) -> None:
+    name, wanted = operand.name, checked.extents(kind)
+    for axis, starts in (("i", "cu_seqlens_q"), ("j", "cu_seqlens_k")):
+        if axis in kind and starts in checked.sequences:
+            raise ArgumentError(f"{name}{INDICES[kind]} cannot be indexed by {axis} in a batch packed by {starts}.")
+    if not broadcasts_to(operand.shape, wanted):
+        raise ArgumentError(f"{name} has shape {list(operand.shape)}, and {name}{INDICES[kind]} needs {list(wanted)}.")

@@ -1,0 +1,62 @@
+"""A convolution with a fused epilogue. It runs as a GEMM whose A is the image, or on a direct kernel if depthwise."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ...dtypes import FLOATS
+from ...planning.operation import Caller, Operation
+from ...product.schedule import checked_splits
+from ..pack_filter import PackedFilter
+from . import bind, choose, infer
+from .infer import Options, checked_groups, checked_padding, checked_pair
+
+OPERATION = Operation(
+    name="conv2d",
+    arrays=("x", "w"),
+    options=Options,
+    dtypes=FLOATS,
+    infer=infer.infer,
+    choose=choose.choose,
+    bind=bind.bind,
+    repack_advice="Use pack_filter, and channels-last arrays whose channels are 4 or a multiple of 8.",
+)
+
+
+def conv2d(
+    self: Caller,
+    x: Any,
+    w: Any,
+    /,
+    *,
+    stride: int | Sequence[int] = 1,
+    padding: int | str | Sequence[int | Sequence[int]] = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    layout: str = "nhwc",
+    epilogue: str | None = None,
+    out_dtype: object = None,
+    precision: str | None = None,
+    schedule: str | None = None,
+    splits: int | None = None,
+    out: Any = None,
+    stream: object = None,
+    sms: int | None = None,
+    operands: Mapping[str, Any] | None = None,
+    **named: Any,
+) -> Any:
+    """The epilogue of `x [N, H, W, C]` convolved with `w [K, R, S, C / groups]`, or with a packed filter."""
+    w, packing = (w.data, w.packing) if isinstance(w, PackedFilter) else (w, None)
+    options = Options(
+        stride=checked_pair("stride", stride, 1),
+        padding=checked_padding(padding),
+        dilation=checked_pair("dilation", dilation, 1),
+        groups=checked_groups(groups),
+        layout=layout,
+        epilogue=epilogue,
+        out_dtype=out_dtype,
+        precision=precision,
+        schedule=schedule,
+        splits=splits if splits is None else checked_splits(splits),
+        packing=packing,
+    )
+    return self._call(OPERATION, self._name, options, (x, w), operands, named, out, stream, sms)

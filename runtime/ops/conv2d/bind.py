@@ -1,0 +1,170 @@
+"""The arguments of a convolution's kernels, and how they are worked out."""
+
+import math
+from typing import Annotated, NamedTuple
+
+from ...core.errors import ArgumentError
+from ...core.manifest import Kernel
+from ...helpers import pad_channels, repack
+from ...integers import ceil_div
+from ...planning.arguments import Elements, HostScalar, Int32, Int64, Mapped, Named, OutputElements, Values, named
+from ...planning.call import Operands
+from ...planning.planner import Outcome, Planner
+from ...planning.views import ALIGNMENT, SCRATCH, View, dense_strides, merged_stride
+from ...product import bind as product
+from ...product.cost import copy_us
+from ..pack_filter.packing import Packing, by_taps
+from .choose import STAGE_BYTES, WIDE, Chosen, Gemm, Loader, filters_fit, loadable
+from .infer import Checked
+
+_DEPTHWISE_PIXELS, _DEPTHWISE_CHANNELS = 4, 8  # of one thread
+
+
+class Image(NamedTuple):
+    """The steps are in elements."""
+
+    image: Elements
+    channels: Int32  # of a group
+    image_step: Int64
+    group_step: Int64
+
+
+class ImageAxis(NamedTuple):
+    """The height or the width."""
+
+    size: Annotated[Int32, Named("{}")]
+    out: Int32
+    taps: Int32
+    stride: Int32
+    dilation: Int32
+    padding: Int32
+    step: Int64
+
+
+class Loading(NamedTuple):
+    loader: Int32
+
+
+class StageStep(NamedTuple):
+    """How far one stage moves along a filter."""
+
+    stage_row: Int32
+    stage_column: Int32
+    stage_channel: Int32
+
+
+class DepthwiseFilter(NamedTuple):
+    filter: Elements
+    filter_stride: Int64
+
+
+class DepthwiseOutput(NamedTuple):
+    d_data: OutputElements
+    d_stride: Int64
+    lines: Int32  # the rows of all the images
+    n: Int32
+    d_aligned: Int32
+
+
+def bind(planner: Planner, chosen: Chosen) -> Outcome:
+    """From here on the pixels are one axis, and each group is a batch."""
+    checked, kernel, gemm = chosen
+    product.allow_in_place(planner, checked.formula, checked.operands, checked.out)
+    direct, groups = repack.is_rows(checked.out, contiguous=True), checked.groups if gemm else 1
+    staged = checked.out if direct else repack.packed_like(planner, checked.out)
+    out, operands = _by_groups(repack.as_rows(planner, staged), groups), dict(checked.operands)
+    for name, kind in checked.formula.operands:
+        if isinstance(view := operands[name], View) and kind != "device_scalar":
+            operands[name] = _by_groups(repack.as_rows(planner, view, contiguous=kind == "element"), groups)
+    if gemm:
+        outcome = _bind_gemm(planner, checked, gemm, out, operands)
+    else:
+        outcome = _bind_depthwise(planner, checked, kernel, out, operands)
+    if not direct:
+        repack.copy(planner, staged, checked.out)
+    return outcome
+
+
+def _bind_gemm(planner: Planner, checked: Checked, gemm: Gemm, out: View, operands: Operands) -> Outcome:
+    x, b = _filled(planner, checked.x, gemm.image, checked.groups), _filters(planner, checked)
+    n = out.shape[2]
+    parts = tuple(b.narrowed(1, part * n, n) for part in range(checked.types.sums))
+    own = _image(checked, x, checked.groups) | named(Loading(int(gemm.loader)))
+    if gemm.loader is Loader.TILED:
+        x = _by_groups(repack.as_rows(planner, x), checked.groups)
+    else:
+        own |= named(product.MappedMatrix(Mapped(x, walk=gemm.walk) if gemm.walk else None, None, 0), "a")
+        own |= named(product.StridedMatrix.of(x), "a")
+    arrays = product.Product(x, parts, out, checked.formula, operands)
+    return product.launch(planner, arrays, gemm.problem, gemm.selection, checked.asked, own)
+
+
+def _bind_depthwise(planner: Planner, checked: Checked, kernel: Kernel, out: View, operands: Operands) -> Outcome:
+    packing, lines = Packing.of(checked.w.shape, "ohwi", checked.w.dtype), math.prod(checked.out.shape[:2])
+    vectors = ceil_div(packing.outputs, _DEPTHWISE_CHANNELS)
+    if (threads := lines * ceil_div(checked.width.out, _DEPTHWISE_PIXELS) * vectors) >= 2**31:
+        raise ArgumentError("the output is too large for a depthwise kernel. Split the batch.")
+    x = _filled(planner, checked.x, loadable(checked.x, 1, vectors * _DEPTHWISE_CHANNELS), 1)
+    taps = by_taps(checked.w)
+    if checked.flat:
+        taps = packing.taps(checked.flat.narrowed(0, packing.filter_elements, 1))
+    elif packing.outputs % 8 or not taps.aligned(ALIGNMENT) or merged_stride(taps.shape[:2], taps.strides[:2]) is None:
+        planner.repacks.append(taps.name)
+        source, taps = taps, packing.taps(planner.scratch(taps.name, (packing.tap_elements,), (1,), taps.dtype))
+        pad_channels.copy(planner, source, taps)
+
+    values = _image(checked, x, 1) | named(DepthwiseFilter(taps, merged_stride(taps.shape[:2], taps.strides[:2]) or 0))
+    values |= named(DepthwiseOutput(out, out.strides[1], lines, packing.outputs, out.aligned(ALIGNMENT)))
+    for name, kind in checked.formula.operands:
+        if isinstance(operand := operands[name], HostScalar) or kind == "device_scalar":
+            values |= product.operand(planner, name, kind, operand)
+        else:
+            values |= named(product.OperandData(operand), name)
+            values |= named(product.OperandStride(operand.strides[2 if kind == "column" else 1]), name)
+    planner.launch(kernel, planner.looping_blocks(ceil_div(threads, kernel.launch.block)), values)
+    return Outcome(kernel, planner.sms, copy_us((x.elements * x.size + out.elements * out.size) // 2, planner.device))
+
+
+def _by_groups(rows: View, groups: int) -> View:
+    """`[pixel, channel]` as `[group, pixel, channel]`."""
+    (pixels, channels), (stride, step) = rows.shape, rows.strides
+    shape = (groups, pixels, channels // groups)
+    return rows._replace(shape=shape, strides=(shape[2] * step, stride, step)).broadcast(shape)
+
+
+def _filled(planner: Planner, x: View, image: View, groups: int) -> View:
+    """Copies `x` to the result of `loadable`, if that is scratch."""
+    if image.slot != SCRATCH:
+        return image
+    planner.repacks.append(x.name)
+    image = planner.allocate(image)
+    if image.shape[3] == x.shape[3] >= WIDE:
+        repack.copy(planner, x, image)
+    else:
+        have, shape = x.shape[3] // groups, (*x.shape[:3], groups, image.shape[3] // groups)
+        source = x.reshaped((*shape[:4], have), (*x.strides[:3], have * x.strides[3], x.strides[3]))
+        pad_channels.copy(planner, source, image.reshaped(shape, dense_strides(shape)))
+    return image
+
+
+def _filters(planner: Planner, checked: Checked) -> View:
+    """B, as `[group, filter, element]`."""
+    w, packing = checked.w, Packing.of(checked.w.shape, "ohwi", checked.w.dtype)
+    if not filters_fit(checked):
+        planner.repacks.append(w.name)
+        target = packing.filters(planner.scratch(w.name, (packing.filter_elements,), (1,), w.dtype), padded=True)
+        pad_channels.copy(planner, w, target)
+        w = target
+    shape = (checked.groups, packing.outputs // checked.groups, packing.depth)
+    return w.reshaped(shape, (shape[1] * w.strides[0], w.strides[0], 1)).broadcast(shape)
+
+
+def _image(checked: Checked, x: View, groups: int) -> Values:
+    channels, image = x.shape[3] // groups, x if x.elements else None
+    if not image:  # nothing is read, but a gather still divides by the channels and aligns its addresses
+        channels, x = channels or ALIGNMENT, x._replace(strides=(0,) * 4)
+    values = named(Image(image, channels, x.strides[0], channels))
+    for name, axis, step in (("height", checked.height, x.strides[1]), ("width", checked.width, x.strides[2])):
+        values |= named(ImageAxis(axis.size, axis.out, axis.taps, axis.stride, axis.dilation, axis.padding, step), name)
+    stage, row_taps = STAGE_BYTES // x.size, checked.width.taps
+    return values | named(StageStep(stage // channels // row_taps, stage // channels % row_taps, stage % channels))

@@ -1,0 +1,166 @@
+"""Decides how a convolution's image is loaded, and chooses its kernel."""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...core.errors import ArgumentError, no_kernel
+from ...core.manifest import Kernel
+from ...core.tensormap import Im2col
+from ...helpers import pad_channels, repack
+from ...integers import gcd
+from ...planning.planner import Planner
+from ...planning.select import Selection
+from ...planning.views import ALIGNMENT, View, dense_strides, merged_stride
+from ...product.bind import MAX_EXTENT
+from ...product.choose import ProductRequest
+from ...product.schedule import Problem
+from ...tracing import opaque
+from ..pack_filter import Packing
+from .infer import MAX_REACH, Checked
+
+STAGE_BYTES = 128  # of one pixel
+WIDE = 32  # channels, from which the transposing copy is the quicker one
+
+
+class Loader(enum.IntEnum):
+    """As `conv_mainloop.cuh` numbers them."""
+
+    TILED = 0  # the image is a plain matrix
+    IM2COL = 1
+    GATHER = 2
+
+
+@dataclass(frozen=True)
+class ConvRequest(ProductRequest):
+    depthwise: bool
+
+    def config(self) -> dict[str, object]:
+        name = f"{'depthwise' if self.depthwise else 'conv'}_{self.types.format.a.dtype}"
+        return super().config() | {"name": name, "depthwise": "true" if self.depthwise else None}
+
+    def serving(self, kernels: Sequence[Kernel], name: str | None) -> Sequence[Kernel]:
+        """A depthwise kernel is always quicker than a product, where there is one."""
+        kernels = self.with_types(kernels, name)
+        if self.depthwise and (direct := [kernel for kernel in kernels if is_depthwise(kernel)]):
+            return direct[:1]
+        if products := [kernel for kernel in kernels if not is_depthwise(kernel)]:
+            return self.with_schedule(products)
+        reason = f"kernel '{name}' is depthwise, and needs as many groups as there are channels and filters, 2 or more."
+        raise ArgumentError(reason) if name else no_kernel(self.config())
+
+    def follows_tuning(self, kernel: Kernel) -> bool:
+        return not is_depthwise(kernel) and super().follows_tuning(kernel)
+
+
+class Gemm(NamedTuple):
+    """A convolution as a product."""
+
+    image: View  # the caller's, or scratch that is yet to be allocated and filled
+    loader: Loader
+    walk: Im2col | None
+    problem: Problem
+    selection: Selection
+
+
+class Chosen(NamedTuple):
+    checked: Checked  # its views are broadcast
+    kernel: Kernel
+    gemm: Gemm | None  # None for a depthwise kernel
+
+
+def is_depthwise(kernel: Kernel) -> bool:
+    return kernel.spec.get("depthwise") is True
+
+
+def choose(planner: Planner, checked: Checked) -> Chosen | None:
+    checked = _broadcast(checked)
+    x, w, out = checked.x, checked.w, checked.out
+    depthwise = bool(checked.groups > 1 and checked.groups == x.shape[3] == w.shape[0] == out.shape[3])
+    selector = planner.selector(ConvRequest("conv2d", checked.types, (), checked.asked, depthwise))
+    if not out.elements:
+        return None
+    if is_depthwise(selector.kernels[0]):
+        return Chosen(checked, selector.kernels[0], None)
+    image, loader, walk = _loading(checked)
+    problem = _problem(checked, image, loader)
+    selection = selector.select(problem.bucket(), (*problem[:4], w.shape[3]))
+    return Chosen(checked, selection.kernel, Gemm(image, loader, walk, problem, selection))
+
+
+def loadable(x: View, groups: int, channels: int) -> View:
+    """The image with `channels` in each group, in runs that start on 16 bytes, or on 8 if that is all of them.
+
+    Where `x` is not like that, the result is scratch for a copy of it.
+    """
+    shape, unpadded = (*x.shape[:3], groups * channels), x.shape[3] == groups * channels
+    if not x.elements or (unpadded and x.aligned(ALIGNMENT if channels * x.size >= ALIGNMENT else ALIGNMENT // 2)):
+        return x._replace(shape=shape)
+    if unpadded and x.shape[3] >= WIDE:
+        return repack.aligned_rows(x.name, shape, x.dtype)
+    return View.scratch(x.name, shape, dense_strides(shape), x.dtype).broadcast(shape)
+
+
+def filters_fit(checked: Checked) -> bool:
+    """Whether the filters are the rows of B as they lie."""
+    w, depth = checked.w, Packing.of(checked.w.shape, "ohwi", checked.w.dtype).depth
+    if not depth or checked.flat:
+        return True
+    contiguous = depth == math.prod(w.shape[1:]) and merged_stride(w.shape[1:], w.strides[1:]) == 1
+    return bool(contiguous and w.reshaped((1, 1), (w.strides[0], 1)).aligned(ALIGNMENT))
+
+
+def _broadcast(checked: Checked) -> Checked:
+    x, w, out = (view.broadcast(view.shape) for view in (checked.x, checked.w, checked.out))
+    if any(axis.padded > MAX_REACH for axis in (checked.height, checked.width)):
+        raise ArgumentError("x's height and width, with their padding, may each be at most 2^28.")
+    if any(
+        size > MAX_EXTENT for size in (math.prod(out.shape[:3]), w.shape[0], x.shape[3], 8 * math.prod(w.shape[1:]))
+    ):
+        raise ArgumentError(
+            f"the pixels and channels may each number {MAX_EXTENT:,}, and a filter's elements an eighth of that."
+        )
+    operands = dict(checked.operands)
+    for name, kind in checked.formula.operands:
+        if isinstance(operand := operands[name], View) and kind != "device_scalar":
+            operands[name] = operand.broadcast(out.shape)
+    return dataclasses.replace(checked, x=x, w=w, out=out, operands=operands)
+
+
+def _loading(checked: Checked) -> tuple[View, Loader, Im2col | None]:
+    channels, axes = pad_channels.padded(checked.w.shape[3], checked.w.size), (checked.width, checked.height)
+    if not channels:  # K is 0, so nothing is read
+        return checked.out.reshaped((*checked.out.shape[:3], 0), (0,) * 4), Loader.TILED, None
+    x = loadable(checked.x, checked.groups, channels)
+    repeats = any(extent > 1 and not stride for extent, stride in zip(x.shape, x.strides, strict=True))
+    if repeats or not x.elements or channels * x.size % ALIGNMENT or not x.addressable():
+        return x, Loader.GATHER, None
+    pointwise = all(axis.taps == 1 for axis in axes)
+    if pointwise and all(axis.stride == 1 and axis.padded == axis.size for axis in axes) and repack.is_rows(x, True):
+        return x, Loader.TILED, None
+    lower, upper = tuple(-axis.padding for axis in axes), tuple(axis.padding_after - axis.span + 1 for axis in axes)
+    walk = Im2col(lower, upper, tuple(axis.stride for axis in axes))
+    # A stage is some channels of one tap. A lone tap may end sooner, where the tensor map does.
+    whole = channels * x.size % STAGE_BYTES == 0 or (pointwise and checked.groups == 1 and channels >= WIDE)
+    return (x, Loader.IM2COL, walk) if whole and walk.fits([axis.span for axis in axes]) else (x, Loader.GATHER, None)
+
+
+def _problem(checked: Checked, image: View, loader: Loader) -> Problem:
+    """Each pixel of the output is a row, and each group a batch. A pitch of 0 stands for rows that start on lines."""
+    w, out, height, width = checked.w, checked.out, checked.height, checked.width
+    k = Packing.of(w.shape, "ohwi", w.dtype).depth
+    filter_pitch = w.strides[0] if filters_fit(checked) and w.shape[0] > checked.groups else 0
+    out_pitch = (merged_stride(out.shape[:3], out.strides[:3]) or 0) if repack.is_rows(out, contiguous=True) else 0
+    pitches = gcd(*image.strides[:3]) * image.size, filter_pitch * w.size, out_pitch * out.size
+    problem = Problem.of(math.prod(out.shape[:3]), out.shape[3] // checked.groups, k, checked.groups, out.size, pitches)
+    reuse = _reuse(height.taps * width.taps, height.stride * width.stride)
+    return problem._replace(a_share=reuse, gathered=loader is Loader.GATHER)
+
+
+@opaque
+def _reuse(taps: int, step: int) -> float:
+    """The share of A's elements that are distinct, in an image large enough that its border does not count."""
+    return min(1.0, step / taps)

@@ -1,0 +1,176 @@
+"""Checks a convolution, gives every array the axes (image, row, column, channel), and declares the result."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ...core.errors import ArgumentError, ArgumentTypeError
+from ...dtypes import FLOATS
+from ...epilogue import EPILOGUE, Epilogue
+from ...integers import ceil_div, is_whole, maximum
+from ...planning.arguments import HostScalar
+from ...planning.call import Call, Operands
+from ...planning.operation import DTypeLike
+from ...planning.views import View, broadcasts_to, dense_strides
+from ...product.infer import asked_schedule, infer_types, read_epilogue, wrong_shape
+from ...product.schedule import Choice
+from ...product.spec import Types
+from ..pack_filter import Packing
+
+MAX_REACH = 2**28  # of an axis with its padding, so that sums of positions fit in 32 bits
+LAYOUTS = {"nhwc": (0, 1, 2, 3), "nchw": (0, 2, 3, 1)}
+CONV = EPILOGUE._replace(reserved=(*EPILOGUE.reserved, "stride", "padding", "dilation", "groups", "layout"))
+
+
+class Options(NamedTuple):
+    stride: tuple[int, ...]  # along the height and the width, as is the dilation
+    padding: tuple[int, ...] | None  # above, below, left and right; None for "same"
+    dilation: tuple[int, ...]
+    groups: int
+    layout: str
+    epilogue: str | None
+    out_dtype: DTypeLike
+    precision: str | None
+    schedule: str | None
+    splits: int | None
+    packing: Packing | None  # of a packed filter, whose array is flat
+
+
+class Axis(NamedTuple):
+    size: int
+    taps: int
+    stride: int
+    dilation: int
+    padding: int
+    padding_after: int
+
+    @property
+    def span(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def padded(self) -> int:
+        return self.padding + self.size + self.padding_after
+
+    @property
+    def out(self) -> int:
+        return (self.padded - self.span) // self.stride + 1
+
+
+@dataclass(frozen=True)
+class Checked:
+    x: View
+    w: View  # (filter, row, column, channel of the group)
+    flat: View | None  # all of a packed filter
+    out: View
+    height: Axis
+    width: Axis
+    groups: int
+    formula: Epilogue
+    operands: Operands  # a vector or a matrix has the output's axes, or axes of extent 1 in their place
+    types: Types
+    asked: Choice | None
+
+
+def infer(call: Call[Options]) -> Checked:
+    options, x, w = call.options, call.arrays["x"], call.arrays["w"]
+    if x.dtype != w.dtype:
+        raise ArgumentTypeError(
+            f"x is {x.dtype} and w is {w.dtype}, and they must agree. pack_filter converts a filter."
+        )
+    formula = read_epilogue(call, CONV, options.epilogue)
+    types = infer_types(call, x, w, formula, options.precision, options.out_dtype)
+    if types.out not in FLOATS:
+        raise ArgumentTypeError(f"out_dtype is {options.out_dtype}, and must be fp16, bf16 or fp32.")
+    if not isinstance(options.layout, str) or options.layout not in LAYOUTS:
+        raise ArgumentError(f"layout must be 'nhwc' or 'nchw', not {options.layout!r}.")
+    order, flat = LAYOUTS[options.layout], w if options.packing else None
+    for view, names in ((x, "NHWC"), (w, "KRSC"))[: 1 if flat else 2]:
+        if len(view.shape) != 4:
+            wanted = ", ".join(names[order.index(axis)] for axis in range(4))
+            raise ArgumentError(f"{view.name} has shape {list(view.shape)}, and must be [{wanted}].")
+    x, w = x.permuted(*order), options.packing.filters(w) if options.packing else w.permuted(*order)
+    _check_groups(options.groups, x, w, formula.gated)
+    height, width = (_axis(index, x, w, options) for index in range(2))
+
+    shape = (x.shape[0], height.out, width.out, w.shape[0] // types.sums)
+    given = tuple(shape[order.index(axis)] for axis in range(4))
+    # As in torch, the result lies in memory as the input does.
+    channels_last = x.strides[3] == 1 and height.size * width.size > 1
+    out = call.output(given, types.out, order=order if channels_last else None).permuted(*order)
+    operands = {name: _with_four_axes(call.operands[name], kind, given, order) for name, kind in formula.operands}
+    asked = asked_schedule(options.schedule, options.splits)
+    return Checked(x, w, flat, out, height, width, options.groups, formula, operands, types, asked)
+
+
+def checked_pair(name: str, value: Any, least: int) -> tuple[int, ...]:
+    if type(value) is int and least <= value <= MAX_REACH:
+        return value, value
+    pair = value if isinstance(value, (tuple, list)) else (value, value)
+    if len(pair) != 2 or not (is_whole(pair[0], least, MAX_REACH) and is_whole(pair[1], least, MAX_REACH)):
+        raise ArgumentError(f"{name} must be a whole number from {least} to 2^28, or a pair of them, not {value!r}.")
+    return int(pair[0]), int(pair[1])
+
+
+def checked_padding(padding: Any) -> tuple[int, ...] | None:
+    if isinstance(padding, str):
+        if padding not in ("same", "valid"):
+            raise ArgumentError(f"padding must be 'same', 'valid' or numbers of pixels, not {padding!r}.")
+        return None if padding == "same" else (0, 0, 0, 0)
+    if isinstance(padding, (tuple, list)) and len(padding) == 2:
+        return checked_pair("padding", padding[0], 0) + checked_pair("padding", padding[1], 0)
+    return checked_pair("padding", padding, 0) * 2
+
+
+def checked_groups(groups: Any) -> int:
+    if not is_whole(groups, 1):
+        raise ArgumentError(f"groups must be a positive integer, not {groups!r}.")
+    return int(groups)
+
+
+def _check_groups(groups: int, x: View, w: View, gated: bool) -> None:
+    if x.shape[3] != groups * w.shape[3]:
+        raise ArgumentError(
+            f"x has {x.shape[3]} channels, and w has {w.shape[3]} for each of {groups} group(s). Check layout= if these"
+            " are not the channels."
+        )
+    if w.shape[0] % groups:
+        raise ArgumentError(f"w has {w.shape[0]} filters, which do not make {groups} groups.")
+    if gated and (groups > 1 or w.shape[0] % 2):
+        raise ArgumentError("'gate' and 'up' need an even number of filters, in one group.")
+
+
+def _axis(index: int, x: View, w: View, options: Options) -> Axis:
+    """The height, or the width."""
+    size, taps, stride = x.shape[1 + index], w.shape[1 + index], options.stride[index]
+    axis = Axis(size, taps, stride, options.dilation[index], 0, 0)
+    if options.padding is None:  # as in TensorFlow, and in torch at stride 1: any odd pixel goes after
+        total = maximum((ceil_div(size, stride) - 1) * stride + axis.span - size, 0)
+        axis = axis._replace(padding=total // 2, padding_after=total - total // 2)
+    else:
+        axis = axis._replace(padding=options.padding[2 * index], padding_after=options.padding[2 * index + 1])
+    if not taps or axis.span > axis.padded:
+        raise ArgumentError(
+            f"the filter's {('height', 'width')[index]} is {taps and axis.span} with its dilation, and x's is"
+            f" {axis.padded} with its padding. The filter must fit, and have a tap."
+        )
+    return axis
+
+
+def _with_four_axes(
+    operand: View | HostScalar, kind: str, given: tuple[int, ...], order: tuple[int, ...]
+) -> View | HostScalar:
+    """Checks an operand against the output's shape as the caller has it. `order` takes those axes to ours."""
+    if isinstance(operand, HostScalar) or kind == "device_scalar":
+        return operand
+    *pixels, channels = (given[axis] for axis in order)
+    wanted = {"column": (channels,), "row": tuple(pixels), "element": given}[kind]
+    if kind == "row" and operand.shape == (math.prod(pixels),):
+        operand = operand.reshaped(pixels, [stride * operand.strides[0] for stride in dense_strides(pixels)])
+    if not broadcasts_to(operand.shape, wanted) or (kind == "column" and operand.shape != wanted):
+        raise wrong_shape(operand, kind, wanted)
+    if kind == "row":
+        operand = operand.reshaped((*operand.shape, 1), (*operand.strides, 0))
+    missing = 4 - len(operand.shape)
+    operand = operand.reshaped((1,) * missing + operand.shape, (0,) * missing + operand.strides)
+    return operand.permuted(*order) if kind == "element" else operand

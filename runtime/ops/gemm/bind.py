@@ -1,0 +1,35 @@
+"""Queues a GEMM's launches. Only a quantized weight needs more than every product does."""
+
+import dataclasses
+import itertools
+import math
+
+from ...core.errors import ArgumentError
+from ...helpers import repack
+from ...helpers.reorder import Owners, reordered
+from ...planning.planner import Outcome, Planner
+from ...planning.views import View, dense_strides
+from ...product.bind import launch
+from .choose import Chosen
+
+
+def bind(planner: Planner, chosen: Chosen) -> Outcome:
+    (checked, product, problem, selection), own = chosen, {}
+    if quantized := checked.quantized:
+        repeat = _repeat(product.b[0])
+        own = quantized.bind(planner, selection.kernel, checked.types.sums, repeat)
+        if quantized.order:
+            a, rows = product.a, repack.as_rows(planner, product.a)
+            owners = Owners(None, None, 1, rows.shape[0], a.shape[-2] * repeat, quantized.matrices)
+            rows = reordered(planner, rows, quantized.order, owners)
+            strides = (*(rows.strides[0] * x for x in dense_strides(a.shape[:-1])), 1)
+            product = dataclasses.replace(product, a=rows.reshaped(a.shape, strides).broadcast(a.shape))
+    return launch(planner, product, problem, selection, checked.asked, own)
+
+
+def _repeat(b: View) -> int:
+    """How many batches in a row each matrix of a quantized `b` serves, once it has been broadcast."""
+    axes = [(extent, bool(stride)) for extent, stride in zip(b.shape[:-2], b.strides, strict=False) if extent > 1]
+    if [own for own, _ in itertools.groupby(own for _, own in axes)].count(True) > 1:
+        raise ArgumentError(f"{b.name} is quantized, so it cannot be broadcast between two of its own batch axes.")
+    return math.prod(extent for extent, _ in itertools.takewhile(lambda axis: not axis[1], reversed(axes)))

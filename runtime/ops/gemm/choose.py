@@ -1,0 +1,104 @@
+"""Makes a GEMM call one product with as few batches as it can, and chooses its kernel."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...core.driver import Device
+from ...core.errors import ArgumentError
+from ...core.manifest import Kernel
+from ...planning.arguments import HostScalar
+from ...planning.planner import Planner
+from ...planning.select import Estimate, Selection
+from ...planning.views import View, merged_stride
+from ...product.bind import MAX_EXTENT, Product, allow_in_place
+from ...product.choose import ProductRequest, layout_of, row_bytes, usable_layouts, with_copy
+from ...product.schedule import Problem
+from ...product.spec import spec_of
+from .infer import Checked
+
+
+@dataclass(frozen=True)
+class GemmRequest(ProductRequest):
+    usable_a: tuple[str, ...]  # the layouts of A that need no copy
+    usable_b: tuple[str, ...]
+
+    def estimate(self, kernel: Kernel, problem: Problem, device: Device, sms: int) -> Estimate:
+        layout, copied_rows = spec_of(kernel).layout, 0
+        if layout["a"] not in self.usable_a:
+            copied_rows += problem.m
+        if layout["b"] not in self.usable_b:
+            copied_rows += problem.n * self.types.sums
+        copied_bytes = problem.batch * copied_rows * problem.k * self.types.format.size
+        return with_copy(super().estimate(kernel, problem, device, sms), copied_bytes, device)
+
+
+class Chosen(NamedTuple):
+    checked: Checked
+    product: Product
+    problem: Problem
+    selection: Selection
+
+
+def choose(planner: Planner, checked: Checked) -> Chosen | None:
+    product = _broadcast(checked)
+    allow_in_place(planner, product.formula, product.operands, product.out)
+    product = _folded(product)
+    a, b, out = product.a, product.b, product.out
+
+    # Only 16-bit elements may lie along M, and only beside others.
+    layout = (
+        ("a", layout_of(a, "row", "col") if a.size == b[0].size == 2 else "row"),
+        ("b", layout_of(b[0], "col", "row")),
+    )
+    as_they_are = usable_layouts([a], "row", "col"), usable_layouts(b, "col", "row")
+    selector = planner.selector(GemmRequest("gemm", checked.types, layout, checked.asked, *as_they_are))
+    if not out.elements:
+        return None
+    *batch, m, n = out.shape
+    problem = Problem.of(m, n, a.shape[-1], math.prod(batch), out.size, [row_bytes(x) for x in (a, b[0], out)])
+    return Chosen(checked, product, problem, selector.select(problem.bucket(), problem[:4]))
+
+
+def _broadcast(checked: Checked) -> Product:
+    a, b, shape = checked.a, checked.b, checked.out.shape
+    (*batch, m, n), k = shape, a.shape[-1]
+    if any(size > MAX_EXTENT for size in (m, b.shape[-1], k, math.prod(batch))):
+        raise ArgumentError(f"M, N, K and the number of batches must each be at most {MAX_EXTENT:,}.")
+    parts = (b.transposed().narrowed(-2, part * n, n) for part in range(checked.types.sums))
+    return Product(
+        a.broadcast((*batch, m, k)),
+        tuple(part.broadcast((*batch, n, k)) for part in parts),
+        checked.out.broadcast(shape),
+        checked.formula,
+        {name: _spread(checked.operands[name], kind, shape) for name, kind in checked.formula.operands},
+    )
+
+
+def _spread(operand: View | HostScalar, kind: str, shape: tuple[int, ...]) -> View | HostScalar:
+    """Gives a vector or a matrix the output's axes."""
+    if isinstance(operand, HostScalar) or kind == "device_scalar":
+        return operand
+    if kind != "element":
+        operand = operand.reshaped((*operand.shape, 1), (*operand.strides, 0))
+    return (operand.transposed() if kind == "column" else operand).broadcast(shape)
+
+
+def _folded(product: Product) -> Product:
+    """Batches that share B, and whose rows follow on from each other, are more rows of one product."""
+    *batch, m, _ = product.out.shape
+    if not batch or batch[-1] * m > MAX_EXTENT or any(part.strides[-3] for part in product.b):
+        return product
+    kinds = dict(product.formula.operands)
+    spread = {name: x for name, x in product.operands.items() if isinstance(x, View) and kinds[name] != "device_scalar"}
+    if any(kinds[name] == "column" and view.strides[-3] for name, view in spread.items()):
+        return product
+    views = []
+    for view in (product.a, product.out, *spread.values()):
+        if (stride := merged_stride(view.shape[-3:-1], view.strides[-3:-1])) is None:
+            return product
+        shape = (*batch[:-1], batch[-1] * m, view.shape[-1])
+        views.append(view.reshaped(shape, (*view.strides[:-3], stride, view.strides[-1])))
+    b = tuple(x.reshaped(x.shape[:-3] + x.shape[-2:], x.strides[:-3] + x.strides[-2:]) for x in product.b)
+    operands = product.operands | dict(zip(spread, views[2:], strict=True))
+    return _folded(Product(views[0], b, views[1], product.formula, operands))

@@ -1,0 +1,73 @@
+"""Checks a GEMM call, and declares its result."""
+
+import itertools
+from typing import NamedTuple
+
+from ...core.errors import ArgumentError
+from ...epilogue import EPILOGUE, Epilogue
+from ...planning.call import Call, Operands
+from ...planning.operation import DTypeLike
+from ...planning.views import View, broadcasts_to
+from ...product.infer import asked_schedule, infer_types, read_epilogue, wrong_shape
+from ...product.schedule import Choice
+from ...product.spec import Types
+from ...product.weights import Quantized, weight_of
+from ...quantized.layout import Layout
+
+
+class Options(NamedTuple):
+    epilogue: str | None
+    out_dtype: DTypeLike
+    precision: str | None
+    schedule: str | None
+    splits: int | None
+    packing: Layout | None  # of a quantized b
+
+
+class Checked(NamedTuple):
+    a: View  # [..., M, K]
+    b: View  # [..., K, N]
+    quantized: Quantized | None
+    out: View
+    formula: Epilogue
+    operands: Operands
+    types: Types
+    asked: Choice | None
+
+
+def infer(call: Call[Options]) -> Checked:
+    options, a = call.options, call.arrays["a"]
+    b, quantized = weight_of(call, "b", options.packing)
+    for view, axes in ((a, "[..., M, K]"), (b, "[..., K, N]")):
+        if len(view.shape) < 2:
+            raise ArgumentError(f"{view.name} has shape {list(view.shape)}, and must be {axes}.")
+    if a.shape[-1] != b.shape[-2]:
+        hint = " For a weight stored as [N, K], pass its transpose." if a.shape[-1] == b.shape[-1] else ""
+        raise ArgumentError(f"a is {list(a.shape)} and b is {list(b.shape)}, so they disagree about K.{hint}")
+    formula = read_epilogue(call, EPILOGUE, options.epilogue)
+    types = infer_types(call, a, quantized or b, formula, options.precision, options.out_dtype)
+    if formula.gated and b.shape[-1] % 2:
+        raise ArgumentError(f"b has {b.shape[-1]} columns, which 'gate' and 'up' cannot halve.")
+
+    out = call.output((*_batch(a, b), a.shape[-2], b.shape[-1] // types.sums), types.out)
+    for name, kind in formula.operands:
+        if isinstance(operand := call.operands[name], View) and kind != "device_scalar":
+            _check_operand(operand, kind, out.shape)
+    return Checked(
+        a, b, quantized, out, formula, call.operands, types, asked_schedule(options.schedule, options.splits)
+    )
+
+
+def _batch(a: View, b: View) -> tuple[int, ...]:
+    pairs = itertools.zip_longest(a.shape[-3::-1], b.shape[-3::-1])
+    batch = tuple(x if y is None else y if x is None or x == 1 else x for x, y in pairs)[::-1]
+    if not broadcasts_to(b.shape[:-2], batch):
+        raise ArgumentError(f"a is {list(a.shape)} and b is {list(b.shape)}; their batch axes do not broadcast.")
+    return batch
+
+
+def _check_operand(operand: View, kind: str, shape: tuple[int, ...]) -> None:
+    """A vector's own axis must be whole, and any other may be broadcast."""
+    wanted = shape if kind == "element" else (*shape[:-2], shape[-1 if kind == "column" else -2])
+    if not broadcasts_to(operand.shape, wanted) or (kind != "element" and operand.shape[-1:] != wanted[-1:]):
+        raise wrong_shape(operand, kind, wanted)

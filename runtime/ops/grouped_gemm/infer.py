@@ -1,0 +1,88 @@
+"""Checks a product whose rows fall into groups."""
+
+import math
+from typing import Any, NamedTuple
+
+from ...core.errors import ArgumentError, ArgumentTypeError
+from ...epilogue import ANY, EPILOGUE, Epilogue
+from ...planning.call import Call, Operands
+from ...planning.operation import DTypeLike
+from ...planning.views import View, broadcasts_to
+from ...product.infer import infer_types, read_epilogue, wrong_shape
+from ...product.spec import Types
+from ...product.weights import Quantized, weight_of
+from ...quantized.layout import Layout
+
+MAX_GROUPS = 4095
+GROUPED = ANY._replace(reserved=(*EPILOGUE.reserved, "e", "activation"))
+
+
+class Options(NamedTuple):
+    epilogue: str | None
+    out_dtype: DTypeLike
+    precision: str | None
+    packing: Layout | None  # of a quantized w
+
+
+class Product(NamedTuple):
+    """What is known before the rows are routed."""
+
+    shape: tuple[int, ...]  # of the output
+    w: View  # [E, K, N]
+    quantized: Quantized | None
+    formula: Epilogue
+    operands: Operands
+    types: Types
+    routed: bool  # the rows come in any order, and are sorted by expert on the device
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+
+class Alone(NamedTuple):
+    """A call of one product."""
+
+    product: Product
+    x: View
+    indices: View  # where each group ends, or each token's experts
+    out: View
+    picks: int = 1  # the experts of a token
+    repeats: int = 1  # the rows of a token
+
+
+def check_indices(indices: View) -> View:
+    if indices.dtype not in ("int32", "int64"):
+        raise ArgumentTypeError(f"{indices.name} must be int32 or int64, not {indices.dtype}.")
+    return indices
+
+
+def infer_product(
+    call: Call[Any], options: Options, x: View, weight: str, leading: tuple[int, ...], routed: bool
+) -> Product:
+    """`x` times the call's array of the name `weight`, for an output with these `leading` axes."""
+    w, quantized = weight_of(call, weight, options.packing)
+    if len(w.shape) != 3 or not 1 <= w.shape[0] <= MAX_GROUPS:
+        raise ArgumentError(
+            f"{w.name} has shape {list(w.shape)}, and must be [E, K, N] with E from 1 to {MAX_GROUPS:,}."
+        )
+    if x.shape[-1] != w.shape[1]:
+        hint = " For weights stored as [E, N, K], pass their transpose." * (x.shape[-1] == w.shape[2])
+        raise ArgumentError(
+            f"{x.name} is {list(x.shape)} and {w.name} is {list(w.shape)}, so they disagree about K.{hint}"
+        )
+    formula = read_epilogue(call, GROUPED, options.epilogue)
+    if formula.gated and w.shape[2] % 2:
+        raise ArgumentError(f"{w.name} has {w.shape[2]} columns, which 'gate' and 'up' cannot halve.")
+    types = infer_types(call, x, quantized or w, formula, options.precision, options.out_dtype)
+    return Product((*leading, w.shape[2] // types.sums), w, quantized, formula, call.operands, types, routed)
+
+
+def check_operands(product: Product) -> None:
+    groups, shape = product.w.shape[0], product.shape
+    exact = {"column": shape[-1:], "group": (groups,), "group_column": (groups, shape[-1])}
+    for name, kind in product.formula.operands:
+        if isinstance(operand := product.operands[name], View) and kind != "device_scalar":
+            wanted = exact.get(kind, shape if kind == "element" else shape[:-1])
+            if not (operand.shape == wanted if kind in exact else broadcasts_to(operand.shape, wanted)):
+                raise wrong_shape(operand, kind, wanted)

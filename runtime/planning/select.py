@@ -1,0 +1,77 @@
+"""Chooses a call's kernel. Every operation does so here, and says only what serves it and how long that would take."""
+
+import abc
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from ..core.driver import Device
+from ..core.manifest import Kernel
+from ..tracing import fixed, opaque
+from .store import KernelStore
+from .tuning import Win, Wins
+
+_BUCKETS = 4096  # that one selector remembers
+
+
+class Estimate(NamedTuple):
+    us: float
+    copies: bool = False  # an argument would have to be repacked
+    excess_sms: int = 0  # by which one cluster is over the call's limit
+    second_best: bool = False  # it loses a tie
+
+
+class Request(abc.ABC):
+    """What a call needs of a kernel, apart from its sizes. It is hashable, and a JIT designs kernels from it."""
+
+    op: str
+
+    @abc.abstractmethod
+    def serving(self, kernels: Sequence[Kernel], name: str | None) -> Sequence[Kernel]:
+        """Those that can run the call. If there are none, it raises an error that says why."""
+
+    @abc.abstractmethod
+    def estimate(self, kernel: Kernel, problem: Any, device: Device, sms: int) -> Estimate: ...
+
+    @abc.abstractmethod
+    def follows_tuning(self, kernel: Kernel) -> bool:
+        """Whether this call is like those on which the kernel was tuned."""
+
+
+class Selection(NamedTuple):
+    kernel: Kernel
+    us: float
+    sizes: tuple[int, ...] = ()  # by which a tuning knows the problem
+    win: Win | None = None  # if these very sizes were tuned
+
+
+class Selector:
+    """The kernels that serve one request on one device, and which is the best for each bucket of sizes."""
+
+    def __init__(
+        self, store: KernelStore, request: Request, device: Device, sms: int, name: str | None, avoid_repacks: bool
+    ) -> None:
+        self.kernels = request.serving(store.offer(request, device, sms, name), name)
+        self._store, self._request, self._device, self._sms = store, request, device, sms
+        self._avoid_repacks = avoid_repacks
+        self._wins = Wins([x for x in self.kernels if sms == device.sms and request.follows_tuning(x)], device.name)
+        self._cached_best = opaque(functools.lru_cache(_BUCKETS)(self._best))
+
+    def select(self, problem: Hashable, sizes: tuple[int, ...]) -> Selection:
+        """`problem` has each size rounded to its bucket, and `sizes` are exact, since tuning goes by those.
+
+        A bucket's choice comes from its rounded sizes alone, so it does not depend on which call came first.
+        """
+        winner, win = self._wins.nearest(sizes)
+        best = self._cached_best(problem, winner)
+        return Selection(fixed(best.kernel), best.us, sizes, win)
+
+    def _best(self, problem: Hashable, winner: Kernel | None) -> Selection:
+        def rank(pair: tuple[Kernel, Estimate]) -> tuple[int, bool, float, bool]:
+            estimate = pair[1]
+            return estimate.excess_sms, self._avoid_repacks and estimate.copies, estimate.us, estimate.second_best
+
+        place = problem, self._device, self._sms
+        kernels = [winner] if winner else self._store.shortlist(self._request, self.kernels, *place)
+        kernel, estimate = min(((x, self._request.estimate(x, *place)) for x in kernels), key=rank)
+        return Selection(kernel, estimate.us)

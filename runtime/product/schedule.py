@@ -1,0 +1,198 @@
+"""The host's side of a schedule: the numbers that `scheduler.hpp` divides the work by."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..core.archs import HOPPER_SKELETON
+from ..core.errors import ArgumentError
+from ..formats import Format
+from ..integers import bucket, ceil_div, gcd, is_whole, maximum
+from ..planning.views import ALIGNMENT
+from ..tracing import where
+
+SCHEDULES = ("auto", "data_parallel", "split_k", "stream_k")
+RASTERS = ("auto", "along_m", "along_n")
+MAX_SPLITS = 1024
+_MAX_ITEMS = 2**30  # the scheduler counts in 32 bits
+_LINE = 128
+
+Choice = tuple[str, int | None]  # a schedule, and its splits
+
+
+class Problem(NamedTuple):
+    m: int
+    n: int  # of the output
+    k: int
+    batch: int
+    out_bytes: int  # of one element
+    # The largest power of two, up to a 128-byte line, that the rows of A, B and the output start on.
+    alignments: tuple[int, ...] = (_LINE,) * 3
+    a_share: float = 1.0  # of A's elements that are distinct in memory
+    gathered: bool = False  # threads copy A, and not TMA
+    grouped: bool = False  # a group's rows beyond its last warpgroup cost next to nothing
+
+    @staticmethod
+    def of(m: int, n: int, k: int, batch: int, out_bytes: int, row_bytes: Sequence[int]) -> "Problem":
+        a, b, out = (gcd(_LINE, pitch) for pitch in row_bytes)
+        # An input that TMA cannot address is repacked into whole lines.
+        return Problem(m, n, k, batch, out_bytes, (*(where(x >= ALIGNMENT, x, _LINE) for x in (a, b)), out))
+
+    def bucket(self) -> "Problem":
+        """The largest problem that gets the same kernel and strategy. Unless it is large, it has the same tiles."""
+        m, n, k = bucket(self.m, 64, 5), bucket(self.n, 16, 6), bucket(self.k, 64, 5)
+        return self._replace(m=m, n=n, k=k, batch=bucket(self.batch, 1, 5))
+
+
+class Tiling(NamedTuple):
+    tile: tuple[int, int, int]
+    warps: tuple[int, int]
+    cluster: tuple[int, int]
+    stages: int
+    pingpong: bool
+    gated: bool
+    raster: str
+    format: Format = Format.of("bf16", "bf16")
+    skeleton: str = HOPPER_SKELETON
+    resident: int = 1  # the blocks that share an SM
+
+    def scratch_words(self, shared_tiles: int, slots: int) -> tuple[int, int]:
+        """For a 64-bit counter for each warp of each shared tile, and for a tile of fp32 for each slot."""
+        blocks = math.prod(self.cluster)
+        return shared_tiles * (2 * blocks * math.prod(self.warps)), slots * (blocks * self.tile[0] * self.tile[1])
+
+
+class Tiles(NamedTuple):
+    """How many of a cluster's tiles a problem has along each axis."""
+
+    m: int
+    n: int
+    batches: int
+    k: int
+
+
+class Strategy(NamedTuple):
+    """How to schedule any problem of a bucket. `divide` turns it into numbers for one of them."""
+
+    kind: str  # data_parallel, split_k or stream_k
+    splits: int = 1
+    tail_cost: float | None = None  # as `stream_k` takes it
+
+
+class Schedule(NamedTuple):
+    """A worker is a cluster, and tiles are counted in the cluster's."""
+
+    workers: int
+    tiles_m: int
+    tiles_n: int
+    batches: int
+    band: int
+    along_n: int
+    k_tiles: int
+    whole_tiles: int
+    splits: int
+    head: int
+    tail_workers: int
+    finishers: int
+
+    @property
+    def tiles(self) -> int:
+        return self.tiles_m * self.tiles_n * self.batches
+
+    @property
+    def shared_tiles(self) -> int:
+        return self.tiles - self.whole_tiles
+
+    @property
+    def slots(self) -> int:
+        """How many tiles of partial sums the scratch must hold."""
+        return self.shared_tiles * self.splits + (self.shared_tiles + self.tail_workers) * (self.tail_workers > 0)
+
+    def __str__(self) -> str:
+        if not self.shared_tiles:
+            return "data_parallel"
+        return "stream_k" if self.whole_tiles or self.tail_workers else "split_k"
+
+
+def choice_of(schedule: object, splits: Any) -> Choice:
+    """Checks the two options. `splits` alone means split-K."""
+    splits = None if splits is None else checked_splits(splits)
+    if schedule is None:
+        schedule = "split_k"
+    if schedule not in SCHEDULES:
+        raise ArgumentError(f"schedule is {schedule!r}, and must be one of {', '.join(SCHEDULES)}.")
+    if splits is not None and schedule != "split_k":
+        raise ArgumentError(f"splits belongs to the schedule split_k, not to {schedule}.")
+    return str(schedule), splits
+
+
+def checked_splits(splits: Any) -> int:
+    if not is_whole(splits, 1, MAX_SPLITS):
+        raise ArgumentError(f"splits is {splits!r}, and must be a whole number from 1 to {MAX_SPLITS}.")
+    return int(splits)
+
+
+def count_tiles(problem: Problem, tiling: Tiling) -> Tiles:
+    (tile_m, tile_n, tile_k), (cluster_m, cluster_n) = tiling.tile, tiling.cluster
+    m, n = ceil_div(problem.m, tile_m * cluster_m), ceil_div(problem.n * (1 + tiling.gated), tile_n * cluster_n)
+    return Tiles(m, n, problem.batch, maximum(ceil_div(problem.k, tile_k), 1))
+
+
+def divide(whole: Schedule, workers: int, strategy: Strategy) -> Schedule:
+    """`whole` is the problem's data-parallel schedule."""
+    if strategy.kind == "stream_k":
+        return stream_k(whole, workers, strategy.splits, strategy.tail_cost)
+    return split_k(whole, workers, strategy.splits)
+
+
+def data_parallel(counts: Tiles, tiling: Tiling, workers: int) -> Schedule:
+    tiles_m, tiles_n, batches, k_tiles = counts
+    height, width = tiling.tile[0] * tiling.cluster[0], tiling.tile[1] * tiling.cluster[1]
+    tiles = tiles_m * tiles_n * batches
+    if tiles >= _MAX_ITEMS:
+        raise ArgumentError(f"the output has {tiles:,} tiles, and the limit is 2^30.")
+    # A band crosses the shorter side, so the larger operand is read the fewest times. Its width makes a wave square.
+    along_n = tiling.raster == "along_n" or (tiling.raster == "auto" and tiles_m * height > tiles_n * width)
+    across, aspect = (tiles_n, height / width) if along_n else (tiles_m, width / height)
+    band = ceil_div(across, max(1, round(across / math.sqrt(workers * aspect))))
+    return Schedule(
+        min(workers, tiles), tiles_m, tiles_n, batches, band, int(along_n), k_tiles, tiles, 1, k_tiles, 0, 1
+    )
+
+
+def split_k(whole: Schedule, workers: int, splits: int) -> Schedule:
+    """Every tile in `splits` parts, or in as many as it has iterations."""
+    splits = min(splits, whole.k_tiles, _MAX_ITEMS // whole.tiles)
+    if splits == 1:
+        return whole
+    pieces = whole.tiles * splits
+    finishers = _finishers(splits) if pieces <= workers else 1
+    return whole._replace(workers=min(workers, pieces), whole_tiles=0, splits=splits, finishers=finishers)
+
+
+def stream_k(whole: Schedule, workers: int, splits: int, tail_cost: float | None) -> Schedule:
+    """Whole waves stay data-parallel, and the tiles of the last are cut into `splits` parts that run at once.
+
+    Unless `tail_cost` is None, the workers that are still idle take the tiles' tails. They are given less by that
+    many iterations for each tile that they touch, which is what writing its partial sum costs.
+    """
+    tiles = whole.whole_tiles
+    shared, k_tiles = tiles % workers, whole.k_tiles
+    if not shared:
+        return whole
+    splits = min(splits, workers // shared, k_tiles)
+    idle, head = workers - shared * splits, k_tiles
+    if idle and tail_cost is not None and shared * k_tiles < _MAX_ITEMS:
+        per_worker = shared / idle
+        part = (per_worker * k_tiles + (per_worker + 1) * tail_cost) / (1 + per_worker * splits)
+        head = min(k_tiles, splits * math.ceil(part))
+    if splits == 1 and head == k_tiles:
+        return whole
+    tail_workers = min(idle, shared * (k_tiles - head))
+    busy = workers if tiles > workers else shared * splits + tail_workers
+    return Schedule(busy, *whole[1:7], tiles - shared, splits, head, tail_workers, _finishers(splits))
+
+
+def _finishers(splits: int) -> int:
+    """Two parts are quickest summed in the registers of the first; more, by all of them."""
+    return splits if splits > 2 else 1
