@@ -34,8 +34,12 @@ def bucket(size: int, granule: int, bits: int) -> int:
     Sizes are rounded up to a multiple of `granule`, or to `bits` significant bits where that is coarser. Small sizes
     are rounded only to two bits: 1, 2, 3, 4, 6, 8, 12 and so on.
     """
+    return round_up(size, bucket_width(size, granule, bits))
+
+
+def bucket_width(size: int, granule: int, bits: int) -> int:
     power = 1 << (size - 1).bit_length()
-    return round_up(size, max(power >> bits, min(granule, power >> 2), 1))
+    return max(power >> bits, min(granule, power >> 2), 1)
 
 
 def is_whole(value: Any, least: int, most: float = math.inf) -> bool:

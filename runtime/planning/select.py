@@ -2,8 +2,8 @@
 
 import abc
 import functools
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from ..core.driver import Device
 from ..core.manifest import Kernel
@@ -12,6 +12,10 @@ from .store import KernelStore
 from .tuning import Win, Wins
 
 _BUCKETS = 4096  # that one selector remembers
+_NEAR = 1.02  # two estimates that are within this factor are as good as equal
+
+Problem = TypeVar("Problem")
+Option = TypeVar("Option")
 
 
 class Estimate(NamedTuple):
@@ -37,6 +41,25 @@ class Request(abc.ABC):
     def follows_tuning(self, kernel: Kernel) -> bool:
         """Whether this call is like those on which the kernel was tuned."""
 
+    def brackets(self, problem: Any) -> Iterable[tuple[Any, Any]]:
+        """As `by_brackets` takes them. Without any, each bucket is estimated for itself."""
+        return ()
+
+
+def by_brackets(
+    best: Callable[[Problem], tuple[float, Option]], problem: Problem, brackets: Iterable[tuple[Problem, Problem]]
+) -> tuple[float, Option]:
+    """The best option for a problem, and about its time. `best` is slow, and remembers its results.
+
+    The brackets are ever closer pairs of problems, a smaller and a larger. Many problems share each pair. If both have
+    the same best option, or take nearly the same time, the larger one's option is taken for all that lie between them.
+    """
+    for below, above in brackets:
+        (least_us, option), found = best(below), best(above)
+        if found[1] == option or found[0] <= _NEAR * least_us:
+            return found
+    return best(problem)
+
 
 class Selection(NamedTuple):
     kernel: Kernel
@@ -55,7 +78,8 @@ class Selector:
         self._store, self._request, self._device, self._sms = store, request, device, sms
         self._avoid_repacks = avoid_repacks
         self._wins = Wins([x for x in self.kernels if sms == device.sms and request.follows_tuning(x)], device.name)
-        self._cached_best = opaque(functools.lru_cache(_BUCKETS)(self._best))
+        self._cached_best = functools.lru_cache(_BUCKETS)(self._best)
+        self._cached_choice = opaque(functools.lru_cache(_BUCKETS)(self._choice))
 
     def select(self, problem: Hashable, sizes: tuple[int, ...]) -> Selection:
         """`problem` has each size rounded to its bucket, and `sizes` are exact, since tuning goes by those.
@@ -63,10 +87,14 @@ class Selector:
         A bucket's choice comes from its rounded sizes alone, so it does not depend on which call came first.
         """
         winner, win = self._wins.nearest(sizes)
-        best = self._cached_best(problem, winner)
+        best = self._cached_choice(problem, winner)
         return Selection(fixed(best.kernel), best.us, sizes, win)
 
-    def _best(self, problem: Hashable, winner: Kernel | None) -> Selection:
+    def _choice(self, problem: Hashable, winner: Kernel | None) -> Selection:
+        us, kernel = by_brackets(lambda x: self._cached_best(x, winner), problem, self._request.brackets(problem))
+        return Selection(kernel, us)
+
+    def _best(self, problem: Hashable, winner: Kernel | None) -> tuple[float, Kernel]:
         def rank(pair: tuple[Kernel, Estimate]) -> tuple[int, bool, float, bool]:
             estimate = pair[1]
             return estimate.excess_sms, self._avoid_repacks and estimate.copies, estimate.us, estimate.second_best
@@ -74,4 +102,4 @@ class Selector:
         place = problem, self._device, self._sms
         kernels = [winner] if winner else self._store.shortlist(self._request, self.kernels, *place)
         kernel, estimate = min(((x, self._request.estimate(x, *place)) for x in kernels), key=rank)
-        return Selection(kernel, estimate.us)
+        return estimate.us, kernel

@@ -1,7 +1,7 @@
 """Which kernels serve a product, and how long each would take."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +45,9 @@ class ProductRequest(Request):
 
     def estimate(self, kernel: Kernel, problem: Any, device: Device, sms: int) -> Estimate:
         return estimate_product(kernel, problem, device, sms, self.asked)
+
+    def brackets(self, problem: Problem) -> Iterable[tuple[Problem, Problem]]:
+        return problem.brackets()
 
     def follows_tuning(self, kernel: Kernel) -> bool:
         return not self.asked and dict(self.layout).items() <= spec_of(kernel).layout.items()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..core.archs import HOPPER, HOPPER_SKELETON, PORTABLE_SKELETON, facts
 from ..core.driver import Device
 from ..integers import ceil_div
+from ..planning.select import by_brackets
 from ..tracing import opaque
 from .schedule import (
     Choice,
@@ -94,11 +95,6 @@ _H100 = facts(HOPPER)  # another card's multiplies and l2_bytes are scaled from 
 GATHER_BYTES = 5.4e4  # that one SM's threads copy in a µs: a quarter of L1's rate. This one is not fitted.
 
 
-class _Timed(NamedTuple):
-    us: float
-    schedule: Schedule
-
-
 def likely_workers(sms: int, tiling: Tiling, device: Device) -> int:
     """How many clusters run at once, before the driver can be asked. One of over 2 blocks strands SMs in each GPC."""
     size = math.prod(tiling.cluster)
@@ -113,9 +109,9 @@ def copy_us(size: int, device: Device) -> float:
 def best_schedule(
     problem: Problem, tiling: Tiling, device: Device, workers: int, choice: Choice
 ) -> tuple[float, Schedule]:
-    """The problem's schedule by the best strategy for its bucket, and the bucket's estimated time."""
-    timed = _timed_schedule(problem.bucket(), count_tiles(problem, tiling), tiling, device, workers, choice)
-    return timed.us, timed.schedule
+    """The estimated time, and the problem's schedule by the best strategy for its bucket."""
+    schedule = _schedule(problem.bucket(), count_tiles(problem, tiling), tiling, device, workers, choice)
+    return _estimate(problem, tiling, device, schedule), schedule
 
 
 @functools.lru_cache(maxsize=8192)
@@ -133,11 +129,15 @@ def best_strategy(
 
 @opaque
 @functools.lru_cache(maxsize=4096)
-def _timed_schedule(
-    bucket: Problem, tiles: Tiles, tiling: Tiling, device: Device, workers: int, choice: Choice
-) -> _Timed:
-    us, strategy = best_strategy(bucket, tiling, device, workers, choice)
-    return _Timed(us, divide(data_parallel(tiles, tiling, workers), workers, strategy))
+def _schedule(bucket: Problem, tiles: Tiles, tiling: Tiling, device: Device, workers: int, choice: Choice) -> Schedule:
+    _, strategy = by_brackets(lambda x: best_strategy(x, tiling, device, workers, choice), bucket, bucket.brackets())
+    return divide(data_parallel(tiles, tiling, workers), workers, strategy)
+
+
+@opaque
+def _estimate(problem: Problem, tiling: Tiling, device: Device, schedule: Schedule) -> float:
+    """Only a report uses this, so a trace leaves it out."""
+    return model_of(problem, tiling, device).estimate(schedule)
 
 
 @opaque

@@ -1,13 +1,13 @@
 """The host's side of a schedule: the numbers that `scheduler.hpp` divides the work by."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..core.archs import HOPPER_SKELETON
 from ..core.errors import ArgumentError
 from ..formats import Format
-from ..integers import bucket, ceil_div, gcd, is_whole, maximum
+from ..integers import bucket, bucket_width, ceil_div, gcd, is_whole, maximum, round_up
 from ..planning.views import ALIGNMENT
 from ..tracing import where
 
@@ -16,6 +16,8 @@ RASTERS = ("auto", "along_m", "along_n")
 MAX_SPLITS = 1024
 _MAX_ITEMS = 2**30  # the scheduler counts in 32 bits
 _LINE = 128
+_ROWS_GRANULE = 64  # every tile's height is a multiple of it, or serves fewer rows
+_ROWS_BITS = range(4, 8)  # of M, from the widest bracket to the bucket
 
 Choice = tuple[str, int | None]  # a schedule, and its splits
 
@@ -40,8 +42,16 @@ class Problem(NamedTuple):
 
     def bucket(self) -> "Problem":
         """The largest problem that gets the same kernel and strategy. Unless it is large, it has the same tiles."""
-        m, n, k = bucket(self.m, 64, 5), bucket(self.n, 16, 6), bucket(self.k, 64, 5)
+        m, n, k = bucket(self.m, _ROWS_GRANULE, _ROWS_BITS[-1]), bucket(self.n, 16, 6), bucket(self.k, 64, 5)
         return self._replace(m=m, n=n, k=k, batch=bucket(self.batch, 1, 5))
+
+    def brackets(self) -> Iterator[tuple["Problem", "Problem"]]:
+        """For a bucket: ever closer pairs of problems with a rounder M, one below it and one above."""
+        for bits in _ROWS_BITS:
+            width = bucket_width(self.m, _ROWS_GRANULE, bits)
+            if (above := round_up(self.m, width)) == self.m:
+                return
+            yield self._replace(m=above - width), self._replace(m=above)
 
 
 class Tiling(NamedTuple):
