@@ -115,7 +115,7 @@ def _argument(launch: Launch, parameter: Parameter, names: Sequence[str]) -> str
         return _CASTS[parameter.type].format(value + 0)  # which makes a bool a number
     if value is None or not value.used:
         return "CUtensorMap{}" if parameter.type == "tensor_map" else "nullptr"
-    encoder, (extents, strides) = tensormap.Encoder(parameter), value.axes()
+    encoder, (extents, strides) = tensormap.Encoder(*tensormap.Encoder.key(parameter)), value.axes()
     fields = [x.name for x in (encoder.dtype, encoder.swizzle, encoder.promotion(strides))]
     fields.append(str(encoder.is_small(extents, strides)).lower())
     lists = [extents, strides, value.box or parameter.box or (), *(value.walk or ())]

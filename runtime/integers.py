@@ -27,18 +27,20 @@ def maximum(x: int, y: int) -> int:
 
 
 @opaque
-@functools.lru_cache(maxsize=4096)
 def bucket(size: int, granule: int, bits: int) -> int:
     """The largest of the sizes that get the same choice of kernel as this one.
 
     Sizes are rounded up to a multiple of `granule`, or to `bits` significant bits where that is coarser. Small sizes
     are rounded only to two bits: 1, 2, 3, 4, 6, 8, 12 and so on.
     """
-    return round_up(size, bucket_width(size, granule, bits))
+    width = bucket_width((size - 1).bit_length(), granule, bits)
+    return size + -size % width
 
 
-def bucket_width(size: int, granule: int, bits: int) -> int:
-    power = 1 << (size - 1).bit_length()
+@functools.cache
+def bucket_width(length: int, granule: int, bits: int) -> int:
+    """Of the buckets of sizes up to `2 ** length`."""
+    power = 1 << length
     return max(power >> bits, min(granule, power >> 2), 1)
 
 

@@ -19,7 +19,8 @@ from .workloads import Growing
 
 SUITE = "host"
 _CALLS, _ROUNDS = 500, 21
-_BETWEEN_WAITS = 100  # calls, so that the driver's queue never fills and makes one wait
+_REPEATS = 4  # of a call at each new shape
+_BETWEEN_WAITS = 50  # shapes, so that the driver's queue never fills and makes a call wait
 
 
 def measure(back_to_back: bool = False) -> Iterator[Result]:
@@ -53,25 +54,28 @@ def _new_shapes(growing: Growing) -> Iterator[Result]:
     sizes = random.Random(0).sample(growing.sizes, len(growing.sizes))
     halves = {"just loaded": sizes[::2], "warm": sizes[1::2]}
     desk = jit()
-    _times([growing.call(desk, size) for size in sizes])
+    for size in sizes:
+        growing.call(desk, size)()
     with tempfile.TemporaryDirectory() as folder:
         desk.save(folder)
         library = runtime.load(folder, compile=False)
         library.preload()
     for state, half in halves.items():
-        # Each call is made twice, so that new and repeated calls have the same sizes and the same noise.
-        times = _times([call for size in half for call in [growing.call(library, size)] * 2])
-        new, repeated = times[::2], statistics.median(times[1::2])
+        times = []
+        for index, size in enumerate(half):
+            if index % _BETWEEN_WAITS == 0:
+                torch.cuda.synchronize()
+            times.append(_first_and_repeated(growing.call(library, size)))
+        new, repeated = [first for first, _ in times], statistics.median(again for _, again in times)
         for name, average in (("median", statistics.median), ("mean", statistics.mean)):
             yield Result(SUITE, f"new {growing.label}, {state}, {name}", "", average(new), "repeated", repeated)
 
 
-def _times(calls: Sequence[Callable[[], object]]) -> list[float]:
+def _first_and_repeated(call: Callable[[], object]) -> tuple[float, float]:
+    """The times of a first call and of its last repeat, which have the same sizes and the same noise."""
     times = []
-    for index, call in enumerate(calls):
-        if index % _BETWEEN_WAITS == 0:
-            torch.cuda.synchronize()
+    for _ in range(_REPEATS):
         start = time.perf_counter()
         call()
         times.append((time.perf_counter() - start) * 1e6)
-    return times
+    return times[0], times[-1]

@@ -5,6 +5,7 @@ the thread's own argument block, and patches in the call's addresses and scalars
 """
 
 import ctypes
+import functools
 import struct
 import threading
 from collections.abc import Sequence
@@ -29,7 +30,8 @@ class Launcher:
     def __init__(self, kernel: Kernel, function: driver.Function) -> None:
         self.kernel, self.function = kernel, function
         parameters = kernel.launch.parameters
-        self.encoders = {x.name: tensormap.Encoder(x) for x in parameters if x.type == "tensor_map"}
+        shared = functools.cache(tensormap.Encoder)
+        self.encoders = {x.name: shared(*tensormap.Encoder.key(x)) for x in parameters if x.type == "tensor_map"}
         by_driver = bool(self.encoders) and not tensormap.starts_with_its_address()
 
         layout, self.offsets = "", list[int]()

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cuda
 
@@ -19,11 +19,11 @@ _TYPES |= {"int32": ("INT32", 4)} | dict.fromkeys(("e4m3", "e5m2", "int8"), ("UI
 _LAST_FAULTY_DRIVER = 13010
 _UNSAFE_BIT = 1 << 21
 _SAFE_BYTES = 128 * 1024
-_REMEMBERED = 256  # descriptors of one parameter. A weight's is needed again at every new batch size.
+_REMEMBERED = 1024  # descriptors of one encoder. A weight's is needed again at every new batch size.
 
 _Words = ctypes.c_uint64 * (BYTES // 8)
 _Bytes = ctypes.c_char * BYTES
-_uint32, _uint64 = functools.lru_cache(1024)(cuda.cuuint32_t), functools.lru_cache(1024)(cuda.cuuint64_t)
+_uint64 = functools.lru_cache(4096)(cuda.cuuint64_t)
 
 
 class Im2col(NamedTuple):
@@ -40,20 +40,28 @@ class Im2col(NamedTuple):
 
 
 class Encoder:
-    """Encodes one parameter of a kernel. Tuples start with the innermost axis, whose stride is left out."""
+    """Encodes the descriptors of one type and swizzle. Tuples start with the innermost axis, whose stride is left out.
 
-    def __init__(self, parameter: Parameter) -> None:
+    Parameters that share an encoder share its results, so K's descriptors are often V's too.
+    """
+
+    @staticmethod
+    def key(parameter: Parameter) -> tuple[str, int | None]:
+        """The arguments of a parameter's encoder."""
         if not (parameter.box and parameter.dtype and parameter.dtype in _TYPES):
             raise BundleError(f"the manifest does not describe the tensor map '{parameter.name}'.")
-        self._name, (name, self._size) = parameter.name, _TYPES[parameter.dtype]
+        return parameter.dtype, parameter.swizzle
+
+    def __init__(self, dtype: str, swizzle: int | None) -> None:
+        name, self._size = _TYPES[dtype]
         self.dtype = getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{name}")
-        swizzle = f"{parameter.swizzle}B" if parameter.swizzle else "NONE"
-        self.swizzle = getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}")
+        self.swizzle = getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{swizzle}B' if swizzle else 'NONE'}")
         self._interleave = cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE
         self._fill = cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE
         self._one_line = cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B
         self._two_lines = cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B
         self.encode = functools.lru_cache(_REMEMBERED)(self._encode)
+        self._cached_tail = functools.lru_cache(_REMEMBERED)(self._tail)
 
     def promotion(self, strides: Sequence[int]) -> cuda.CUtensorMapL2promotion:
         """Fetching a second line ahead helps a stream from memory, unless rows already straddle lines."""
@@ -62,6 +70,8 @@ class Encoder:
     def is_small(self, extents: Sequence[int], strides: Sequence[int]) -> bool:
         """Whether the tensor has a gap, or ends, before there are enough bytes for the unsafe bit."""
         covered = extents[0] * self._size
+        if strides[0] == covered and covered * extents[1] >= _SAFE_BYTES:  # the usual case, which needs no sorting
+            return False
         for stride, extent in sorted(zip(strides, extents[1:], strict=True)):
             if extent > 1 and stride != covered:
                 break
@@ -73,19 +83,21 @@ class Encoder:
     ) -> bytes:
         """`strides` are in bytes. The thread must have a context."""
         tensor = self.dtype, len(extents), address, [*map(_uint64, extents)], [*map(_uint64, strides)]
-        style = self._interleave, self.swizzle, self.promotion(strides), self._fill
-        if walk:
-            steps = [*map(_uint32, (1, *walk.strides, 1))]
-            status, encoded = cuda.cuTensorMapEncodeIm2col(*tensor, walk.lower, walk.upper, *box[:2], steps, *style)
-        else:
-            steps = [_uint32(1)] * len(extents)
-            status, encoded = cuda.cuTensorMapEncodeTiled(*tensor, [*map(_uint32, box)], steps, *style)
+        encode = cuda.cuTensorMapEncodeIm2col if walk else cuda.cuTensorMapEncodeTiled
+        status, encoded = encode(*tensor + self._cached_tail(box, walk, strides[0]))
         if status:
-            raise driver.failure(status, f"encoding the tensor map '{self._name}'")
+            raise driver.failure(status, f"encoding a tensor map of extents {extents} and strides {strides}")
         pointer = encoded.getPtr()
         if driver.start() <= _LAST_FAULTY_DRIVER and self.is_small(extents, strides):
             _Words.from_address(pointer)[1] &= ~_UNSAFE_BIT
         return _Bytes.from_address(pointer).raw
+
+    def _tail(self, box: Sequence[int], walk: Im2col | None, row_bytes: int) -> tuple[Any, ...]:
+        """The driver's other arguments, which a new shape seldom changes."""
+        style = self._interleave, self.swizzle, self.promotion((row_bytes,)), self._fill
+        if walk:
+            return walk.lower, walk.upper, *box[:2], [*map(cuda.cuuint32_t, (1, *walk.strides, 1))], *style
+        return [*map(cuda.cuuint32_t, box)], [cuda.cuuint32_t(1)] * len(box), *style
 
 
 def starts_with_its_address() -> bool:
@@ -93,7 +105,7 @@ def starts_with_its_address() -> bool:
 
     The format is opaque, so we ask this driver. If so, a launch sets the address in a tenth of the driver's time.
     """
-    encoder, address = Encoder(Parameter("probe", "tensor_map", "fp16", (64, 8, 1, 1), 128)), 2**46 - 16
+    encoder, address = Encoder("fp16", 128), 2**46 - 16
     tensor = (64, 8, 8, 64), (128, 1024, 8192), (64, 8, 1, 1)
     return all(
         encoder.encode(*tensor, walk, address) == address.to_bytes(8, "little") + encoder.encode(*tensor, walk)[8:]

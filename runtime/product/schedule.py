@@ -48,7 +48,7 @@ class Problem(NamedTuple):
     def brackets(self) -> Iterator[tuple["Problem", "Problem"]]:
         """For a bucket: ever closer pairs of problems with a rounder M, one below it and one above."""
         for bits in _ROWS_BITS:
-            width = bucket_width(self.m, _ROWS_GRANULE, bits)
+            width = bucket_width((self.m - 1).bit_length(), _ROWS_GRANULE, bits)
             if (above := round_up(self.m, width)) == self.m:
                 return
             yield self._replace(m=above - width), self._replace(m=above)
