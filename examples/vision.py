@@ -1,4 +1,4 @@
-"""Runs torchvision's ResNet-50 and MobileNetV2 with every convolution on our kernels, beside eager torch.
+"""Runs torchvision's ResNet-50 and MobileNetV2 with every convolution on our kernels, beside torch.
 
 Both sides fold batch norm into the filters. Ours also fuses the bias, the activation and the residual add.
 """
@@ -79,11 +79,13 @@ def load(name: str, images: torch.Tensor, pretrained: bool) -> fx.GraphModule:
 
 
 @torch.no_grad()  # type: ignore[untyped-decorator]
-def compare(name: str, kernels: Library, batch: int, size: int, pretrained: bool) -> None:
+def compare(name: str, kernels: Library, batch: int, size: int, pretrained: bool, compiled: bool) -> None:
     images = torch.randn(batch, 3, size, size, device="cuda").half().contiguous(memory_format=torch.channels_last)
     folded = load(name, images.float(), pretrained)
     expected = copy.deepcopy(folded).double()(images[:4].double())
     models = [copy.deepcopy(folded).half().to(memory_format=torch.channels_last), on_our_kernels(folded, kernels)]
+    if compiled:
+        models[0] = torch.compile(models[0], fullgraph=True, dynamic=False)
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         errors = [float((model(images)[:4] - expected).norm() / expected.norm()) for model in models]
         print(f"{name}: the logits are off float64's by {errors[0]:.1e} in torch and {errors[1]:.1e} on our kernels")
@@ -100,10 +102,11 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--size", type=int, default=224, help="of each image")
     parser.add_argument("--pretrained", action="store_true", help="download weights instead of drawing them")
+    parser.add_argument("--compile", action="store_true", help="put torch's side through torch.compile")
     arguments, kernels = parser.parse_args(), codegen.jit()
     torch.manual_seed(0)
     for name in ("resnet50", "mobilenet_v2"):
-        compare(name, kernels, arguments.batch, arguments.size, arguments.pretrained)
+        compare(name, kernels, arguments.batch, arguments.size, arguments.pretrained, arguments.compile)
 
 
 if __name__ == "__main__":

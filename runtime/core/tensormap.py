@@ -19,7 +19,7 @@ _TYPES |= {"int32": ("INT32", 4)} | dict.fromkeys(("e4m3", "e5m2", "int8"), ("UI
 _LAST_FAULTY_DRIVER = 13010
 _UNSAFE_BIT = 1 << 21
 _SAFE_BYTES = 128 * 1024
-_REMEMBERED = 1024  # descriptors of one encoder. A weight's is needed again at every new batch size.
+_REMEMBERED = 64  # descriptors of one encoder. A weight's is needed again at every new batch size.
 
 _Words = ctypes.c_uint64 * (BYTES // 8)
 _Bytes = ctypes.c_char * BYTES

@@ -17,7 +17,7 @@ struct OneLane {
 
 // Returns the number of tickets. `n` holds the sizes in the order in which they are read here.
 extern "C" int list_pieces(const int* n, const int* starts, const int* lengths, Piece* pieces, int room) {
-  const Problem problem{n[0], n[1], n[2], n[3], n[4], {n[5], {starts, 1}, {}}, {n[6], {}, {lengths, 1}}, {n[7], n[8], n[9]}};
+  const Problem problem{n[0], n[1], n[2], n[3], n[4], {n[5], {starts, 1, 0}, {}}, {n[6], {}, {lengths, 1, 0}}, {n[7], n[8], n[9]}};
   const Division division{n[10], n[11], n[12], n[13]};
   Scheduler<64, OneLane> scheduler(problem, division, n[14]);
   for (int ticket = 0; ticket < least(room, scheduler.tickets()); ++ticket) pieces[ticket] = scheduler(ticket);

@@ -120,6 +120,30 @@ def test_what_lies_beyond_a_length_is_never_used(jit, torch, ints, poison, order
     assert_attends(out, q, k, v, lse, causal=True, lengths=[1, 37, 0, 128, 128, 0])
 
 
+def test_int64_lengths_and_starts_are_clamped_and_not_cut_to_32_bits(jit, torch, ints):
+    q, k, v = qkv(5, 2, 3, 128)
+    lengths = ints([2**31, 2**32 + 5, -(2**32) + 5, 2**63 - 1, -(2**63)], torch.int64)
+    out, lse = jit.attention(q, k, v, kv_lengths=lengths, return_lse=True)
+    assert_attends(out, q, k, v, lse, lengths=[128, 128, 0, 128, 0])
+
+    q, k, v = (x[0].transpose(0, 1) for x in qkv(1, 2, 40, 40))
+    wide, clamped = ints([-(2**32) + 7, 10, 2**32 + 15], torch.int64), ints([0, 10, 40])
+    got, expected = (jit.attention(q, k, v, cu_seqlens_q=x, cu_seqlens_k=x) for x in (wide, clamped))
+    assert torch.equal(got, expected)
+
+
+@pytest.mark.parametrize("order", ["row", "col"])
+@pytest.mark.parametrize(("queries", "keys", "window"), [(1, 48, 15), (3, 1000, 300), (200, 700, 37), (1, 9000, 5000)])
+def test_keys_that_no_query_sees_are_never_used(jit, torch, order, queries, keys, window):
+    q, k, _ = qkv(2, 2, queries, keys)
+    v = randn(2, 2, keys, 64, order=order)
+    for causal, dead in ((True, slice(keys - queries - window)), ("top_left", slice(queries, None))):
+        stale_k, stale_v = k.clone(), v.clone()
+        stale_k[:, :, dead] = stale_v[:, :, dead] = math.nan
+        out, lse = jit.attention(q, stale_k, stale_v, causal=causal, window=window, return_lse=True)
+        assert_attends(out, q, k, v, lse, causal=causal, window=window)
+
+
 def test_empty_problems(jit, torch):
     out, lse = jit.attention(*qkv(2, 2, 5, 0), return_lse=True)
     assert (out == 0).all()
@@ -174,6 +198,26 @@ def test_a_paged_cache(jit, torch, ints, page, queries, layout):
     options = {"layout": layout, "out_layout": "bhsd", "causal": True, "return_lse": True}
     out, lse = jit.attention(*given, page_table=table, kv_lengths=ints(lengths), **options)
     assert_attends(out, q, k, v, lse, causal=True, lengths=lengths)
+
+
+def test_the_pages_behind_a_window_may_be_reused(jit, torch, ints):
+    q, k, _ = qkv(1, 2, 1, 48)
+    *pools, table = paged(torch, k, torch.ones_like(k), 16)
+    for pool in pools:
+        pool[table[0, :2]] = math.nan
+    out = jit.attention(q, *pools, page_table=table, kv_lengths=ints([48]), causal=True, window=15)
+    assert (out == 1).all()
+
+
+@pytest.mark.parametrize("pool", ["one page", "repeated page", "three pages", "empty"])
+@pytest.mark.parametrize("page", [3, -1, 2**32, 2**31])
+def test_a_page_outside_the_pool_reads_as_zeros(jit, torch, ints, pool, page):
+    q, k, v = qkv(3, 2, 1, 16)
+    take = {"one page": lambda x: x[:1], "repeated page": lambda x: x[:1].expand_as(x), "empty": lambda x: x[:0]}
+    pools = [take.get(pool, torch.clone)(x) for x in (k, v)]
+    out = jit.attention(q[:1], *pools, page_table=ints([[0, page]], torch.int64), kv_lengths=ints([32]))
+    k, v = (torch.cat([x[:1] * (pool != "empty"), torch.zeros_like(x[:1])], dim=2) for x in (k, v))
+    assert_attends(out, q[:1], k, v)
 
 
 def test_packed_queries_against_a_paged_cache(jit, torch, ints):

@@ -13,7 +13,7 @@ pytestmark = needs_compiler
 def covers(library, seed):
     draw = random.Random(seed)
     counts = [draw.choice([0, 0, 1, 63, 64, 65, 512, 513, 2500]) for _ in range(draw.choice([1, 3, 40]))]
-    ends, height, columns = [*itertools.accumulate(counts)], draw.choice([16, 64, 256]), draw.choice([1, 5])
+    ends, height, columns = [*itertools.accumulate(counts)], draw.choice([16, 64, 256, 2048]), draw.choice([1, 5])
     workers, splits, is_sorted = draw.choice([1, 66, 132]), draw.choice([1, 2, 5]), draw.randrange(2)
     pieces, table = numpy.empty((100_000, 7), numpy.int32), numpy.array(ends, numpy.int32)
     count = library.list_pieces(table.ctypes, len(ends), height, columns, 7, workers, splits, is_sorted, pieces.ctypes)

@@ -73,10 +73,6 @@ class StridedHeads(NamedTuple):
     row_stride: Int64
 
 
-class Pool(NamedTuple):
-    pages: Int32
-
-
 class Output(NamedTuple):
     """The result, or the log-sum-exp."""
 
@@ -98,15 +94,15 @@ class Sizes(NamedTuple):
 
 
 class Pages(NamedTuple):
-    page_size: Int32
     page_table_batch_stride: Int64
+    page_size: Int32
+    pages: Int32  # of the pool
 
 
 class IndexArray(NamedTuple):
-    """The stride is in words, because the kernel reads only the low word of an int64."""
-
     data: Annotated[Indices, Named("{}")]
-    stride: Int32
+    stride: Int32  # in words of 32 bits
+    wide: Int32  # the elements are int64
 
 
 class Tiles(NamedTuple):
@@ -189,7 +185,7 @@ def _inputs(planner: Planner, checked: Checked, kernel: Kernel, query_box: tuple
             view = repack.packed_copy(planner, view if view.strides[0] else view.narrowed(0, 0, 1))
         views[name] = view
     if kernel.skeleton == PORTABLE_SKELETON:
-        values = named(Pool(checked.k.shape[0]))
+        values: Values = {}
         for name, view in views.items():
             values |= named(StridedHeads(view, *view.strides[:3]), name)
         return values
@@ -218,10 +214,12 @@ def _scratch(planner: Planner, kernel: Kernel, work: Division, rows: int) -> Val
 
 def _sequences(checked: Checked) -> Values:
     table = checked.sequences.get("page_table")
-    values = named(Pages(checked.k.shape[2], table.strides[0] * table.size // 4) if table else Pages(UNBOUNDED, 0))
+    pages, _, page_size, _ = checked.k.shape
+    values = named(Pages(table.strides[0] * table.size // 4, page_size, pages) if table else Pages(0, UNBOUNDED, 0))
     for name in SEQUENCE_ARRAYS:
         view = checked.sequences.get(name)
-        values |= named(IndexArray(view, view.strides[-1] * view.size // 4 if view else 0), name)
+        array = IndexArray(view, view.strides[-1] * view.size // 4, view.size == 8) if view else IndexArray(None, 0, 0)
+        values |= named(array, name)
     return values
 
 

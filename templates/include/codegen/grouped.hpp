@@ -10,7 +10,7 @@ namespace codegen {
 // A group's rows of tiles go in bands, which are walked column by column so that they share the group's weights in L2.
 // Every row of a band has the same entry.
 struct alignas(16) Band {
-  static constexpr unsigned kRows = 1024;  // at most
+  static constexpr unsigned kRows = 1024;  // at most, unless one row of tiles has more
 
   int group;     // -1 for the rows that belong to none
   int first;     // its first entry
@@ -21,7 +21,7 @@ CODEGEN_HOST_DEVICE int entries_for(unsigned rows, unsigned height) { return (ro
 
 // The entries of the next band, when a group has `left` more. Each band reads all of the weights, so none is short.
 CODEGEN_HOST_DEVICE int band_entries(unsigned left, unsigned height) {
-  return entries_for(left, entries_for(left, Band::kRows / height));
+  return entries_for(left, entries_for(left, height < Band::kRows ? Band::kRows / height : 1));
 }
 
 // Writes a group's entries, from `first` on.

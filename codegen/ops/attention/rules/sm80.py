@@ -43,8 +43,6 @@ class Geometry(shared.Geometry):
 
     def add_input(self, signature: Signature, name: str) -> None:
         signature.add(bind.StridedHeads, prefix=name, element=CPP_TYPES[self.dtype])
-        if name == "k":  # V shares it
-            signature.add(bind.Pool, same_line=True)
 
     def budget(self) -> Budget:
         self.check_shape(16, (1, 2, 4, 6, 8, 12, 16))

@@ -11,21 +11,30 @@ CODEGEN_HOST_DEVICE int least(int x, int y) { return x < y ? x : y; }
 CODEGEN_HOST_DEVICE int clamped(int x, int low, int high) { return x < low ? low : least(x, high); }
 CODEGEN_HOST_DEVICE int count_of(unsigned total, unsigned each) { return (total + each - 1) / each; }
 
-// An array of int32, or the low words of one of int64. It may be absent.
+// An array of int32 or int64. It may be absent.
 struct Indices {
   const int* data;
-  int stride;
+  int stride;  // in words of 32 bits
+  int wide;    // the elements are int64
 
-  CODEGEN_HOST_DEVICE int operator[](int index) const { return data[(long long)index * stride]; }
+  // An element beyond the range of int becomes the nearer end of that range.
+  CODEGEN_HOST_DEVICE int operator[](int index) const {
+    const int* words = data + (long long)index * stride;
+    const int low = words[0], high = words[wide];
+    return !wide || high == low >> 31 ? low : (high >> 31) ^ 0x7fffffff;
+  }
 };
 
 // Where a paged cache keeps each sequence's keys.
 struct Pages {
   Indices table;  // absent unless the cache is paged
   long long batch_stride;
-  int size;
+  int size, count;  // of a page, and of the pool's pages
 
-  CODEGEN_HOST_DEVICE Indices of(int batch) const { return {table.data + batch * batch_stride, table.stride}; }
+  CODEGEN_HOST_DEVICE Indices of(int batch) const {
+    return {table.data + batch * batch_stride, table.stride, table.wide};
+  }
+  CODEGEN_HOST_DEVICE bool in_pool(int page) const { return unsigned(page) < unsigned(count); }
 };
 
 struct Span {
@@ -75,6 +84,11 @@ struct Piece {
   int low, high;       // the tile's query t sees the sequence's keys in [low + t, high + t)
   int part, parts;     // `part` reaches `parts` for a ticket that a short tile has no use for
   int slot;            // of part 0's partial result
+
+  // No query of the sequence sees a key outside this range. V may hold NaN there, which a weight of zero would not
+  // hide, so the loaders put zeros in its place.
+  CODEGEN_HOST_DEVICE int live_begin() const { return low - query; }
+  CODEGEN_HOST_DEVICE int live_end() const { return least(k.length, high - query + q.length - 1); }
 };
 
 // Lanes is a warp, whose lanes each read one sequence's lengths; on the CPU it is a warp of one.

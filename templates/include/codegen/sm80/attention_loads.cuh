@@ -1,5 +1,4 @@
-// Copies of Q, K and V into shared memory. The whole block makes each call. What lies beyond a sequence becomes zeros,
-// since V may hold NaN there, which a weight of zero would not hide.
+// Copies of Q, K and V into shared memory. The whole block makes each call. Keys that are not live become zeros.
 #pragma once
 
 #include <codegen/attention/output.cuh>
@@ -12,8 +11,6 @@ using attention::Piece;
 
 template <class Element>
 struct HeadMatrix : attention::RowArray<const Element> {
-  int matrices;  // batches, or pages
-
   __device__ const Element* row(int matrix, int head, int index) const {
     return this->data + matrix * this->batch_stride + head * this->head_stride + index * this->query_stride;
   }
@@ -43,18 +40,19 @@ struct RowPerKey : Slabs<Keys, (Columns + 31) / 32 * 32> {
   template <int Threads>
   __device__ void load(const HeadMatrix<Element>& x, const Element* start, const Pages& pages, const Piece& piece,
                        int key) {
-    const int keys = uniform(piece.k.length) - key;
-    if (__builtin_expect(keys >= Keys && !pages.table.data, true)) {
+    const int begin = uniform(piece.live_begin()), end = uniform(piece.live_end());
+    if (__builtin_expect(begin <= key && key + Keys <= end && !pages.table.data, true)) {
       return this->template fill<Threads, Columns>([&](int first, int step) {
         return SourceRow{start + (key + first) * x.query_stride + step * x.query_stride, Columns};
       });
     }
     this->template fill<Threads>([&](int first, int step) {
-      if (first + step >= keys) return SourceRow{x.data, 0};
-      const int own = key + first + step, entry = pages.table.data ? unsigned(own) / pages.size : 0;
+      const int own = key + first + step;
+      if (own < begin || own >= end) return SourceRow{x.data, 0};
+      const int entry = pages.table.data ? unsigned(own) / pages.size : 0;
       const int matrix = pages.table.data ? pages.of(piece.batch)[entry] : piece.batch;
       return SourceRow{x.row(matrix, piece.kv_head, piece.k.begin + own - entry * pages.size),
-                       !pages.table.data || unsigned(matrix) < x.matrices ? Columns : 0};
+                       !pages.table.data || pages.in_pool(matrix) ? Columns : 0};
     });
   }
 
@@ -67,10 +65,18 @@ template <class Element, int Keys, int Columns>
 struct ColumnPerKey : Slabs<(Columns + 31) / 32 * 32, Keys> {
   template <int Threads>
   __device__ void load(const HeadMatrix<Element>& x, const Element* start, const Pages&, const Piece& piece, int key) {
-    const int keys = ::min(piece.k.length - key, Keys);
+    const int keys = ::min(piece.live_end() - key, Keys), begin = uniform(piece.live_begin());
     this->template fill<Threads>([&](int first, int step) {
       return SourceRow{start + (first + step) * x.query_stride + key, first + step < Columns ? keys : 0};
     });
+    if (__builtin_expect(begin <= key, true)) return;
+    // A copy can leave out the end of a row, but not its start. One more group of copies only makes later waits longer.
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    __syncthreads();
+    CUTE_NO_UNROLL
+    for (unsigned index = threadIdx.x; index < Columns * Keys; index += Threads) {
+      if (index % Keys < begin - key) *static_cast<Element*>(this->at(index / Keys, index % Keys)) = Element{};
+    }
   }
 
   __device__ auto values() {

@@ -42,7 +42,7 @@ class Attention {
     QueryRing q;
     BlockRing k, v;
     Barrier wanted;  // K's loader is nearly through its piece
-    Barrier landed;  // a block of V that runs over its sequence's end has arrived
+    Barrier landed;  // a block of V that has keys to clear has arrived
   };
 
  public:
@@ -159,7 +159,7 @@ class Attention {
     });
   }
 
-  // Beyond a sequence's end V may hold NaN, which a weight of zero would not hide. So that part is cleared.
+  // Only a piece's first block can start before the live keys, and only its last can end after them.
   static __device__ void load_v(const Inputs& in, Shared& shared) {
     typename BlockRing::State state;
     int phase = 0;
@@ -167,14 +167,18 @@ class Attention {
       const int blocks = uniform(piece.blocks);
       CUTE_NO_UNROLL
       for (int block = 0; block < blocks; ++block, ++state) {
-        const int key = piece.key + block * kKeys, keys = uniform(piece.k.length - key);
+        const int key = piece.key + block * kKeys;
+        const int begin = uniform(::max(piece.live_begin(), key) - key);
+        const int end = uniform(::min(piece.live_end() - key, kKeys));
+        const bool all_live = end - begin == kKeys;
         auto* tile = shared.tiles.v[state.index()];
         Barrier& full = shared.v.acquire(state);
-        V::load(in.v, in.pages, piece, key, keys < kKeys ? shared.landed : full, tile);
-        if (keys >= kKeys) continue;
+        V::load(in.v, in.pages, piece, key, all_live ? full : shared.landed, tile);
+        if (all_live) continue;
         shared.landed.wait(phase);
         phase ^= 1;
-        V::clear_from(keys, tile);
+        V::clear(0, begin, tile);
+        V::clear(end, kKeys, tile);
         cutlass::arch::fence_view_async_shared();
         __syncwarp();
         if (cute::elect_one_sync()) full.arrive();

@@ -67,16 +67,17 @@ struct RowPerKey : Slabs<Element, Keys, Width, Inner> {
     CUTE_NO_UNROLL
     for (int row = 0; row < keys; row += pages.run) {
       const int matrix = pages.table.data ? table[entry] : piece.batch;
-      Tile::copy(x.run, full, tile, row, 0, position, head, matrix * x.by_batch);
+      const bool exists = !pages.table.data || pages.in_pool(matrix);  // TMA fills the rest with zeros
+      Tile::copy(x.run, full, tile, row, 0, position, head, exists ? matrix * x.by_batch : -1);
       position += pages.run;
       if (position == pages.size) position = 0, ++entry;
     }
   }
 
-  static __device__ void clear_from(int key, Element* tile) {
+  static __device__ void clear(int begin, int end, Element* tile) {
     constexpr int kRowVectors = Tile::kSlabRowBytes / 16;
     CUTE_NO_UNROLL
-    for (int vector = key * kRowVectors + lane_index(); vector < Keys * kRowVectors; vector += 32) {
+    for (int vector = begin * kRowVectors + lane_index(); vector < end * kRowVectors; vector += 32) {
       CUTE_UNROLL
       for (int column = 0; column < Width; column += Inner) reinterpret_cast<uint4*>(tile + column * Keys)[vector] = {};
     }
@@ -96,9 +97,9 @@ struct ColumnPerKey : Slabs<Element, Height, Keys, Inner> {
     Tile::copy(x.block, full, tile, 0, key, 0, piece.kv_head * x.by_head, piece.batch * x.by_batch);
   }
 
-  static __device__ void clear_from(int key, Element* tile) {
+  static __device__ void clear(int begin, int end, Element* tile) {
     CUTE_NO_UNROLL
-    for (unsigned column = key + lane_index(); column < Keys; column += 32) {
+    for (unsigned column = begin + lane_index(); column < end; column += 32) {
       Element* slab = tile + column / Inner * Inner * Height;
 #pragma unroll 8
       for (int row = 0; row < Height; ++row) {

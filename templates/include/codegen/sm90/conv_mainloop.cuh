@@ -122,7 +122,7 @@ struct ConvMainloop : TiledMainloop<Product, ClusterShape> {
               &target, origin + pixel.offset, image.holds(pixel.y + down, pixel.x + across));
         }
       }
-      cutlass::arch::cpasync_barrier_arrive_noinc(full);
+      Tiled::arrive_when_copied(full);  // which says why there is no proxy fence
       image.advance(tap, in.stage);
     });
   }

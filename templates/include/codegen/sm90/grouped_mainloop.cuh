@@ -79,7 +79,7 @@ struct GroupedMainloop : TiledMainloop<Product, ClusterShape> {
                          CUTE_UNROLL
                          for (int slab = 0; slab < kSlabs; ++slab)
                            copy_slab(stage + slab * kTileM * A::kInner, k * kSlabs + slab);
-                         cutlass::arch::cpasync_barrier_arrive_noinc(full);
+                         Tiled::arrive_when_copied(full);  // which says why there is no proxy fence
                        });
   }
 };

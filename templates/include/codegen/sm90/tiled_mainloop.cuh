@@ -64,6 +64,13 @@ struct TiledMainloop : Product {
   }
   static __device__ uint16_t same_column() { return ((1 << kClusterM) - 1) << (block_n() * kClusterM); }
 
+  // For a thread that has gathered its part of a stage with cp.async, which wgmma then reads with no proxy fence in
+  // between. That fence waits for a thread's own stores to reach shared memory. This arrival is only made once the
+  // copies are there, and the tensor cores read shared memory through no cache, so nothing is left to wait for. This
+  // rests on how Hopper works, and not on PTX's memory model; FlashAttention-3's paged loads rest on it too. Anything
+  // that is written to a stage with ordinary stores does need the fence.
+  static __device__ void arrive_when_copied(uint64_t* full) { cutlass::arch::cpasync_barrier_arrive_noinc(full); }
+
   // Every caller runs `load_a` for each stage. The one that `leads` announces TMA's bytes, and loads B.
   template <class LoadA>
   static __device__ void fill_stages(const Arguments& in, Pipeline& pipeline, PipelineState& state, Storage& storage,
