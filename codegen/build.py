@@ -1,13 +1,12 @@
 """Compiles many programs at once, in processes, because NVRTC's front end runs one thread at a time."""
 
 import dataclasses
-import multiprocessing
 import os
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from cutlass_codegen.runtime import CompileError, ToolchainError
 from cutlass_codegen.runtime.compile import cache, toolchain
 from cutlass_codegen.runtime.core.program import Binary, Program
 
-from . import cluster
+from . import cluster, processes
 
 RETRIES = 3
 MIN_USES = 3  # of a precompiled header, that repay the time to write it
@@ -75,14 +74,14 @@ def _sharing_headers(programs: Sequence[Program], workers: int, folder: Path) ->
 
 
 def _in_processes(workers: int, missing: Sequence[Program], ptx: bool, cache_dir: Path | None) -> Iterator[Outcome]:
-    pool = ProcessPoolExecutor(workers, mp_context=multiprocessing.get_context("spawn"))
+    pool = processes.Pool(workers)
     try:
         for future in as_completed([pool.submit(_compile, program, ptx, cache_dir) for program in missing]):
             yield future.result()
     except BrokenProcessPool:
         raise ToolchainError("a compiler process died, perhaps for lack of memory. Try fewer --jobs.") from None
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.kill()
 
 
 def _on_cluster(address: str, programs: Sequence[Program], ptx: bool, cache_dir: Path | None) -> Iterator[Outcome]:

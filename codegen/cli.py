@@ -9,6 +9,7 @@ from cutlass_codegen import runtime
 
 from .commands import bench, build, config, doctor, emit, explain, export, tune, verify
 from .errors import CheckError
+from .processes import exiting_on_signals
 
 app = typer.Typer(
     help="CUTLASS kernels from a YAML file, compiled by NVRTC.",
@@ -34,7 +35,8 @@ for command in (
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
-        app(arguments, prog_name="codegen")
+        with exiting_on_signals():
+            app(arguments, prog_name="codegen")
     except (runtime.Error, OSError) as error:
         message = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else error
         print(message, file=sys.stderr)

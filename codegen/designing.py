@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from cutlass_codegen.runtime.core.archs import HOPPER
@@ -20,14 +20,20 @@ Budget = TypeVar("Budget")
 
 
 def first_legal(
-    geometries: Iterable[Geometry], rules: Callable[[Geometry], Budget], chose_warps: bool
+    geometries: Iterable[Geometry],
+    rules: Callable[[Geometry], Budget],
+    chose_warps: bool,
+    curable: Collection[str] = ("tile", "warps", "stages"),
 ) -> tuple[Geometry, Budget]:
+    """The search ends at an error whose key is not `curable` by any later geometry."""
     errors = []
     for geometry in geometries:
         try:
             return geometry, rules(geometry)
         except RuleError as error:
-            errors.append(error)
+            if error.key not in curable:
+                raise
+            errors.append(error.with_traceback(None))
     # A default that does not suit the user's own choice is no fault of theirs.
     raise min(errors, key=lambda error: (error.key == "warps" and not chose_warps, error.key != "stages"))
 

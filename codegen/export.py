@@ -21,6 +21,11 @@ from .prebuilt import Built, library_of
 from .render import TEMPLATES, Design, render, render_file
 
 _CASTS = {"int32": "int({})", "int64": "int64_t({})", "float32": "float({})"}
+# CMake's own targets, its keywords where a target is named, and the libraries that CUDA links to.
+_TAKEN_TARGETS = re.compile(
+    "all|clean|help|install|preinstall|test|package|package_source|depend|edit_cache|rebuild_cache|codegen|cmake_.*"
+    "|list_install_components|default_target|debug|optimized|general|phony|rt|dl|pthread|m|c|cuda.*|[A-Z_]+"
+)
 
 
 def files(design: Design, shapes: Sequence[dict[str, int]], device: Device) -> dict[str, bytes]:
@@ -44,6 +49,7 @@ def files(design: Design, shapes: Sequence[dict[str, int]], device: Device) -> d
     used = [x for x in (design, *helpers) if x.kernel in launched]
     context = {
         "kernel": kernel,
+        "target": f"{kernel.name}_kernel" if _TAKEN_TARGETS.fullmatch(kernel.name) else kernel.name,
         "kernels": [x.kernel for x in used],
         "arrays": arrays,
         "plans": plans,

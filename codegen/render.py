@@ -13,6 +13,7 @@ import jinja2.sandbox
 from jinja2 import nodes
 
 from cutlass_codegen.runtime.core.errors import suggestion
+from cutlass_codegen.runtime.core.files import with_lf
 from cutlass_codegen.runtime.core.manifest import Kernel
 from cutlass_codegen.runtime.core.program import Program
 
@@ -78,7 +79,7 @@ def _static_integers(values: tuple[int, ...]) -> str:
 @functools.cache
 def headers() -> dict[str, bytes]:
     files = sorted(file for file in (TEMPLATES / "include").rglob("*") if file.suffix in (".cuh", ".hpp"))
-    return {file.relative_to(TEMPLATES).as_posix(): file.read_bytes() for file in files}
+    return {file.relative_to(TEMPLATES).as_posix(): with_lf(file.read_bytes()) for file in files}
 
 
 def render(design: Design) -> Program:

@@ -23,6 +23,9 @@ class Resolver(Generator):
         self._designs: dict[str, Design] = {}
         self._helpers: dict[str, Kernel] = {}
 
+    def __reduce__(self) -> tuple[type, tuple[str | None, Design | None]]:
+        return Resolver, (self._arch, self._only)
+
     @property
     def kernels(self) -> Sequence[Kernel]:
         """The helpers of the operations used so far. A saved bundle holds them all, in case it needs one later."""

@@ -12,7 +12,6 @@ from .core.errors import ArgumentError, suggestion
 
 MAX_LENGTH = 2000
 MAX_NODES = 128
-MAX_DEPTH = 32
 MAX_OPERANDS = 16
 FP32_MAX = 3.4028234663852886e38
 
@@ -166,11 +165,11 @@ def parse(source: str | None, dialect: Dialect = EPILOGUE) -> Epilogue:
 
 
 def _too_deep() -> ArgumentError:
-    return ArgumentError(f"the expression is nested too deeply; the limit is {MAX_DEPTH} levels.")
+    return ArgumentError(f"the expression is over the limit of {MAX_NODES} terms, operations and levels of brackets.")
 
 
 def _convert(node: ast.expr, dialect: Dialect, depth: int) -> Node:
-    if depth > MAX_DEPTH:
+    if depth > MAX_NODES:
         raise _too_deep()
 
     def branch(op: str, *args: ast.expr) -> Node:

@@ -32,7 +32,8 @@ class Library(Operations):
     ) -> None:
         if repack not in ("allow", "warn", "error"):
             raise ArgumentError(f"repack must be 'allow', 'warn' or 'error', not {repack!r}.")
-        self._store = KernelStore(catalog, compile, None if cache_dir is None else Path(cache_dir).absolute())
+        self._recipe = catalog, compile, None if cache_dir is None else Path(cache_dir).absolute(), repack
+        self._store = KernelStore(*self._recipe[:3])
         self._dispatcher = Dispatcher(self._store, repack)
         self._call, self._describe, self._name = self._dispatcher.call, describe, None
 
@@ -49,6 +50,10 @@ class Library(Operations):
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and bool(self._store.named(name))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds a bundle's path, or a JIT's options, and no kernel."""
+        return _unpickled, (*self._recipe, self._name)
 
     def plan(self, op: str, /, *arrays: Any, **options: Any) -> Report:
         """What `op`, an operation or the name of a kernel, would do with these arguments. Nothing is compiled."""
@@ -71,6 +76,11 @@ class Library(Operations):
         variant = object.__new__(Library)
         variant.__dict__.update(vars(self), _name=name, _call=call)
         return variant
+
+
+def _unpickled(catalog: Catalog, compile: bool, cache_dir: Path | None, repack: str, name: str | None) -> Library:
+    library = Library(catalog, compile=compile, cache_dir=cache_dir, repack=repack)
+    return library._variant(name, library._call)
 
 
 def load(

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from cutlass_codegen.runtime.core.errors import suggestion
-from cutlass_codegen.runtime.core.files import read_if_present, write_atomically
+from cutlass_codegen.runtime.core.files import read_if_present, with_lf, write_atomically
 
 from ..errors import UsageError
 from ..export import files
@@ -34,7 +34,8 @@ def export(
             f"a launcher is planned for given shapes. Give '{name}' `shapes` in the config, or pass --shape."
         )
     written = files(designs[name], sizes, typical_device(kernel.arch, sms))
-    if not force and (differ := [x for x, data in written.items() if read_if_present(out / x) not in (None, data)]):
+    differ = [x for x, data in written.items() if with_lf(read_if_present(out / x) or data) != with_lf(data)]
+    if differ and not force:
         raise UsageError(f"{out / differ[0]} is in the way. Choose another folder, or pass --force.")
     for path, data in written.items():
         write_atomically(out / path, data)

@@ -7,7 +7,7 @@ import codecs
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from ..errors import ConfigError
 MAX_BYTES = 8 * 1024 * 1024
 MAX_DEPTH = 16
 MAX_VALUES = 2_000_000  # with aliases expanded
+MAX_CHARACTERS = 64_000_000  # likewise
 MAX_KERNELS = 20_000  # and the length of any list
 
 _BYTE_ORDER_MARKS = (
@@ -41,6 +42,7 @@ class Item:
     children: dict[str | int, "Item"] = field(default_factory=dict)
     size: int = 1
     depth: int = 0
+    characters: int = 0
 
     def line_of(self, path: Sequence[str | int]) -> int:
         """The line of as much of `path` as exists."""
@@ -140,6 +142,7 @@ class _Builder:
             if stray := _NOT_TEXT.search(event.value):
                 raise self._error(line, f"the escape {stray[0]!a} is not a character of text")
             item = Item(event.value if event.style or event.tag else _scalar(event.value), line)
+            item.characters = len(event.value)
         else:
             item = self._collection(isinstance(event, events.MappingStartEvent), line, depth)
         if event.anchor:
@@ -162,11 +165,13 @@ class _Builder:
                 key, value = str(child.value), self._item(next(self._stream), depth + 1)
                 if key in own:
                     raise self._error(child.line, f"'{key}' is given twice; it is first on line {own[key].line}")
-                child = Item(value.value, child.line, value.children, value.size, value.depth)
+                child = replace(value, line=child.line, characters=child.characters + value.characters)
             own[key] = child
             item.size, item.depth = item.size + child.size, max(item.depth, child.depth + 1)
-            if item.size > MAX_VALUES:
-                raise self._error(line, f"with its aliases expanded, this is over the limit of {MAX_VALUES:,} values")
+            item.characters += child.characters
+            if item.size > MAX_VALUES or item.characters > MAX_CHARACTERS:
+                limit = f"{MAX_VALUES:,} values" if item.size > MAX_VALUES else f"{MAX_CHARACTERS:,} characters"
+                raise self._error(line, f"with its aliases expanded, this is over the limit of {limit}")
             if len(own) > MAX_KERNELS:
                 raise self._error(child.line, f"this is over the limit of {MAX_KERNELS:,} entries")
         if merge := own.pop("<<", None):

@@ -7,7 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, PlainValidator, StrictStr, WithJsonSchema
 
 from cutlass_codegen.runtime import epilogue
-from cutlass_codegen.runtime.core.archs import ARCHS, HOPPER
+from cutlass_codegen.runtime.compile import toolchain
+from cutlass_codegen.runtime.core.archs import ARCHS, HOPPER, OLDEST, capability_of
 from cutlass_codegen.runtime.core.errors import suggestion
 from cutlass_codegen.runtime.core.manifest import NAME
 from cutlass_codegen.runtime.dtypes import DTYPES, dtype_name
@@ -19,20 +20,27 @@ _ARCH = {"enum": list(ARCHS)}
 _COUNT = {"type": "integer", "minimum": 1}
 
 
-def show(value: object) -> str:
-    """A value as it would be written in YAML."""
+def show(value: object, depth: int = 2) -> str:
+    """The start of a value, as it would be written in YAML."""
+    if isinstance(value, list | tuple | dict) and not depth:
+        return "..."
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(show, value[:8]))}{', ...' * (len(value) > 8)}]"
+        return f"[{', '.join(show(item, depth - 1) for item in value[:8])}{', ...' * (len(value) > 8)}]"
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {show(item)}" for key, item in list(value.items())[:8]) + "}"
+        return "{" + ", ".join(f"{key[:80]}: {show(item, depth - 1)}" for key, item in list(value.items())[:8]) + "}"
     if isinstance(value, str):
         return repr(value[:80])
     return "nothing" if value is None else str(value).lower()
 
 
+def word_of(value: object) -> str:
+    """For comparing with our keywords. A list is never written out, because aliases can make it vast."""
+    return "" if isinstance(value, list | dict) else str(value).strip().lower()
+
+
 def choice(options: Sequence[str], aliases: dict[str, str] | None = None) -> Callable[[object], str]:
     def parse(value: object) -> str:
-        word = str(value).strip().lower().replace("-", "_")
+        word = word_of(value).replace("-", "_")
         word = (aliases or {}).get(word, word)
         if word not in options:
             fault = "there is no value" if value is None else f"{show(value)} is not known"
@@ -89,17 +97,17 @@ def by_key_schema(keys: Sequence[str], values: dict[str, Any]) -> dict[str, Any]
 
 
 def dtype(value: object) -> str:
-    return choice(list(DTYPES))(dtype_name(value))
+    return choice(list(DTYPES))(dtype_name(value) if word_of(value) else value)
 
 
 def input_dtype(value: object) -> str:
     """Of A or B, where a quantized weight has one more."""
-    return choice([*DTYPES, "int4"], {"i4": "int4", "uint4": "int4"})(dtype_name(value))
+    return choice([*DTYPES, "int4"], {"i4": "int4", "uint4": "int4"})(dtype_name(value) if word_of(value) else value)
 
 
 def group_size(value: object) -> int:
     """Groups of a stage or more are all the same to a kernel."""
-    if value is None or str(value).strip().lower() in ("-1", "none", "channel"):
+    if value is None or word_of(value) in ("-1", "none", "channel"):
         return STAGE
     if (size := count(value)) not in GROUP_SIZES:
         raise ValueError(f"expected 32, 64, 128, 256 or 'channel', not {size}.")
@@ -111,8 +119,12 @@ order = choice(("row", "col"), {"row_major": "row", "column": "col", "col_major"
 
 
 def arch(value: object) -> str:
-    """No near name is suggested, because a near architecture is no use."""
-    if (name := re.sub("^sm[-_]?", "sm_", str(value).strip().lower())) not in ARCHS:
+    """No near name is suggested, because a near architecture is no use.
+
+    Past Hopper, the kernels use no instruction that is one architecture's own, so sm_100a and sm_100f mean sm_100.
+    """
+    name = re.sub(r"^sm[-_]?(?:([0-9]{3})[af]$)?", r"sm_\1", word_of(value))
+    if name not in ARCHS and not (capability_of(name) >= OLDEST and name in toolchain.architectures()):
         known = ", ".join(f"{key} ({facts.cards})" for key, facts in ARCHS.items())
         raise ValueError(f"{show(value)} is not known. Choose from: {known}.")
     return name
@@ -140,7 +152,7 @@ def _stages(value: object) -> int | Literal["auto"]:
 
 
 def flag(value: object) -> bool:
-    word = str(value).strip().lower()
+    word = word_of(value)
     if word not in ("true", "yes", "on", "false", "no", "off"):
         raise ValueError(f"expected true or false, not {show(value)}.")
     return word in ("true", "yes", "on")

@@ -12,6 +12,7 @@ from pydantic import BaseModel, StrictStr, ValidationError
 from cutlass_codegen.runtime import epilogue
 from cutlass_codegen.runtime.core.archs import ARCHS, HOPPER
 from cutlass_codegen.runtime.core.errors import ArgumentError, suggestion
+from cutlass_codegen.runtime.core.files import with_lf
 
 from .. import render
 from ..errors import ConfigError, RuleError
@@ -21,7 +22,7 @@ from ..ops import ALIASES, OPERATIONS
 from ..render import Design
 from . import document, functions
 from .document import MAX_KERNELS, Item
-from .fields import Archs, KernelConfig, Name, Section, choice, show
+from .fields import Archs, KernelConfig, Name, Section, choice, show, word_of
 from .functions import Function
 from .member import Member, label, one_key
 from .own import Own, find_headers
@@ -119,7 +120,7 @@ def _nested_keys(model: type[BaseModel], key: str) -> Sequence[str]:
 def load(path: Path) -> Config:
     top = Place(path, document.read(path))
     data = {key: value for key, value in top.mapping("a mapping with 'kernels'").items() if not key.startswith("x-")}
-    if (version := data.get("version", VERSION)) is True or str(version) not in (str(VERSION), f"{VERSION}.0"):
+    if (version := data.get("version", VERSION)) is True or word_of(version) not in (str(VERSION), f"{VERSION}.0"):
         raise top.error(["version"], f"this release reads version {VERSION}, not {show(version)}.")
     file = top.validate(File, data)
     if not file.kernels:
@@ -178,7 +179,9 @@ def _own(top: Place, file: File, headers: dict[str, Path]) -> Own:
     except RuleError as error:
         raise top.error([error.key], error.reason) from None
     return Own(
-        top.path.parent, render.headers() | {path: x.read_bytes() for path, x in headers.items()}, file.functions
+        top.path.parent,
+        render.headers() | {path: with_lf(x.read_bytes()) for path, x in headers.items()},
+        file.functions,
     )
 
 
@@ -231,7 +234,7 @@ def _members(
     def make(config: KernelConfig) -> Design:
         return own.apply(operation.design(config, base.name), config, calls)
 
-    failures: list[tuple[KernelConfig, RuleError]] = []
+    first_failure, any_legal = None, False
     for values in itertools.product(*axes.values()):
         swept = dict(zip(axes, values, strict=True))
         name = "_".join([base.name, *(label(key, swept[key]) for key in base.SWEEPABLE if key in swept)])
@@ -241,17 +244,18 @@ def _members(
             for shape in design.kernel.spec["shapes"]:
                 if fault := operation.fault(design.kernel.spec, shape):
                     raise RuleError("shapes", fault)
+            any_legal = True
             yield Member(design, member, make)
         except RuleError as error:
-            failures.append((member, error))
+            first_failure = first_failure or (member, error)
             # A list of architectures makes few kernels, and each is wanted, so it is worth a search for advice.
             keys, advice = (
                 ([error.key], _advice(operation, member, error)[1]) if [*sweep] == ["arch"] else (["sweep"], "")
             )
             reason = error.reason if keys == [error.key] else error
             skipped.append(Place(place.path, place.item).describe(keys, f"skipped '{name}': {reason} {advice}".strip()))
-    if len(failures) == math.prod(map(len, axes.values())):
-        member, failure = failures[0]
+    if first_failure and not any_legal:
+        member, failure = first_failure
         failure, advice = _advice(operation, member, failure)
         keys = ["sweep", failure.key] if failure.key in sweep else [failure.key]
         start = f"no combination is legal. For '{member.name}': " if sweep else ""

@@ -11,6 +11,12 @@ from cutlass_codegen.runtime.epilogue import Epilogue, Node
 
 from ..checks.estimate import FP32, Array, Estimate, namespace
 
+_LEAST_NORMAL = 2.0**-126  # of fp32
+
+
+def _gelu_exponent(x: Array) -> Array:
+    return 2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)
+
 
 def _functions(xp: Any) -> dict[str, Callable[..., Array]]:
     def erf(x: Array) -> Array:
@@ -34,7 +40,7 @@ def _functions(xp: Any) -> dict[str, Callable[..., Array]]:
         "relu6": lambda x: xp.clip(x, 0, 6),
         "leaky_relu": lambda x, slope: xp.where(x > 0, x, x * slope),
         "gelu": lambda x: 0.5 * x * (1 + erf(x / math.sqrt(2))),
-        "gelu_tanh": lambda x: 0.5 * x * (1 + xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+        "gelu_tanh": lambda x: x * sigmoid(_gelu_exponent(x)),  # the usual 1 + tanh cancels where x is very negative
         "silu": lambda x: x * sigmoid(x),
         "hardswish": lambda x: x * xp.clip(x + 3, 0, 6) / 6,
         "clamp": lambda x, low, high: xp.minimum(xp.maximum(x, low), high),
@@ -67,7 +73,7 @@ class Evaluator:
         args = [self.evaluate(arg) for arg in scaled or node.args]
         values = [arg.value for arg in args]
         value = function(*values)
-        error = 8 * FP32 * xp.abs(value)
+        error = 8 * FP32 * xp.abs(value) + 4 * FP32 * _LEAST_NORMAL  # subnormal results have fewer bits
         for index, arg in enumerate(args):  # how far each argument's own error can move the result
             if arg.error is not None:
                 ends = (
@@ -79,6 +85,10 @@ class Evaluator:
             error = error + 4 * FP32 * xp.abs(values[0])
         elif node.op == "gelu_tanh" and node is self._epilogue.tree and self._sixteen_bit:
             error = error + xp.abs(values[0]) / 4096
-        elif node.op in ("gelu_tanh", "silu", "sigmoid"):  # the exponent is rounded before it is raised
-            error = error * (1 + xp.abs(values[0]) / 4)
+        elif node.op in ("gelu_tanh", "silu", "sigmoid"):
+            # The exponent is rounded before it is raised, which shows where it is negative. A sigmoid that is below
+            # fp32's normal numbers becomes 0.
+            exponent = _gelu_exponent(values[0]) if node.op == "gelu_tanh" else values[0]
+            flushed = _LEAST_NORMAL * 2 * (1 if node.op == "sigmoid" else xp.clip(xp.abs(values[0]), 0, 128))
+            error = error + FP32 * xp.abs(value) * 6 * xp.clip(-exponent, 0, 128) + flushed
         return Estimate(value, error)

@@ -109,12 +109,14 @@ def _fit(config: SkeletonConfig) -> tuple[Geometry, Budget]:
     # With auto, a tile that leaves no registers for the reduction is data-parallel.
     sharing = {"auto": (True, False), "data_parallel": (False,)}.get(_schedule(config), (True,))
     tiled = [given] if config.tile else [dataclasses.replace(given, tile=tile) for tile in given.default_tiles()]
+    roomy = [x for x in tiled if x.may_hold_stages()]
+    curable = ("tile", "warps", "stages") if roomy else ("tile", "warps")
     geometries = (
         dataclasses.replace(x, warps=warps, shares_tiles=shares_tiles)
-        for x in tiled
+        for x in roomy or tiled
         for warps, shares_tiles in itertools.product([config.warps] if config.warps else x.default_warps(), sharing)
     )
-    return designing.first_legal(geometries, lambda x: x.budget(), chose_warps=bool(config.warps))
+    return designing.first_legal(geometries, lambda x: x.budget(), bool(config.warps), curable)
 
 
 def _schedule(config: SkeletonConfig) -> str:

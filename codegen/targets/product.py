@@ -156,6 +156,12 @@ class Geometry(abc.ABC):
     def shared_limit(self) -> int:
         return facts(self.arch).shared_bytes
 
+    def may_hold_stages(self) -> bool:
+        """False if the stages alone overflow shared memory, whatever the warps are."""
+        (tile_m, tile_n, tile_k), form = self.tile, self.format
+        stage_bytes = tile_k * (tile_m * form.a.bits + tile_n * form.b.bits) // 8
+        return self.stages == "auto" or self.stages * stage_bytes <= self.shared_limit
+
     def store_box(self) -> Box:
         size = DTYPES[self.out_dtype].size
         if self.strip_columns * size % 16:

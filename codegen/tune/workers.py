@@ -1,15 +1,11 @@
 """Runs calls in another process, so that one that hangs or crashes costs only itself."""
 
 import abc
-import concurrent.futures
-import contextlib
-import multiprocessing
 import os
-import signal
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .. import cluster
+from .. import cluster, processes
 from ..errors import CheckError
 
 T = TypeVar("T")
@@ -39,23 +35,18 @@ class Worker(abc.ABC):
 
 
 class LocalWorker(Worker):
-    _running: tuple[concurrent.futures.ProcessPoolExecutor, int] | None = None
+    _pool: processes.Pool | None = None
 
     def stop(self) -> None:
-        if self._running:
-            (pool, process), self._running = self._running, None
-            if any(child.pid == process for child in multiprocessing.active_children()):
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(process, signal.SIGKILL)
-            pool.shutdown()
+        if self._pool:
+            self._pool.kill()
+            self._pool = None
 
     def _call(self, seconds: float, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        if not self._running:
-            # Ctrl-C reaches the worker too. If it died of that, its candidate would be remembered as failed.
-            context, ignore = multiprocessing.get_context("spawn"), (signal.SIGINT, signal.SIG_IGN)
-            pool = concurrent.futures.ProcessPoolExecutor(1, context, signal.signal, ignore)
-            self._running = pool, pool.submit(os.getpid).result()
-        return self._running[0].submit(function, *arguments).result(seconds)
+        if not self._pool:
+            self._pool = processes.Pool(1)
+            self._pool.submit(os.getpid).result()  # starting is not a hang
+        return self._pool.submit(function, *arguments).result(seconds)
 
 
 class _Actor:

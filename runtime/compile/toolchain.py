@@ -61,6 +61,12 @@ def nvrtc_version() -> str:
         return f"{major}.{minor}"
 
 
+def architectures() -> list[str]:
+    """Those that this NVRTC compiles for."""
+    nvrtc_version()
+    return [f"sm_{number}" for number in _nvrtc().nvrtcGetSupportedArchs()[1]]
+
+
 @functools.cache
 def headers_digest() -> str:
     """A hash of the wheels' headers by content, so that moving them changes nothing and editing one does."""

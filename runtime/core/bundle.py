@@ -28,12 +28,15 @@ class Bundle:
                 raise manifest.damaged(kernel)
         self._header_paths = [file for file in self.manifest.files if file.startswith("include/")]
 
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return Bundle, (self.path,)
+
     def built(self, kernel: Kernel) -> Binary | None:
         """The bundle's own cubin, unless a file that went into it has been edited. Those files may be absent."""
 
         def current(file: str) -> str:
             data = self._read(file)
-            return self.manifest.files[file] if data is None else sha256(data)
+            return self.manifest.files[file] if data is None else sha256(self._as_written(file, data))
 
         headers = {file: current(file) for file in self._header_paths}
         key = program_digest(kernel.arch, current(kernel.source_file), headers)
@@ -66,7 +69,10 @@ class Bundle:
         data = self._read(file)
         if data is None:
             raise BundleError(f"{self.path} lacks {file}. Run `codegen emit` to write it.")
-        return data
+        return self._as_written(file, data)
+
+    def _as_written(self, file: str, data: bytes) -> bytes:
+        return manifest.as_written(data, self.manifest.files[file])
 
     def _check_unchanged(self) -> None:
         """A new source must never be launched with the old manifest's parameters."""

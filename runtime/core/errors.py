@@ -59,7 +59,8 @@ class DeviceError(Error):
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest of `known`, or else lists them."""
     choices = list(known)
-    if close := difflib.get_close_matches(word, choices, n=1, cutoff=0.65):  # 'rwo' is 'row'; 'bits' is not 'splits'
+    # With this cutoff, 'rwo' is 'row', and 'bits' is not 'splits'.
+    if close := difflib.get_close_matches(word[:200], choices, n=1, cutoff=0.65):
         return f"Did you mean '{close[0]}'?"
     return f"Choose from: {', '.join(choices[:24])}{', ...' if len(choices) > 24 else ''}."
 

@@ -1,4 +1,4 @@
-"""Writing files so that a reader sees all of one or none of it."""
+"""Writing files so that a reader sees all of one or none of it, and reading them back."""
 
 import os
 import threading
@@ -15,6 +15,11 @@ def write_atomically(path: Path, data: bytes, *, exclusive: bool = False) -> Non
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def with_lf(text: bytes) -> bytes:
+    """git may check a text file out with CRLF, which is no edit."""
+    return text.replace(b"\r\n", b"\n")
 
 
 def read_if_present(path: Path) -> bytes | None:

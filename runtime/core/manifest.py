@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar
 
 from . import archs
 from .errors import BundleError
+from .files import with_lf
 
 FORMAT = "cutlass-codegen bundle"
 VERSION = 1
@@ -83,6 +84,11 @@ class Manifest:
         return _layout({"format": FORMAT, "version": VERSION, **body}, 0) + "\n"
 
 
+def as_written(text: bytes, digest: str) -> bytes:
+    """A source or a header with the line endings that give it this digest, or as it is if it has been edited."""
+    return next((x for x in (with_lf(text), with_lf(text).replace(b"\n", b"\r\n")) if sha256(x) == digest), text)
+
+
 def _digest(kernel: object) -> str:
     """A kernel's record restates its source, so an edited one would launch it wrongly."""
     return sha256(json.dumps(kernel, default=_plain, sort_keys=True).encode())[:16]
@@ -96,6 +102,10 @@ def loads(data: bytes, where: str) -> Manifest:
     try:
         document = json.loads(data)
     except (ValueError, RecursionError) as error:
+        if re.search(rb"^<{7} ", data, re.MULTILINE):
+            raise BundleError(
+                f"{where} has a merge's conflict markers. It is generated, so delete it and run `codegen emit`."
+            ) from None
         raise BundleError(f"{where} is not valid JSON ({error}).") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise BundleError(f"{where} is not the manifest of a {FORMAT}.")

@@ -28,6 +28,9 @@ class Framework(abc.ABC):
         """A short cut that reads a whole call, or gives up. It may let a bad array through, but not as a good type."""
         return None
 
+    def note_written(self, arrays: Sequence[Any], /) -> None:  # noqa: B027
+        """Tells the library that a kernel has changed these arrays of its own."""
+
     def layout(self, shape: Shape, strides: Shape, kind: Any) -> Layout:
         """Expands a reading. This one is for those that `reading` has made."""
         return Layout(shape, strides, *kind)

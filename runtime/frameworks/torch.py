@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from ..core.errors import ArgumentError, ArgumentTypeError
 from ..dtypes import DTYPES, dtype_name
@@ -19,13 +20,29 @@ def _public_current_stream(device: int) -> int:
 
 
 _current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_current_stream)
+_has_function_mode, _jit_trace = torch._C._is_torch_function_mode_enabled, torch._C._get_tracing_state
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+def is_recording() -> bool:
+    """Whether `torch.jit.trace`, `make_fx` or a tool that is built on them is making a graph of torch's operations."""
+    if _dispatch_modes() or _has_function_mode():
+        from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+        return get_proxy_mode() is not None or _jit_trace() is not None
+    return _jit_trace() is not None
 
 
 class Adapter(Framework):
     has_current_stream = True
     current_stream = staticmethod(_current_stream)
+    note_written = staticmethod(torch._C._increment_version)
 
     def read(self, value: Any, name: str, stream: int) -> Reading:
+        if is_recording():
+            raise ArgumentError("torch is tracing, and its graph would lack this call. Use runtime.torch.wrap.")
+        if forward_ad.unpack_dual(value).tangent is not None:
+            raise ArgumentError(f"{name} has a tangent, and these kernels have no forward-mode autograd.")
         if not value.is_cuda:
             raise not_on_gpu(name, value.device)
         if value.requires_grad and torch.is_grad_enabled():
@@ -34,13 +51,15 @@ class Adapter(Framework):
             )
         if value.is_neg():
             raise ArgumentError(f"{name} is a lazily negated view. Call .resolve_neg() on it.")
-        if not (readings := self.read_all((value,), type(value))):
+        if not (readings := self.read_all((value,), type(value), checked=True)):
             raise ArgumentTypeError(f"{name} must be a dense tensor with its own memory.")
         (address,), (shape, strides), (kind,) = readings
         return address, shape, strides, kind
 
-    def read_all(self, values: Sequence[Any], plain: type = torch.Tensor) -> Readings | None:
+    def read_all(self, values: Sequence[Any], plain: type = torch.Tensor, checked: bool = False) -> Readings | None:
         """A tensor on the CPU gets through with the device -1, for which there is never a plan."""
+        if (forward_ad._current_level >= 0 or is_recording()) and not checked:
+            return None
         slots: list[Any] = []
         sizes: tuple[Any, ...] = ()
         types: tuple[Any, ...] = ()

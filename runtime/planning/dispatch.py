@@ -74,8 +74,10 @@ class Dispatcher:
         keywords = tuple(named) if named else ()
         if named:
             values += tuple(named.values())
+        outs: tuple[Any, ...] = ()
         if out is not None:
-            values += tuple(out) if type(out) in (tuple, list) and len(out) == len(op.outputs) > 1 else (out,)
+            outs = tuple(out) if type(out) in (tuple, list) and len(out) == len(op.outputs) > 1 else (out,)
+            values += outs
         if sms is not None:
             sms = _checked_sms(sms)
         if stream is not None:
@@ -115,6 +117,8 @@ class Dispatcher:
         else:
             with driver.on_device(device):
                 launch(steps, slots, stream)
+        for given in outs:
+            BY_TYPE[type(given)].note_written((given,))
         if framework.waits or op.check_results:
             driver.wait(device, stream)
             if op.check_results:

@@ -53,6 +53,11 @@ class View(NamedTuple):
     def transposed(self) -> "View":
         return self.permuted(*range(len(self.shape) - 2), -1, -2)
 
+    def unsqueezed(self, axis: int) -> "View":
+        """With one more axis, of extent 1. As in torch, a negative `axis` counts from the end of the result."""
+        shape, strides, at = self.shape, self.strides, axis % (len(self.shape) + 1)
+        return self.reshaped((*shape[:at], 1, *shape[at:]), (*strides[:at], 0, *strides[at:]))
+
     def narrowed(self, axis: int, start: int, length: int) -> "View":
         step = start * self.strides[axis] * self.size
         shape = list(self.shape)

@@ -1,12 +1,15 @@
 """Unpacks the arrays of AWQ and GPTQ checkpoints into codes `[..., K, N]` and zero points `[..., G, N]`."""
 
+import math
+
 from ..core.errors import ArgumentError, ArgumentTypeError
 from ..dtypes import dtype_name
 from ..integers import is_whole
 from . import arrays
 from .arrays import Array
 
-_ZERO_BIAS = {"gptq": 1, "gptq_v2": 0}
+_CONVENTIONS = ("gptq", "gptq_by_field", "gptq_v2", "gptqmodel_3bit")
+_GPTQMODEL_3BIT = (0x24924924, 0x92492492 - 2**32, 0x49249249)  # what it subtracts from each run of three words
 
 
 def awq(qweight: Array, qzeros: Array, scales: Array) -> tuple[Array, Array]:
@@ -23,17 +26,37 @@ def awq(qweight: Array, qzeros: Array, scales: Array) -> tuple[Array, Array]:
 
 
 def gptq(qweight: Array, qzeros: Array, scales: Array, bits: int, convention: str) -> tuple[Array, Array]:
-    """Codes are packed along K, and zero points along N. The first convention stores each less 1, which may wrap."""
+    """Codes are packed along K, and zero points along N."""
     _checked(qweight, qzeros, scales)
     if not is_whole(bits, 2) or bits not in (2, 3, 4, 8):
         raise ArgumentError(f"bits is {bits!r}, and GPTQ has 2, 3, 4 or 8.")
-    if convention not in list(_ZERO_BIAS):
-        raise ArgumentError(f"checkpoint_format is {convention!r}, and must be 'gptq' or 'gptq_v2'.")
+    if convention not in _CONVENTIONS:
+        raise ArgumentError(f"checkpoint_format is {convention!r}, and must be one of {', '.join(_CONVENTIONS)}.")
+    if convention == "gptqmodel_3bit" and bits != 3:
+        raise ArgumentError(f"checkpoint_format is 'gptqmodel_3bit', and bits is {bits}.")
     columns = scales.shape[-1]
     if qweight.shape[-1] != columns or 32 * qzeros.shape[-1] != bits * columns or 32 * qweight.shape[-2] % bits:
         layout = f"GPTQ with bits={bits} has [K * {bits} / 32, N], [G, N * {bits} / 32] and [G, N]"
         raise _mismatch(qweight, qzeros, scales, layout)
-    return arrays.split(qweight, bits, -2), (arrays.split(qzeros, bits, -1) + _ZERO_BIAS[convention]) % (1 << bits)
+    return arrays.split(qweight, bits, -2), _zero_points(qzeros, bits, convention)
+
+
+def _zero_points(qzeros: Array, bits: int, convention: str) -> Array:
+    """GPTQ's first version stores each zero point less 1. Its writers differ in what they make of a zero point of 0."""
+    xp = arrays.namespace(qzeros=qzeros)
+    if convention == "gptqmodel_3bit":
+        words = [qzeros[..., index::3] + step for index, step in enumerate(_GPTQMODEL_3BIT)]
+        qzeros = xp.reshape(xp.stack(words, axis=-1), tuple(qzeros.shape))
+    stored = arrays.split(qzeros, bits, -1)
+    if convention != "gptq":
+        return (stored + int(convention == "gptq_by_field")) % (1 << bits)
+    # Whole words were subtracted, so a 0 has borrowed from the next field. Three words of 3-bit fields count as one.
+    run, fields, carry = math.lcm(32, bits) // bits, [], 0
+    for index in range(run):
+        total = stored[..., index::run] + 1 + carry
+        fields.append(total % (1 << bits))
+        carry = total >> bits
+    return xp.reshape(xp.stack(fields, axis=-1), tuple(stored.shape))
 
 
 def _checked(qweight: Array, qzeros: Array, scales: Array) -> Array:

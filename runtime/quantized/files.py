@@ -4,6 +4,7 @@ import importlib
 import itertools
 import json
 import os
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -41,8 +42,10 @@ def write(path: str | os.PathLike[str], weights: Iterable[tuple[str, Stored]]) -
         width = layout.width
         codes = arrays.padded(codes, -2, 32 // width)
         parts = {"codes": arrays.joined((codes[..., i :: 32 // width, :] for i in range(32 // width)), width), **others}
-        tensors |= {f"{name}.{key}": _to_host(x) for key, x in parts.items()}
-        described[name] = {"shape": layout.shape, "bits": layout.bits, "group_size": layout.group_size, "has": [*parts]}
+        parts = {key: _to_host(x) for key, x in parts.items()}
+        tensors |= {f"{name}.{key}": x for key, x in parts.items()}
+        entry = {"shape": layout.shape, "bits": layout.bits, "group_size": layout.group_size, "has": [*parts]}
+        described[name] = entry | {"crc32": _checksum(entry, parts)}
     metadata = {"format": FORMAT, "version": VERSION, "weights": json.dumps(described)}
     try:
         write_atomically(Path(path), safetensors.numpy.save(tensors, metadata))
@@ -96,14 +99,19 @@ def _check_listed(described: Mapping[str, Any], tensors: set[str]) -> None:
 
 
 def _stored(file: Any, name: str, entry: Mapping[str, Any], xp: Any, device: Any) -> Stored:
-    def read(key: str) -> Array:
+    def on_host(key: str) -> Array:
         # From the header, because safetensors has dtypes that it cannot hand to NumPy.
         if (kind := file.get_slice(f"{name}.{key}").get_dtype()) not in (("F16", "BF16") if key in TERMS else ("I32",)):
             raise TypeError(f"{name}.{key} is {kind}.")
-        stored = file.get_tensor(f"{name}.{key}")
-        dtype = dtype_name(stored.dtype)
-        return arrays.cast(xp.asarray(stored.astype("float32") if key in TERMS else stored, device=device), dtype)
+        return file.get_tensor(f"{name}.{key}")
 
+    def read(key: str) -> Array:
+        stored = parts[key].astype("float32") if key in TERMS else parts[key]
+        return arrays.cast(xp.asarray(stored, device=device), dtype_name(parts[key].dtype))
+
+    parts = {key: on_host(key) for key in ("codes", "scales", *(x for x in _OPTIONAL if x in entry["has"]))}
+    if "crc32" in entry and entry["crc32"] != _checksum(entry, parts):
+        raise ValueError(f"the checksum of '{name}' does not match its data.")
     layout = Layout.checked(entry["shape"], entry["bits"], entry["group_size"], ())
     (*batch, depth, columns), words = layout.shape, read("codes")
     if tuple(words.shape) != (*batch, ceil_div(depth * layout.width, 32), columns):
@@ -111,6 +119,14 @@ def _stored(file: Any, name: str, entry: Mapping[str, Any], xp: Any, device: Any
     codes = arrays.split(words, layout.width, -2)[..., :depth, :]
     options = {key: read(key) for key in _OPTIONAL if key in entry["has"]}
     return Stored(layout, codes, {"scales": read("scales"), **options})
+
+
+def _checksum(entry: Mapping[str, Any], parts: Mapping[str, Array]) -> int:
+    """Of the numbers that say how to read a weight, and then of its tensors in the order of their names."""
+    total = zlib.crc32(json.dumps([entry["shape"], entry["bits"], entry["group_size"]]).encode())
+    for key in sorted(parts):
+        total = zlib.crc32(parts[key].tobytes(), total)
+    return total
 
 
 def _to_host(x: Array) -> Array:

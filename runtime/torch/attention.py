@@ -1,42 +1,108 @@
 """Our attention, in the form that `transformers` calls."""
 
+import functools
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from ..core.errors import ArgumentError
 from ..library import Library
+from .autocast import autocast
 from .ops import Wrapped, wrap
 
-_UNSUPPORTED = ("s_aux", "position_bias", "head_mask")
+# A model hands its attention every keyword that it does not use itself. These change no result, or the mask has them
+# already. Any other is refused, because a new model may mean something by it.
+_HARMLESS = {"position_ids", "cache_position", "sliding_window", "use_cache", "deterministic", "seq_idx", "return_dict"}
+_HARMLESS |= {"output_attentions", "output_hidden_states", "output_router_logits", "num_items_in_batch"}
+_HARMLESS |= {"labels", "shift_labels", "logits_to_keep", "max_length_q", "max_length_k"}
 
 
 def register_attention(kernels: Library | Wrapped, name: str = "cutlass_codegen") -> str:
     """Returns the name, for `attn_implementation=` or `model.set_attn_implementation`."""
     from transformers import AttentionInterface, AttentionMaskInterface
-    from transformers.masking_utils import sdpa_mask
 
-    wrapped = wrap(kernels)
-
-    def attend(
-        module: Any, q: Any, k: Any, v: Any, attention_mask: Any, dropout: float = 0.0, **given: Any
-    ) -> tuple[Any, None]:
-        if dropout or any([given.get(key) is not None for key in _UNSUPPORTED]):  # noqa: C419
-            raise ArgumentError(f"this attention has no dropout, {', '.join(_UNSUPPORTED)}. Use model.eval(), or sdpa.")
-        causal = getattr(module, "is_causal", True) if given.get("is_causal") is None else given["is_causal"]
-        # As for torch's own kernel, there is no mask where this alignment makes one needless.
-        options: dict[str, Any] = {
-            "causal": "top_left" if causal and attention_mask is None and q.shape[2] > 1 else False
-        }
-        score = "s"
-        if given.get("softcap"):
-            score, options["cap"] = "cap * tanh(s / cap)", float(given["softcap"])
-        if attention_mask is not None:
-            options["mask"] = attention_mask[..., : k.shape[2]].expand(*q.shape[:3], k.shape[2])
-            boolean = attention_mask.dtype == torch.bool
-            score = f"where(mask[b, h, i, j], {score}, -inf)" if boolean else f"{score} + mask[b, h, i, j]"
-        return wrapped.attention(q, k, v, out_layout="bshd", scale=given.get("scaling"), score=score, **options), None
-
-    AttentionInterface.register(name, attend)
-    AttentionMaskInterface.register(name, sdpa_mask)
+    AttentionInterface.register(name, functools.partial(_attend, wrap(kernels)))
+    AttentionMaskInterface.register(name, _mask)
     return name
+
+
+def _attend(
+    kernels: Wrapped,
+    /,
+    module: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    attention_mask: Any = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[Any, None]:
+    if dropout:
+        raise ArgumentError("this attention has no dropout. Use model.eval(), or sdpa.")
+    if unknown := [name for name, x in others.items() if x is not None and name not in _HARMLESS]:
+        raise ArgumentError(
+            f"{type(module).__name__} passes {', '.join(unknown)} to its attention, which ours cannot honour."
+            " Use sdpa or eager for this model."
+        )
+    options: dict[str, Any] = {"causal": False, "score": "s"}
+    if attention_mask is None and query.shape[2] > 1 and _is_causal(module, is_causal):
+        options["causal"] = "top_left"  # as for torch's own kernel, which is what the mask was left out for
+    if softcap:
+        options |= {"score": "cap * tanh(s / cap)", "cap": float(softcap)}
+    if attention_mask is not None:
+        options["mask"] = attention_mask[..., : key.shape[2]].expand(*query.shape[:3], key.shape[2])
+        masked = "where(mask[b, h, i, j], {}, -inf)" if attention_mask.dtype == torch.bool else "{} + mask[b, h, i, j]"
+        options["score"] = masked.format(options["score"])
+    return kernels.attention(*autocast(query, key, value), out_layout="bshd", scale=scaling, **options), None
+
+
+def _is_causal(module: Any, given: bool | None) -> bool:
+    """For a call with no mask. Only a model that has been written for SDPA says which of its layers are causal."""
+    if _protocol(type(getattr(module, "config", None)), type(module).__module__) == "eager":
+        return False
+    return bool(getattr(module, "is_causal", True) if given is None else given)
+
+
+def _mask(*, config: Any = None, **arguments: Any) -> Any:
+    from transformers.masking_utils import eager_mask, sdpa_mask
+
+    protocol = _protocol(type(config), "")
+    if protocol == "own":
+        raise ArgumentError(
+            f"a {config.model_type} model computes its attention itself, and would never call ours. Use sdpa or eager."
+        )
+    return (eager_mask if protocol == "eager" else sdpa_mask)(config=config, **arguments)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _protocol(config: type, source: str) -> str:
+    return _find_protocol(config, source)
+
+
+@functools.cache
+def _find_protocol(config: type, source: str) -> str:
+    """What the models with this class of config, or else from the module `source`, expect of an attention function.
+
+    `sdpa`: a mask of booleans, or none where a layer's `is_causal` says as much. `eager`: a mask to add, and none only
+    where every key is seen. `own`: nothing, since they call none.
+    """
+    from transformers import PreTrainedModel
+
+    models = [*_subclasses(PreTrainedModel)]
+    models = [x for x in models if x.config_class is config] or [x for x in models if x.__module__ == source]
+    classes = {x for model in models for x in model.mro()} - {*PreTrainedModel.mro()}
+    uses_ours = any(hasattr(sys.modules.get(x.__module__), "ALL_ATTENTION_FUNCTIONS") for x in classes)
+    if models and not uses_ours and not any(model._can_set_attn_implementation() for model in models):
+        return "own"
+    return "sdpa" if not models or any(model._supports_sdpa for model in models) else "eager"
+
+
+def _subclasses(base: type) -> Iterator[Any]:
+    for derived in base.__subclasses__():
+        yield derived
+        yield from _subclasses(derived)

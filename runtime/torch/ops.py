@@ -1,6 +1,5 @@
 """Each operation as a custom op, so that `torch.compile` needs no graph break."""
 
-import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,22 +7,22 @@ from typing import Any
 import torch
 
 from ..core.errors import ArgumentError, ArgumentTypeError
-from ..core.manifest import sha256
 from ..dtypes import DTYPES, dtype_name
 from ..frameworks import describe
+from ..frameworks.torch import is_recording
 from ..library import Library
 from ..ops import OPERATIONS, Operations
 from ..planning.dispatch import merged
 from ..planning.operation import Operation
 from ..planning.plan import call_of
 from ..planning.views import Layout
+from . import registry
 from .schemas import Arguments, Schema
 
+_FAKE = torch._subclasses.FakeTensor
 _HOME = __name__.removesuffix(".torch.ops")
 # A vendored copy has its own ops.
 _NAMESPACE = "cutlass_codegen" if _HOME == "cutlass_codegen.runtime" else _HOME.replace(".", "_")
-
-_libraries: dict[str, Library] = {}  # a compiled graph may outlive its wrapper
 
 
 class _CustomOps:
@@ -53,14 +52,15 @@ class _CustomOps:
     def _launch(self, library: str, kernel: str, flat: Sequence[Any], outs: Sequence[Any] | None) -> list[Any]:
         (options, arrays, named, sms), out = self.schema.restored(flat), outs and (outs if len(outs) > 1 else outs[0])
         with torch.no_grad():
-            out = _libraries[library]._call(self._op, kernel or None, options, arrays, None, named, out, None, sms)
+            call = self._op, kernel or None, options, arrays, None, named, out, None, sms
+            out = registry.serve(library, kernel, lambda x: x._call(*call))
         return [out] if isinstance(out, torch.Tensor) else list(out)
 
     def _empty_results(self, library: str, kernel: str, *flat: Any) -> list[Any]:
         """From the operation's own `infer`, on sizes that may be symbolic."""
-        (options, arrays, named, _), op = self.schema.restored(flat), self._op
+        (options, arrays, named, _), op = self.schema.restored(flat, lambda _: 1.0), self._op
         layouts = [_layout(x) if isinstance(x, torch.Tensor) else None for x in (*arrays, *named.values())]
-        kernels = _libraries[library]._store.named(kernel)
+        kernels = registry.serve(library, kernel, lambda x: x._store.named(kernel)) if kernel else ()
         op.infer(call := call_of(op, options, (*op.arrays, *named), layouts, len(layouts), kernel or None, kernels))
         dtypes = [getattr(torch, DTYPES[view.dtype].array_name) for view in call.outputs]
         return [
@@ -81,13 +81,8 @@ class Wrapped(Operations):
     _name: str | None
 
     def __init__(self, library: Library) -> None:
-        self.library, self._name = library, None
-        named = {name: library._store.named(name) for name in library._store.names}
-        # torch keeps compiled graphs on disk, and a named kernel's spec decides the shape of its result.
-        specs = sha256(repr([(name, [x.spec for x in kernels]) for name, kernels in named.items()]).encode())
-        self._key = f"{len(_libraries)}_{specs[:12]}"
-        _libraries[self._key] = library
-        self._named = {name: getattr(self._variant(name), kernels[0].op) for name, kernels in named.items()}
+        self.library, self._name, self._key, store = library, None, registry.register(library), library._store
+        self._named = {name: getattr(self._variant(name), store.named(name)[0].op) for name in store.names}
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
         function: Callable[..., Any] = self._named[name] if name in self._named else self.library[name]
@@ -97,9 +92,12 @@ class Wrapped(Operations):
         """A copy of a model shares its kernels."""
         return self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self.library, self._name)
+
     def _variant(self, name: str) -> "Wrapped":
-        variant = copy.copy(self)
-        variant._name = name
+        variant = object.__new__(Wrapped)
+        variant.__dict__.update(vars(self), _name=name)
         return variant
 
     def _call(
@@ -114,10 +112,12 @@ class Wrapped(Operations):
         stream: object,
         sms: int | None,
     ) -> Any:
-        if not torch.compiler.is_compiling():  # where torch's dispatcher would only cost time
+        if isinstance(arrays[0], torch.fx.Proxy):
+            raise ArgumentTypeError("torch.fx.symbolic_trace cannot follow our kernels. Use make_fx or torch.export.")
+        if not _is_traced(arrays[0]):  # where torch's dispatcher would only cost time
             return self.library._call(op, name, options, arrays, operands, named, out, stream, sms)
         if stream is not None:
-            raise ArgumentError("under torch.compile there is no stream=.")
+            raise ArgumentError("under torch.compile, or any other tracer, there is no stream=.")
         named = named if operands is None else merged(operands, named)
         for value in (*arrays, *named.values()):
             if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
@@ -134,9 +134,15 @@ class Wrapped(Operations):
         return out
 
     def _describe(self, array: Any) -> tuple[tuple[int, ...], str]:
-        if torch.compiler.is_compiling():
-            return tuple(array.shape), dtype_name(array.dtype)
-        return describe(array)
+        return (tuple(array.shape), dtype_name(array.dtype)) if _is_traced(array) else describe(array)
+
+
+def _is_traced(array: Any) -> bool:
+    return bool(torch.compiler.is_compiling() or is_recording() or isinstance(array, _FAKE))
+
+
+def _unpickled(library: Library, name: str | None) -> Wrapped:
+    return wrap(library)._variant(name) if name else wrap(library)
 
 
 def wrap(kernels: Library | Wrapped) -> Wrapped:

@@ -5,12 +5,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from ..core.errors import ArgumentTypeError
 from ..dtypes import dtype_name
 from ..ops.pack_filter import Packing
 from ..planning.operation import DTypeLike, Operation
 from ..quantized.layout import Layout
+
+_OPTION = "option:"  # before the name of an option that is passed among the operands
 
 
 class _Codec(NamedTuple):
@@ -54,15 +57,23 @@ class Schema:
                 *(f"Tensor {name}" for name in op.arrays),
                 *(f"Tensor? {name.replace('.', '_')}" for name in op.optional_arrays),
                 *(f"{codec.schema} {name}" for name, codec in zip(hints, self._codecs, strict=True)),
-                "Tensor[] operands, str[] operand_names, float[] scalars, str[] scalar_names, SymInt? sms",
+                "Tensor[] operands, float[] constants, Tensor[] variables, str names, SymInt? sms",
             ]
         )
 
     def flattened(self, call: Arguments) -> list[Any]:
-        tensors, scalars = {}, {}
+        """torch would fix a `float` argument's value in the graph. So one that varies goes as a tensor on the CPU."""
+        tensors, constants, variables, options = {}, {}, {}, []
+        for name, codec, value in zip(self._options._fields, self._codecs, call.options, strict=True):
+            if varies := isinstance(value, (float, torch.SymFloat)) and not has_static_value(value):
+                variables[_OPTION + name] = _on_cpu(value)
+            options.append(None if value is None or varies else codec.there(value))
         for name, value in call.named.items():
             if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)) and name not in self._optional:
-                scalars[name] = value * 1.0
+                if has_static_value(value):
+                    constants[name] = value * 1.0
+                else:
+                    variables[name] = _on_cpu(value)
             elif not isinstance(value, torch.Tensor):
                 raise ArgumentTypeError(
                     f"{name} is a {type(value).__name__}, and under torch.compile must be a tensor."
@@ -72,18 +83,27 @@ class Schema:
         return [
             *call.arrays,
             *[call.named.get(name) for name in self._optional],
-            *[None if x is None else codec.there(x) for codec, x in zip(self._codecs, call.options, strict=True)],
-            *(list(tensors.values()), list(tensors), list(scalars.values()), list(scalars), call.sms),
+            *options,
+            *[list(group.values()) for group in (tensors, constants, variables)],
+            " ".join([*tensors, *constants, *variables]),
+            call.sms,
         ]
 
-    def restored(self, flat: Sequence[Any]) -> Arguments:
-        *flat, tensors, tensor_names, scalars, scalar_names, sms = flat
+    def restored(self, flat: Sequence[Any], read: Callable[[Any], float] = float) -> Arguments:
+        """`read` takes a variable's tensor to its value."""
+        *flat, tensors, constants, variables, names, sms = flat
         arrays, optional = flat[: self._positional], flat[self._positional : -len(self._codecs)]
         given = zip(self._codecs, flat[-len(self._codecs) :], strict=True)
         options = self._options(*(None if x is None else codec.back(x) for codec, x in given))
         named = {name: x for name, x in zip(self._optional, optional, strict=True) if x is not None}
-        named |= zip([*tensor_names, *scalar_names], [*tensors, *scalars], strict=True)
-        return Arguments(options, tuple(arrays), named, sms)
+        named |= zip(names.split(), [*tensors, *constants, *map(read, variables)], strict=True)
+        varying = {name.removeprefix(_OPTION): named.pop(name) for name in names.split() if name.startswith(_OPTION)}
+        return Arguments(options._replace(**varying), tuple(arrays), named, sms)
+
+
+def _on_cpu(value: Any) -> Any:
+    """A product is the one form that torch turns back into the tensor that it holds a varying float in."""
+    return torch.ones((), dtype=torch.float64, device="cpu") * value
 
 
 def _codec_of(hint: Any) -> _Codec:

@@ -7,6 +7,10 @@ import pytest
 import codegen
 import runtime
 from codegen.errors import ConfigError, RuleError
+from codegen.helpers import helper
+from codegen.render import render
+from runtime.compile import cache, toolchain
+from runtime.core import archs
 from runtime.core.driver import Device
 
 from ..support.fake_gpu import Array, FakeGpu
@@ -161,3 +165,15 @@ def test_emit_says_when_hopper_would_get_only_portable_kernels(load, command, ar
     load(f"arch: {arch}\nkernels: [{{name: it, op: gemm, dtype: bf16}}]")
     status, _, error = command("emit")
     assert (status, "write arch: sm_90a" in error) == (0, warned)
+
+
+@pytest.mark.parametrize("name", [x for x in toolchain.architectures() if archs.capability_of(x) >= archs.OLDEST])
+def test_every_architecture_that_nvrtc_knows_can_be_named_and_compiles(load, name):
+    (made,) = load(f"{{arch: {name}, kernels: [{{name: it, op: gemm, dtype: bf16}}]}}").designs
+    assert made.kernel.arch == name
+    assert cache.compile_cached(render(helper("repack", name))).cubin
+
+
+@pytest.mark.parametrize(("spelling", "name"), [("sm_100a", "sm_100"), ("SM120f", "sm_120"), ("sm_90a", "sm_90a")])
+def test_a_suffix_matters_only_on_hopper(load, spelling, name):
+    assert load(f"{{arch: {spelling}, kernels: [{{name: it, op: gemm, dtype: bf16}}]}}").designs[0].kernel.arch == name

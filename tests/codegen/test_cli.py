@@ -6,6 +6,11 @@ import json
 import os
 import re
 import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
 
 import pytest
 
@@ -256,3 +261,59 @@ def test_a_batch_shares_precompiled_headers_and_gives_the_same_cubins(tmp_path):
     assert [bool(x.program.precompiled) for x in outcomes] == [True] * 6 + [False]
     assert [x.binary.cubin for x in outcomes] == [compile_program(x).cubin for x in programs]
     assert not outcomes[0].program.precompiled.exists()
+
+
+def with_crlf(folder):
+    for file in folder.rglob("*"):
+        if file.is_file() and file.suffix != ".cubin":
+            file.write_bytes(file.read_bytes().replace(b"\n", b"\r\n"))
+
+
+def test_a_bundle_that_is_checked_out_with_crlf_is_the_same_bundle(command, here, emitted, fake_gpu):
+    assert command("build", "--jobs", "1").status == 0
+    before = Bundle(emitted)
+    built = [(before.built(kernel), before.program(kernel)) for kernel in before.kernels]
+    with_crlf(here)
+    after = Bundle(emitted)
+    assert [(after.built(kernel), after.program(kernel)) for kernel in after.kernels] == built
+    assert all(binary for binary, _ in built)
+    assert command("emit", "--check").status == command("emit").status == 0
+    assert not [*emitted.rglob("*.edited*")]
+
+
+def test_the_advice_for_a_manifest_with_conflict_markers_recovers(command, emitted):
+    for file in (emitted / "manifest.json", source := next(emitted.glob("linear*.cu"))):
+        file.write_text(f"<<<<<<< ours\n{file.read_text()}=======\n>>>>>>> theirs\n")
+    for name in ("emit", "build"):
+        assert "conflict markers. It is generated, so delete it and run `codegen emit`" in command(name).err
+    (emitted / "manifest.json").unlink()
+    assert command("emit").status == command("emit", "--check").status == 0
+    assert [file.name for file in emitted.rglob("*.edited*")] == [f"{source.name}.edited"]
+
+
+def has_ended(process):
+    state = Path(f"/proc/{process}/stat")
+    return not state.exists() or state.read_text().rpartition(")")[2].split()[0] == "Z"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGKILL])
+def test_a_build_that_is_stopped_leaves_no_worker_and_no_temporary_files(command, here, tmp_path, number):
+    """Nothing can remove the files of a command that is killed outright."""
+    (here / "tiles.yaml").write_text(kernel("sweep: {splits: [1, 2, 3, 4, 5, 6]}"))
+    assert command("emit").status == 0
+    (temporary := tmp_path / "temporary").mkdir()
+    start = "import signal; signal.signal(2, signal.default_int_handler); signal.signal(1, signal.SIG_DFL)"
+    build = subprocess.Popen(
+        [sys.executable, "-c", f"{start}; from codegen import cli; cli.main()", "build", "--jobs", "2"],
+        env=os.environ | {"TMPDIR": str(temporary), "PYTHONPATH": os.pathsep.join(sys.path)},
+    )
+    while len(workers := [x.name for x in temporary.glob("codegen-*/*/*")]) < 2:  # each has a folder of its number
+        assert build.poll() is None
+        time.sleep(0.05)
+    build.send_signal(number)
+    assert build.wait(20) != 0
+    deadline = time.monotonic() + 30
+    while not all(map(has_ended, workers)):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    assert number == signal.SIGKILL or not [*temporary.iterdir()]

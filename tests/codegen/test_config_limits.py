@@ -34,7 +34,7 @@ TOO_MUCH = {
     "exploding aliases": (exploding_aliases, "limit of 2,000,000 values"),
     "nested aliases": (nested_aliases, "limit is 16 levels"),
     "nested lists": (lambda: kernel("tile: " + "[" * 600 + "]" * 600), "limit is 16 levels"),
-    "nested epilogue": (lambda: kernel("epilogue: " + "(" * 600 + "acc" + ")" * 600), "limit is 32 levels"),
+    "nested epilogue": (lambda: kernel("epilogue: " + "(" * 600 + "acc" + ")" * 600), "limit of 128 terms"),
     "long epilogue": (lambda: kernel("epilogue: acc" + " + 1" * 5000), "limit is 2,000"),
     "long name": (lambda: kernel(name="k" * 300), "64 at most"),
     "sweep": (
@@ -87,3 +87,32 @@ def test_ten_times_the_kernels_take_at_most_twelve_times_the_work_and_memory(com
     (few_lines, few_bytes), (many_lines, many_bytes) = cost(25, "few"), cost(250, "many")
     assert many_lines <= 12 * few_lines
     assert many_bytes <= 12 * few_bytes
+
+
+@pytest.mark.parametrize("key", ["op", "dtype", "arch", "pingpong", "group_size", "tile", "schedule", "params"])
+@pytest.mark.parametrize("letters", [5000, 10_000])
+def test_aliases_of_a_long_text_are_never_written_out(refusal, key, letters):
+    anchors = f"x-0: &a {'a' * letters}\nx-1: &b [{', '.join(['*a'] * 100)}]\nx-2: &c [{', '.join(['*b'] * 100)}]\n"
+    keys = {"name": "it", "op": "gemm", "dtype": "bf16", key: "*c"}
+    text = anchors + "kernels: [{" + ", ".join(f"{name}: {value}" for name, value in keys.items()) + "}]"
+    assert peak_bytes(lambda: refusal(text)) < 10e6
+
+
+def peak_bytes(work):
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("illegal", ["stages: [300, 301]", "stages: [30, 31]", "cluster: [4x4, 8x2]"])
+def test_a_sweep_of_illegal_members_costs_no_more_than_one_of_legal_members(load, refusal, illegal):
+    def cost(read, axis):
+        text, start = kernel(f"sweep: {{{axis}, splits: {[*range(1, 201)]}}}"), time.process_time()
+        return peak_bytes(lambda: read(text)), time.process_time() - start
+
+    (legal_bytes, legal_seconds), (spent_bytes, seconds) = cost(load, "stages: [2, 3]"), cost(refusal, illegal)
+    assert spent_bytes <= 1.1 * legal_bytes
+    assert seconds <= 1.5 * legal_seconds

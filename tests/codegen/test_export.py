@@ -36,8 +36,16 @@ cmake_minimum_required(VERSION 3.24)
 project(user LANGUAGES CXX CUDA)
 add_subdirectory(exported)
 add_library(shim SHARED shim.cpp)
-target_link_libraries(shim PRIVATE {name})
+target_link_libraries(shim PRIVATE {target})
 """
+
+
+def build(here, name, target):
+    (here / "shim.cpp").write_text(SHIM.format(name=name))
+    (here / "CMakeLists.txt").write_text(PROJECT.format(target=target))
+    for step in (["-B", "build"], ["--build", "build", "-j", "3"]):
+        built = subprocess.run(["cmake", *step], capture_output=True, text=True)
+        assert built.returncode == 0, built.stdout[-2000:] + built.stderr[-2000:]
 
 
 def test_only_the_helpers_that_are_launched_are_written_and_edits_are_kept(load, command, here):
@@ -66,11 +74,7 @@ def test_a_launcher_gives_what_the_runtime_does(load, command, here, torch, name
 
     design = load(CONFIG).members[name].design
     assert command("export", name, "--out", "exported").status == 0
-    (here / "shim.cpp").write_text(SHIM.format(name=name))
-    (here / "CMakeLists.txt").write_text(PROJECT.format(name=name))
-    for step in (["-B", "build"], ["--build", "build", "-j", "3"]):
-        built = subprocess.run(["cmake", *step], capture_output=True, text=True)
-        assert built.returncode == 0, built.stdout[-2000:] + built.stderr[-2000:]
+    build(here, name, name)
     shim, kernel = ctypes.CDLL(here / "build/libshim.so"), design.kernel
     shim.address_of_run.restype, shim.scratch_bytes.restype = ctypes.c_void_p, ctypes.c_size_t
     library = library_of(here / "bundle", design)
@@ -89,3 +93,13 @@ def test_a_launcher_gives_what_the_runtime_does(load, command, here, torch, name
         assert run(shape, inputs) == 0
         torch.testing.assert_close(inputs.outputs[0].float(), expected, rtol=2**-7, atol=1e-3)
     assert run(dict.fromkeys(shape, 5), inputs) == 801  # cudaErrorNotSupported
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (shutil.which("nvcc") and shutil.which("cmake")), reason="needs nvcc and CMake")
+@pytest.mark.parametrize(("name", "target"), [("features", "features"), ("mma", "mma"), ("all", "all_kernel")])
+def test_a_name_that_the_system_or_cmake_has_too_still_builds(load, command, here, name, target):
+    load(f"kernels: [{{name: {name}, op: gemm, dtype: bf16, arch: sm_80, shapes: [{{m: 64, n: 64, k: 64}}]}}]")
+    assert command("export", name, "--out", "exported").status == 0
+    build(here, name, target)
+    assert ctypes.CDLL(here / "build/libshim.so").scratch_bytes((ctypes.c_int * 4)(1, 2, 3, 4)) == 0

@@ -110,3 +110,21 @@ def test_infinity_is_right_only_beyond_the_outputs_range():
     assert reference.worst(numpy.array([[29184, 33792], [math.inf, math.inf]]), expected, "fp16").ratio == 0
     assert reference.worst(numpy.array([[29184, math.inf], [math.inf, math.inf]]), expected, "fp16").ratio > 1
     assert reference.worst(numpy.array([[29184, 33792], [math.inf, -math.inf]]), expected, "fp16").ratio > 1
+
+
+def as_the_kernel_does(source, x):
+    """In fp32, with a sigmoid that flushes its subnormal results to 0."""
+    x, log2e = x.astype("float32"), numpy.float32(math.log2(math.e))
+    linear, cubic = (numpy.float32(-2 * math.sqrt(2 / math.pi) * c) * log2e for c in (1, 0.044715))
+    with numpy.errstate(over="ignore"):
+        share = 1 / (1 + numpy.exp2(x * (x * x * cubic + linear) if source == "gelu_tanh" else -log2e * x))
+    return numpy.where(share < 2.0**-126, 0, share) * (1 if source == "sigmoid" else x)
+
+
+@pytest.mark.parametrize("source", ["gelu_tanh", "silu", "sigmoid"])
+def test_a_right_activation_passes_far_into_its_tail_and_a_wrong_one_does_not(source):
+    x = numpy.linspace(-104, 20, 124 * 64 + 1)[None]
+    expected, got = estimate(f"{source}(acc)", numpy.ones((1, 1)), x), as_the_kernel_does(source, x).astype(float)
+    assert reference.worst(got, expected, "fp32").ratio <= 1
+    got[x == -7] *= 1.001
+    assert reference.worst(got, expected, "fp32").ratio > 1

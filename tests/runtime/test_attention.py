@@ -38,7 +38,8 @@ PACKED = {"q": Array(10, 6, 64), "cu_seqlens_q": ints(3)}
     ("changes", "kind", "text"),
     [
         ({"q": Array(2, 3, 10, 64)}, ValueError, "3 heads, which is not a multiple of the 2"),
-        ({"q": Array(6, 10, 64)}, ValueError, "needs cu_seqlens_q"),
+        ({"q": Array(64)}, ValueError, "must be [batch, heads, sequence, d]"),
+        ({"q": Array(6, 10, 64)}, ValueError, "A packed q needs cu_seqlens_q"),
         ({"q": Array(2, 6, 10, 64, dtype="fp16")}, TypeError, "fp16, bf16 and bf16"),
         ({"q": Array(2, 6, 10, 32)}, ValueError, "head size 32 and k has 64"),
         ({"q": Array(3, 6, 10, 64)}, ValueError, "a batch of 3, and k a batch of 2"),

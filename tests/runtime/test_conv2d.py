@@ -28,7 +28,7 @@ IMAGE = Array(2, 9, 9, 8)
 @pytest.mark.parametrize(
     ("changes", "kind", "text"),
     [
-        ({"x": (9, 9, 8)}, ValueError, "must be [N, H, W, C]"),
+        ({"x": (9, 8)}, ValueError, "must be [N, H, W, C]"),
         ({"w": (4, 8, 3), "layout": "nchw"}, ValueError, "must be [K, C, R, S]"),
         ({"w": (4, 8, 3, 3)}, ValueError, "x has 8 channels, and w has 3"),
         ({"w": Array(4, 3, 3, 8, dtype="fp32")}, TypeError, "pack_filter converts"),

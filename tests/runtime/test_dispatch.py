@@ -108,7 +108,7 @@ def test_the_yaml_in_a_no_kernel_error_serves_the_call(kernels, tmp_path):
     ("error", "message", "changes"),
     [
         (ValueError, "disagree about K", {"b": weight(32, 65)}),
-        (ValueError, "must be [..., M, K]", {"a": Array(64)}),
+        (ValueError, "must be [..., M, K]", {"a": Array()}),
         (ValueError, "do not broadcast", {"a": Array(2, 16, 64), "b": Array(3, 64, 32)}),
         (ValueError, "b is on device 1", {"b": Array(64, 32, device=1)}),
         (ValueError, "bias[n] needs [32]", {"bias": Array(16, dtype="fp32")}),

@@ -8,7 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import runtime
+from codegen.render import render
 from runtime.epilogue import Node, parse
+
+from ..support.helpers import design
 
 ACC = Node("term", text="acc")
 
@@ -104,8 +107,8 @@ REFUSED = [
     ("acc * " + "9" * 400, "too large for fp32"),
     ("acc + " + "x" * 2000, "limit is 2,000"),
     ("acc+" + "x" * 1996, "limit is 2,000"),
-    ("-" * 1900 + "acc", "limit is 32 levels"),
-    ("relu(" * 32 + "acc" + ")" * 32, "limit is 32 levels"),
+    ("-" * 1900 + "acc", "limit of 128 terms"),
+    ("relu(" * 128 + "acc" + ")" * 128, "limit of 128 terms"),
     (balanced(["acc"] * 65), "limit is 128"),
     (balanced(["acc", *(f"x{i}" for i in range(17))]), "limit is 16"),
 ]
@@ -156,3 +159,9 @@ def test_any_text_is_parsed_or_refused_with_our_own_error(text):
     except runtime.ArgumentError:
         return
     assert parse(formula.text) == formula
+
+
+@pytest.mark.parametrize("source", ["acc" + " + 1" * 63, "acc" + " * 2 / 2" * 31, "abs(" * 127 + "acc" + ")" * 127])
+def test_an_expression_within_the_limit_of_terms_may_have_any_depth(source):
+    assert parse(source).text == source
+    assert source.count("+") == render(design(epilogue=source)).source.count(b" + 1.0f")

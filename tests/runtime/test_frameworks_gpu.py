@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy
 import pytest
 
+import codegen
 import runtime
 
 from ..support.dlpack import Exported
@@ -114,6 +115,23 @@ def test_dlpack_with_a_byte_offset_or_null_strides_works(kernels):
         kernels.gemm(Exported(a), Exported(b), out=Exported(out, readonly=True))
     with pytest.raises(runtime.ArgumentTypeError, match="Pass out="):
         kernels.gemm(Exported(a), Exported(b))
+
+
+@pytest.mark.parametrize("dtype", ["e4m3", "e5m2"])
+def test_fp8_comes_by_dlpack(dtype):
+    a, b = randn(72, 128, dtype=dtype), randn(128, 48, dtype=dtype, order="col")
+    out = poisoned(72, 48)[0]
+    codegen.jit().gemm(Exported(a), Exported(b), out=Exported(out), out_dtype="bf16")
+    assert_matches(out, a, b)
+
+
+@pytest.mark.parametrize("version", [0, 2])
+def test_the_cuda_array_interface_may_be_older_than_streams(kernels, version):
+    tensors = *pair(), poisoned(72, 40, dtype="fp16")[0]
+    older = ({key: x for key, x in t.__cuda_array_interface__.items() if key != "stream"} for t in tensors)
+    a, b, out = (types.SimpleNamespace(__cuda_array_interface__=x | {"version": version}) for x in older)
+    kernels.gemm(a, b, out=out)
+    assert_matches(tensors[2], *tensors[:2])
 
 
 def test_the_cuda_array_interface_orders_us_after_its_stream(kernels, torch):

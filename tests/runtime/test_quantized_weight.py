@@ -49,14 +49,23 @@ def test_awq():
     numpy.testing.assert_array_equal(weight.dequantize(), exact)
 
 
-@pytest.mark.parametrize("bits", [2, 3, 4, 8])
-@pytest.mark.parametrize("convention", ["gptq", "gptq_v2"])
+@pytest.mark.parametrize(
+    ("bits", "convention"),
+    [(3, "gptqmodel_3bit"), *((bits, x) for bits in (2, 3, 4, 8) for x in ("gptq", "gptq_by_field", "gptq_v2"))],
+)
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_gptq(bits, convention, shuffled):
     codes, zeros, scales, groups, exact = checkpoints.layer(160, 64, bits, 64, shuffled)
     packed = checkpoints.gptq(codes, zeros, bits, convention)
     weight = QuantizedWeight.from_gptq(*packed, scales, groups, bits=bits, checkpoint_format=convention)
     numpy.testing.assert_array_equal(weight.dequantize(), exact)
+
+
+@pytest.mark.parametrize(("convention", "word"), [("gptq", 0x7777776F), ("gptq_by_field", 0x7777777F)])
+def test_a_gptq_zero_point_of_0_leaves_its_neighbour_alone(convention, word):
+    qweight, qzeros, scales = numpy.zeros((4, 8), "int32"), numpy.array([[word]], "int32"), numpy.ones((1, 8), "f2")
+    weight = QuantizedWeight.from_gptq(qweight, qzeros, scales, checkpoint_format=convention)
+    assert weight.zeros.tolist() == [[0, 8, 8, 8, 8, 8, 8, 8]]
 
 
 def test_a_symmetric_gptq_checkpoint_stores_sevens_for_a_zero_of_eight():
@@ -112,6 +121,19 @@ def test_a_file_gives_its_weights_back(tmp_path):
         assert_same(loaded[name], weight)
     with pytest.raises(runtime.WeightFileError, match="holds 4 weights"):
         QuantizedWeight.load(tmp_path / "it", library="numpy")
+
+
+def test_no_flipped_bit_gives_other_values(tmp_path):
+    weight = QuantizedWeight.from_codes(CODES[:30, :2] % 8, SCALES[:1, :2], zeros=ZEROS[:1, :2] % 8, bits=3)
+    weight.save(path := tmp_path / "it")
+    whole, refused = path.read_bytes(), 0
+    for bit in range(8 * len(whole)):
+        path.write_bytes((int.from_bytes(whole, "little") ^ 1 << bit).to_bytes(len(whole), "little"))
+        try:
+            assert_same(QuantizedWeight.load(path, library="numpy"), weight)
+        except runtime.WeightFileError:
+            refused += 1
+    assert refused > 7 * len(whole)
 
 
 def write_version_1(path, version="1", **changes):

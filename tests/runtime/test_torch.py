@@ -1,11 +1,22 @@
-"""The custom ops' schemas and fake results, which need no GPU."""
+"""Custom ops, tracers and swapped layers, as far as they need no GPU."""
+
+import copy
 
 import pytest
 
 import codegen
 import runtime
 
+from ..support.helpers import design, library_of, run_python
+
 torch = pytest.importorskip("torch")
+
+import safetensors.torch  # noqa: E402
+from functorch.compile import make_boxed_func  # noqa: E402
+from torch._dynamo.backends.common import aot_autograd  # noqa: E402
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
+
+from ..support import stand_in  # noqa: E402
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -82,3 +93,125 @@ def test_a_schema_names_the_arrays_and_the_options():
     runtime.torch.wrap(codegen.jit())
     schema = str(torch.ops.cutlass_codegen.attention.default._schema)
     assert all(part in schema for part in ("Tensor q", "Tensor? page_table", "float? scale", "bool return_lse"))
+
+
+@pytest.mark.parametrize("kind", [float, int])
+@pytest.mark.parametrize(("dynamic", "most_graphs"), [(True, 1), (None, 2)])
+def test_a_scalar_that_varies_needs_no_new_graph(kind, dynamic, most_graphs):
+    """By default, torch first tries a graph for the one value that it has seen."""
+    kernels, x, graphs = runtime.torch.wrap(stand_in.library()), torch.ones(1, 1, 4, 8, dtype=torch.bfloat16), []
+
+    def function(s):
+        q = kernels.gemm(x, x.mT @ x, epilogue="acc * s + t", s=s, t=1.5)
+        return q, kernels.attention(x, torch.eye(4, 8).type_as(x)[None, None] * q, q.cumsum(2), scale=s / 1024)
+
+    torch.compiler.reset()
+    backend = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph) or make_boxed_func(graph.forward))
+    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)
+    for value in range(2, 14):
+        torch.testing.assert_close(compiled(kind(value)), function(kind(value)))
+    assert len(graphs) <= most_graphs
+
+
+def ones_layer(kernels):
+    layer = torch.nn.Linear(128, 128, bias=False, dtype=torch.bfloat16).requires_grad_(False)
+    layer.weight.fill_(1)
+    assert runtime.torch.swap(layer, kernels) == [""]
+    return layer
+
+
+TRACERS = {
+    "make_fx": lambda layer, x: make_fx(layer)(x),
+    "make_fx before dispatch": lambda layer, x: make_fx(layer, pre_dispatch=True)(x),
+    "make_fx on symbols": lambda layer, x: make_fx(layer, tracing_mode="symbolic", _allow_non_fake_inputs=True)(x),
+    "jit.trace": lambda layer, x: torch.jit.trace(layer, x),
+    "export": lambda layer, x: torch.export.export(layer, (x,), strict=False).module(),
+    "strict export": lambda layer, x: torch.export.export(layer, (x,), strict=True).module(),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_our_kernel_is_in_every_tracers_graph(tracer):
+    ones = torch.ones(4, 128, dtype=torch.bfloat16)
+    assert (TRACERS[tracer](ones_layer(stand_in.library()), ones)(2 * ones) == 256).all()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("tracer", ["make_fx", "make_fx before dispatch", "jit.trace"])
+def test_a_library_that_is_not_wrapped_refuses_to_be_traced(tracer):
+    kernels = codegen.jit()
+    with pytest.raises(ValueError, match=r"Use runtime\.torch\.wrap"):
+        TRACERS[tracer](lambda x: kernels.gemm(x, x), torch.ones(8, 8))
+
+
+def test_symbolic_tracing_is_refused():
+    with pytest.raises(TypeError, match="make_fx"):
+        torch.fx.symbolic_trace(ones_layer(codegen.jit()))
+
+
+def test_an_exported_program_runs_where_other_libraries_were_wrapped(tmp_path):
+    runtime.torch.wrap(codegen.jit())
+    program = torch.export.export(ones_layer(stand_in.library()), (torch.ones(4, 128, dtype=torch.bfloat16),))
+    torch.export.save(program, tmp_path / "it.pt2")
+    source = """
+        import sys, pytest, torch, runtime.torch
+        from tests.support import stand_in
+        program, x = torch.export.load(sys.argv[1]).module(), torch.ones(4, 128, dtype=torch.bfloat16)
+        with pytest.raises(runtime.NoKernelError, match="Call runtime.torch.wrap"):
+            program(x)
+        runtime.torch.wrap(stand_in.library())
+        print(program(x).unique().item())
+    """
+    assert run_python(source, tmp_path / "it.pt2") == "128.0"
+
+
+@pytest.mark.parametrize("source", ["jit", "bundle"])
+def test_a_swapped_model_is_saved_and_loaded(tmp_path, source):
+    kernels = codegen.jit(repack="warn") if source == "jit" else library_of(tmp_path / "bundle", design("named"))
+    model = torch.nn.Sequential(torch.nn.Conv2d(8, 8, 3), torch.nn.Linear(4, 4))
+    expected = copy.deepcopy(model.state_dict())
+    runtime.torch.swap(model, kernels)
+    torch.save(model, tmp_path / "whole")
+    loaded = torch.load(tmp_path / "whole", weights_only=False)
+    assert [*map(type, loaded)] == [*map(type, model)]
+    assert loaded[0].kernels is loaded[1].kernels
+    assert [*loaded[0].kernels.library] == [*kernels]
+
+    safetensors.torch.save_model(loaded, tmp_path / "weights")
+    model[0].reset_parameters()
+    safetensors.torch.load_model(model, tmp_path / "weights")
+    torch.testing.assert_close(model.state_dict(), expected)
+    assert model[0].weight.is_contiguous(memory_format=torch.channels_last)
+
+
+def hooked(layer, removed=False):
+    hooks = pytest.importorskip("accelerate.hooks")
+    hooks.add_hook_to_module(layer, hooks.AlignDevicesHook())
+    return hooks.remove_hook_from_module(layer) if removed else layer
+
+
+def patched(layer):
+    layer.forward = lambda x: x
+    return layer
+
+
+MODELS = {
+    "accelerate's hook": (lambda: hooked(torch.nn.Linear(16, 16)), 1),
+    "a hook that was removed": (lambda: hooked(torch.nn.Linear(16, 16), removed=True), 1),
+    "another forward": (lambda: patched(torch.nn.Linear(16, 16)), 0),
+    "a fused encoder layer": (lambda: torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 0),
+    "a plain encoder layer": (lambda: torch.nn.TransformerEncoderLayer(16, 2, 32), 2),
+}
+
+
+@pytest.mark.parametrize("case", MODELS)
+@torch.no_grad()
+def test_the_layers_that_swap_names_are_those_that_run_our_kernel(case, caplog):
+    (make, count), kernels, x = MODELS[case], stand_in.library(), torch.randn(2, 3, 16)
+    model = make().eval()
+    expected = model(x)
+    assert len(runtime.torch.swap(model, kernels)) == count
+    torch.testing.assert_close(model(x), expected)
+    assert len(kernels.calls) == count
+    assert ("swap leaves" in caplog.text) == (count == 0)

@@ -133,3 +133,84 @@ def test_transformers_selects_our_attention(jit, torch, padded):
 
     for ours, theirs in zip(run(runtime.torch.register_attention(jit)), run("sdpa"), strict=True):
         assert (ours - theirs).norm() < 0.03 * theirs.norm()
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_rows_in_no_sequence_keep_what_out_held(jit, torch, backend):
+    kernels, q, at = runtime.torch.wrap(jit), randn(16, 2, 64), torch.tensor([0, 10], device="cuda")
+
+    def attend(q):
+        return kernels.attention(q, q, q, cu_seqlens_q=at, cu_seqlens_k=at, out=torch.zeros_like(q))
+
+    torch.full_like(q, torch.nan)  # which the allocator then hands out again
+    got = torch.compile(attend, backend=backend, fullgraph=True)(q)
+    assert torch.equal(got, attend(q))
+    assert not got[10:].any()
+
+
+def test_twelve_values_of_a_scalar_go_through_one_graph_of_inductor(jit, torch):
+    kernels, x = runtime.torch.wrap(jit), randn(64, 64)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda s: kernels.gemm(x + x, x, epilogue="acc * s", s=s), fullgraph=True, dynamic=True)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for value in range(2, 14):
+            assert torch.equal(compiled(value / 3), jit.gemm(x + x, x, epilogue="acc * s", s=value / 3))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("tracer", ["make_fx", "before dispatch", "jit.trace", "export"])
+def test_a_traced_layer_runs_our_kernel_on_new_inputs(jit, torch, tracer):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    layer = torch.nn.Linear(128, 128, bias=False, device="cuda", dtype=torch.bfloat16).requires_grad_(False)
+    layer.weight.fill_(1)
+    runtime.torch.swap(layer, jit)
+    ones = torch.ones_like(layer.weight)
+    trace = {
+        "make_fx": lambda: make_fx(layer)(ones),
+        "before dispatch": lambda: make_fx(layer, pre_dispatch=True)(ones),
+        "jit.trace": lambda: torch.jit.trace(layer, ones),
+        "export": lambda: torch.export.export(layer, (ones,)).module(),
+    }
+    assert (trace[tracer]()(2 * ones) == 256).all()
+    jit.gemm(ones, ones)  # so that the call has a plan
+    with pytest.raises(ValueError, match="torch is tracing"):
+        make_fx(lambda x: jit.gemm(x, x))(ones)
+
+
+@pytest.mark.parametrize("written", ["gemm", "attention's lse"])
+def test_autograd_notices_that_out_has_been_overwritten(jit, torch, written):
+    x, buffer = randn(1, 1, 64, 64), randn(1, 1, 64, 64) if written == "gemm" else randn(1, 1, 64, dtype="fp32")
+    loss = (torch.ones_like(buffer, requires_grad=True) * buffer).sum()
+    if written == "gemm":
+        jit.gemm(x, x, out=buffer)
+    else:
+        jit.attention(x, x, x, out=(torch.empty_like(x), buffer), return_lse=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        assert torch.equal(jit.gemm(x, x, out=torch.empty_like(x)), jit.gemm(x, x))
+
+
+def test_a_tangent_is_not_dropped(jit, torch):
+    jit.gemm(x := randn(64, 64), x)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="has a tangent"):
+        jit.gemm(torch.autograd.forward_ad.make_dual(x, x), x)
+
+
+@pytest.mark.parametrize("given", ["fp32", "fp16", "bf16"])
+@pytest.mark.parametrize("kind", ["linear", "conv", "quantized"])
+def test_swapped_layers_follow_autocast(jit, torch, kind, given):
+    original = (torch.nn.Conv2d(16, 24, 3) if kind == "conv" else torch.nn.Linear(128, 24)).cuda()
+    layer = copy.deepcopy(original.bfloat16() if kind == "quantized" else original)
+    runtime.torch.swap(layer, jit, bits=8 if kind == "quantized" else None)
+    with torch.no_grad(), torch.autocast("cuda", torch.float16):
+        torch.testing.assert_close(layer(x := randn(2, 16, 5, 128, dtype=given)), original(x), rtol=0.02, atol=0.02)
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+def test_a_swapped_model_runs_after_it_is_saved_and_loaded(jit, torch, tmp_path, bits):
+    model, x = torch.nn.Linear(128, 128).cuda().bfloat16().requires_grad_(False), randn(128)
+    runtime.torch.swap(model, jit, bits=bits)
+    torch.save(model, tmp_path / "it")
+    assert torch.equal(torch.load(tmp_path / "it", weights_only=False)(x), model(x))

@@ -1,4 +1,4 @@
-"""Checkpoints packed one integer at a time, as AutoAWQ's and AutoGPTQ's sources define their layouts."""
+"""Checkpoints packed one integer at a time, as the sources of AutoAWQ, AutoGPTQ and GPTQModel define them."""
 
 import numpy
 
@@ -16,7 +16,16 @@ def awq(values):
 
 
 def gptq(codes, zeros, bits, checkpoint_format):
-    return words(codes.T, bits).T, words((zeros - (checkpoint_format == "gptq")) % 2**bits, bits)
+    qzeros = words((zeros - (checkpoint_format == "gptq_by_field")) % 2**bits, bits)
+    if checkpoint_format == "gptqmodel_3bit":
+        qzeros -= numpy.resize(numpy.array([0o4444444444, 0o22222222222, 0o11111111111]), qzeros.shape).astype("int32")
+    elif checkpoint_format == "gptq" and bits != 3:
+        qzeros -= {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}[bits]
+    elif checkpoint_format == "gptq":
+        runs = (int.from_bytes(run.tobytes(), "little") - int("1" * 32, 8) for run in qzeros.reshape(-1, 3))
+        data = b"".join((run % 2**96).to_bytes(12, "little") for run in runs)
+        qzeros = numpy.frombuffer(data, "<i4").reshape(qzeros.shape).copy()
+    return words(codes.T, bits).T, qzeros
 
 
 def layer(depth, columns, bits, group_size, shuffled=False):

@@ -296,3 +296,13 @@ def test_a_valid_call_works_after_a_refusal(jit, torch):
     with pytest.raises(runtime.ArgumentError, match="3 heads"):
         jit.attention(q[:, :3], k, v)
     check(jit, q, k, v)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_the_check_notices_256_of_32768_keys_missing(jit, torch, dtype):
+    q, k, v = qkv(1, 4, 5, 32_768, 128, dtype=dtype)
+    right, wrong = (jit.attention(q, k[:, :, start:], v[:, :, start:], return_lse=True) for start in (0, 256))
+    assert_attends(right[0], q, k, v, right[1])
+    for out, lse in ((wrong[0], None), (right[0], wrong[1])):
+        with pytest.raises(AssertionError, match="lse of" if out is right[0] else "out of"):
+            assert_attends(out, q, k, v, lse)

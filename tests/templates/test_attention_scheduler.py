@@ -37,7 +37,7 @@ def drawn(seed):
     window = window_of(draw.choice([False, True, "top_left"]), draw.choice([None, None, 0, 200, (None, 70)]))
     mean = max(1, -(-sum(queries) // batches))
     problem = Problem(batches, group * draw.randint(1, 4), group, mean, longest[1], 256, window, ragged, 0)
-    return problem, queries, keys, draw.choice([64, 128, 192]), draw.choice([1, 7, 114, 132])
+    return problem, queries, keys, draw.randrange(16, 257, 16), draw.choice([1, 7, 114, 132])
 
 
 def division(problem, tile, sms):

@@ -51,3 +51,10 @@ def test_gate_and_up_are_the_halves_of_b(jit, torch, order, half):
     gate, up = (a.double() @ b.double()).chunk(2, dim=1)
     torch.testing.assert_close(got.double(), torch.nn.functional.silu(gate) * up, rtol=2**-8, atol=1e-5)
     assert_matches(got, a, b, "silu(gate) * up")
+
+
+@pytest.mark.parametrize("function", ["gelu_tanh", "silu", "sigmoid"])
+def test_the_check_passes_an_activation_far_into_its_tail(jit, torch, function):
+    x = torch.linspace(-110, 30, 140 * 64 + 1, device="cuda").half()[:, None]
+    got = jit.gemm(x, x.new_ones(1, 8), epilogue=f"{function}(acc)", out_dtype=torch.float32)
+    assert_matches(got, x, x.new_ones(1, 8), f"{function}(acc)")

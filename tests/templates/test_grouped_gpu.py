@@ -50,10 +50,10 @@ def test_rows_after_the_last_end_are_zero_and_bad_ends_stay_in_bounds(jit, torch
     assert buffer.isnan().sum() == 2 * GUARD
 
 
-@pytest.mark.parametrize("cluster", ["2x1", "1x2"])
-def test_clusters_finish_with_uneven_groups(torch, ints, tmp_path, cluster):
-    kernels = library_of(tmp_path, design("it", "grouped_gemm", tile="128x128x64", cluster=cluster))
-    for ends in ([384, 768], [128, 512, 513]):
+@pytest.mark.parametrize(("rows", "cluster"), [(128, "2x1"), (128, "1x2"), (256, "8x1"), (192, "7x1")])
+def test_clusters_finish_with_uneven_groups(torch, ints, tmp_path, rows, cluster):
+    kernels = library_of(tmp_path, design("it", "grouped_gemm", tile=f"{rows}x128x64", cluster=cluster))
+    for ends in ([384, 768], [128, 512, 513], [5000, 5000, 40_000]):
         x, w = randn(ends[-1], 384), randn(len(ends), 384, 384, order="col")
         assert_routed(kernels["it"](x, w, ints(ends)), x, w, groups_of(ints, ends, len(x)))
 

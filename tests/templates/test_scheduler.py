@@ -70,6 +70,13 @@ def cases():
         for depth in depths:
             add(whole, workers, depth)
 
+    # The scheduler sees a tile and a cluster only through the band and the workers. This takes them to their ends.
+    clusters = [(m, n) for m in range(1, 9) for n in range(1, 8 // m + 1)]
+    for tile_m, tile_n, cluster in itertools.product(range(16, 1025, 16), (8, 16, 104, 256, 1024), clusters):
+        choices, workers = tiling((tile_m, tile_n, 64), cluster), 132 // (cluster[0] * cluster[1])
+        problem = Problem(tile_m * draw.randint(1, 40), tile_n * draw.randint(1, 40), 64, 1, 2)
+        add(schedule.data_parallel(schedule.count_tiles(problem, choices), choices, workers), workers, 4096)
+
     for tile, cluster, kind in itertools.product(TILES, CLUSTERS, schedule.SCHEDULES):
         case = chosen(Problem(128, 512, 2048, 1, 2), tiling(tile, cluster), 114, (kind, None))
         rows.extend((*case, case.slots))

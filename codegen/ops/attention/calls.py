@@ -33,7 +33,7 @@ def with_lse(call: Call) -> Call:
 
 
 def awkward_cases(spec: dict[str, Any], sms: int) -> Iterator[Case]:
-    """Tiny; both causal alignments; a window; decoding with ragged lengths; and more tiles than SMs."""
+    """Tiny; both causal alignments; a window; decoding with ragged lengths; very many keys; and more tiles than SMs."""
 
     def case(*sizes: int, kv_lengths: list[int] | None = None, **options: Any) -> Case:
         shape, shown = (
@@ -51,6 +51,7 @@ def awkward_cases(spec: dict[str, Any], sms: int) -> Iterator[Case]:
     yield case(1, 6, 3, m + 1, 3 * n + 1, causal="top_left")
     yield case(1, 2, 1, 2 * m, 6 * n + 8, causal=False, window=(n + 3, 17))
     yield case(3, 8, 4, 2, 12 * n, kv_lengths=[12 * n - 5, 0, n + 1])
+    yield case(1, 2, 1, 3, 32_768, causal=False)
     yield case(1, sms // 2 + 3, 1, m + 8, (spec["stages"] + 1) * n + 8)
 
 

@@ -63,14 +63,18 @@ class Attention:
             peak = xp.nan_to_num(xp.amax(scores, -1), neginf=0.0) if keys else scores.sum(-1)
             weights = xp.exp(scores - peak[..., None])
             total = weights.sum(-1)
-            weights = weights / xp.where(total == 0, 1.0, total)[..., None]
+            divisor = xp.where(total == 0, 1.0, total)[..., None]
+            weights = weights / divisor
 
-            # An error in an exponent moves its weight in proportion, and the rounding to 16 bits a little more.
+            # An error in an exponent moves its weight in proportion, and the smallest weights underflow in 16 bits.
             slack = xp.where(weights > 0, (slack + 8 * FP32 * (1 + xp.abs(scores))) * weights, 0.0)
             relative, absolute = ROUNDING[self.dtype]
             shift, out, lse = slack.sum(-1), weights @ v, peak + xp.log(total)
-            moved = slack + (relative + FP32 * (4 + math.sqrt(keys))) * weights + xp.clip(weights, 0, absolute)
-            error = moved @ xp.abs(v) + shift[..., None] * xp.abs(out)
+            moved = slack + FP32 * (4 + math.sqrt(keys)) * weights + xp.minimum(weights, absolute / divisor)
+            # Weights are rounded to 16 bits independently, unless they are alike. Then they move the result as one.
+            spread = 4 * xp.sqrt((weights * weights) @ (v * v)) + xp.abs(out)
+            error = moved @ xp.abs(v) + relative * xp.minimum(spread, weights @ xp.abs(v))
+            error = error + shift[..., None] * xp.abs(out)
             lse_error = shift + FP32 * (32 + math.sqrt(keys) + 8 * xp.nan_to_num(xp.abs(lse), posinf=0.0))
             return rounded(Estimate(out, error), self.dtype), Estimate(lse, lse_error)
 

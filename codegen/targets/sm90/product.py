@@ -26,6 +26,8 @@ SCHEDULER_BYTES = 48
 # By the number of consumer warpgroups: the registers of a producer thread and of a consumer thread.
 REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
 GATHER_REGISTERS = {1: (255, 255), 2: (56, 224), 3: (56, 152), 4: (56, 104)}
+SM_REGISTERS = 65_536
+INSTRUCTION_REGISTERS = 26  # that ptxas wants beside one wgmma's accumulators
 TURNED = ("register", "quantized")  # the products that feed B through registers
 QUANTIZED_SLICE_REGISTERS = 26  # for 16 columns: two chunks of weights, and their codes and factors
 # CuTe keeps the instructions of other widths in headers that are slow to parse.
@@ -261,7 +263,20 @@ def _registers(geometry: Geometry, limit: int) -> tuple[int, int]:
     others += shared.REDUCTION_REGISTERS * (geometry.shares_tiles and not (form.promotes or form.quantized))
     if accumulators + others > limit:
         raise geometry.too_many_registers(accumulators, others, limit)
+    check_instruction(geometry.instruction_n, geometry.consumer_groups, geometry.turned)
     return accumulators, shared.lookahead(limit - accumulators - others, fragment)
+
+
+def check_instruction(columns: int, consumer_groups: int, from_registers: bool) -> None:
+    """ptxas wants one wgmma to fit in the registers that a thread is launched with, before `setmaxnreg` adds more."""
+    threads = 128 * (1 + consumer_groups)
+    needed, launched = columns // 2 + INSTRUCTION_REGISTERS + 4 * from_registers, SM_REGISTERS // threads // 8 * 8
+    if needed > launched:
+        raise RuleError(
+            "tile",
+            f"a wgmma of {columns} columns needs {needed} registers, and each of {threads} threads starts with"
+            f" {launched}.",
+        )
 
 
 def _load_box(k_major: bool, extent: int, run: int, tile_k: int, size: int, sharers: int) -> Box:

@@ -14,6 +14,7 @@ from .spec import SCORE, SEQUENCE_ARRAYS, spec_of
 
 MAX_HEAD_DIM = 256
 LAYOUTS = {"bhsd": (0, 1, 2, 3), "bshd": (0, 2, 1, 3)}  # each order is its own inverse
+_AXES_BY_RANK = {4: (0, 1, 2, 3), 3: (1, 2, 3), 2: (2, 3)}  # as in torch, an array may lack the batch, and the heads
 
 
 class Options(NamedTuple):
@@ -65,14 +66,16 @@ def infer(call: Call[Options]) -> Checked:
 
     batches, heads, queries, _ = q.shape
     shape = (batches, heads, queries, v.shape[3])
+    ranked = "q" if sequences.keys() - {"kv_lengths"} else "qkv"  # the axes of pages and packed keys are their own
+    has = _AXES_BY_RANK[max(len(call.arrays[name].shape) for name in ranked)]
     if packed := "cu_seqlens_q" in sequences:
         out = _repeated(call.output((queries, heads, shape[3]), q.dtype).permuted(1, 0, 2), batches)
     else:
-        out = call.output(tuple(shape[x] for x in out_axes), q.dtype).permuted(*out_axes)
+        out = _with_four_axes(call.output(tuple(shape[x] for x in out_axes if x in has), q.dtype), out_axes)
     if not options.return_lse and len(call.outputs) > 1:
         raise ArgumentError("out is a pair, which needs return_lse=True.")
-    lse = call.output(shape[packed:3], "fp32", 1) if options.return_lse else None
-    lse = _repeated(lse, batches) if lse and packed else lse
+    lse = call.output(shape[has[0] : 3], "fp32", 1) if options.return_lse else None
+    lse = lse and (_repeated(lse, batches) if packed else _with_leading_axes(lse, 3))
 
     named = [spec_of(kernel) for kernel in call.named]
     formula = read_formula(SCORE, named[0].score if named and options.score is None else options.score, call.operands)
@@ -150,12 +153,18 @@ def _by_heads(value: View, axes: tuple[int, ...], starts: str, given: dict[str, 
         if len(value.shape) != 3:
             raise ArgumentError(f"{name} has shape {list(value.shape)}, and with {starts} must be [tokens, heads, d].")
         return _repeated(value.permuted(1, 0, 2), given[starts].shape[0] - 1)
-    if len(value.shape) != 4:
+    if len(value.shape) not in _AXES_BY_RANK:
         wanted = ", ".join(("batch", "heads", "sequence", "d")[x] for x in axes)
-        raise ArgumentError(
-            f"{name} has shape {list(value.shape)}, and must be [{wanted}]. A packed one needs {starts}."
-        )
-    return value.permuted(*axes)
+        raise ArgumentError(f"{name} has shape {list(value.shape)}, and must be [{wanted}].")
+    return _with_four_axes(value, axes)
+
+
+def _with_leading_axes(view: View, rank: int) -> View:
+    return view if len(view.shape) == rank else _with_leading_axes(view.unsqueezed(0), rank)
+
+
+def _with_four_axes(view: View, axes: tuple[int, ...]) -> View:
+    return _with_leading_axes(view, 4).permuted(*axes) if len(view.shape) > 2 else _with_leading_axes(view, 4)
 
 
 def _check_together(q: View, k: View, v: View, sequences: dict[str, View]) -> None:
@@ -178,7 +187,8 @@ def _check_together(q: View, k: View, v: View, sequences: dict[str, View]) -> No
     table = sequences.get("page_table")
     for view in (table or k, sequences.get("kv_lengths", q)):
         if view.shape[0] != q.shape[0]:
-            raise ArgumentError(f"q has a batch of {q.shape[0]}, and {view.name} a batch of {view.shape[0]}.")
+            hint = " A packed q needs cu_seqlens_q." * (q.shape[0] == 1 and "cu_seqlens_q" not in sequences)
+            raise ArgumentError(f"q has a batch of {q.shape[0]}, and {view.name} a batch of {view.shape[0]}.{hint}")
 
 
 def _check_operand(checked: Checked, operand: View, kind: str) -> None:

@@ -85,6 +85,8 @@ def infer(call: Call[Options]) -> Checked:
     if not isinstance(options.layout, str) or options.layout not in LAYOUTS:
         raise ArgumentError(f"layout must be 'nhwc' or 'nchw', not {options.layout!r}.")
     order, flat = LAYOUTS[options.layout], w if options.packing else None
+    if unbatched := len(x.shape) == 3:  # as in torch, the result then has no batch axis either
+        x = x.unsqueezed(0)
     for view, names in ((x, "NHWC"), (w, "KRSC"))[: 1 if flat else 2]:
         if len(view.shape) != 4:
             wanted = ", ".join(names[order.index(axis)] for axis in range(4))
@@ -97,7 +99,9 @@ def infer(call: Call[Options]) -> Checked:
     given = tuple(shape[order.index(axis)] for axis in range(4))
     # As in torch, the result lies in memory as the input does.
     channels_last = x.strides[3] == 1 and height.size * width.size > 1
-    out = call.output(given, types.out, order=order if channels_last else None).permuted(*order)
+    in_memory = [axis - unbatched for axis in order[unbatched:]] if channels_last else None
+    out = call.output(given[unbatched:], types.out, order=in_memory)
+    out = (out.unsqueezed(0) if unbatched else out).permuted(*order)
     operands = {name: _with_four_axes(call.operands[name], kind, given, order) for name, kind in formula.operands}
     asked = asked_schedule(options.schedule, options.splits)
     return Checked(x, w, flat, out, height, width, options.groups, formula, operands, types, asked)

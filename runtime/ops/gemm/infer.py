@@ -39,8 +39,11 @@ def infer(call: Call[Options]) -> Checked:
     options, a = call.options, call.arrays["a"]
     b, quantized = weight_of(call, "b", options.packing)
     for view, axes in ((a, "[..., M, K]"), (b, "[..., K, N]")):
-        if len(view.shape) < 2:
-            raise ArgumentError(f"{view.name} has shape {list(view.shape)}, and must be {axes}.")
+        if not view.shape:
+            raise ArgumentError(f"{view.name} has shape [], and must be {axes} or [K].")
+    # As in torch, a vector is one row of A or one column of B, and the result lacks that axis.
+    has_m, has_n = len(a.shape) > 1, len(b.shape) > 1
+    a, b = a if has_m else a.unsqueezed(0), b if has_n else b.unsqueezed(1)
     if a.shape[-1] != b.shape[-2]:
         hint = " For a weight stored as [N, K], pass its transpose." if a.shape[-1] == b.shape[-1] else ""
         raise ArgumentError(f"a is {list(a.shape)} and b is {list(b.shape)}, so they disagree about K.{hint}")
@@ -49,13 +52,18 @@ def infer(call: Call[Options]) -> Checked:
     if formula.gated and b.shape[-1] % 2:
         raise ArgumentError(f"b has {b.shape[-1]} columns, which 'gate' and 'up' cannot halve.")
 
-    out = call.output((*_batch(a, b), a.shape[-2], b.shape[-1] // types.sums), types.out)
+    def as_matrices(view: View) -> View:
+        view = view if has_n else view.unsqueezed(-1)
+        return view if has_m else view.unsqueezed(-2)
+
+    batch, m, n = _batch(a, b), a.shape[-2], b.shape[-1] // types.sums
+    out, operands = call.output(batch + (m,) * has_m + (n,) * has_n, types.out), dict(call.operands)
     for name, kind in formula.operands:
-        if isinstance(operand := call.operands[name], View) and kind != "device_scalar":
-            _check_operand(operand, kind, out.shape)
-    return Checked(
-        a, b, quantized, out, formula, call.operands, types, asked_schedule(options.schedule, options.splits)
-    )
+        if isinstance(operand := operands[name], View) and kind != "device_scalar":
+            _check_operand(operand, kind, {"element": out.shape, "row": (*batch, m), "column": (*batch, n)}[kind])
+            operands[name] = as_matrices(operand) if kind == "element" and operand.shape else operand
+    asked = asked_schedule(options.schedule, options.splits)
+    return Checked(a, b, quantized, as_matrices(out), formula, operands, types, asked)
 
 
 def _batch(a: View, b: View) -> tuple[int, ...]:
@@ -66,8 +74,7 @@ def _batch(a: View, b: View) -> tuple[int, ...]:
     return batch
 
 
-def _check_operand(operand: View, kind: str, shape: tuple[int, ...]) -> None:
+def _check_operand(operand: View, kind: str, wanted: tuple[int, ...]) -> None:
     """A vector's own axis must be whole, and any other may be broadcast."""
-    wanted = shape if kind == "element" else (*shape[:-2], shape[-1 if kind == "column" else -2])
     if not broadcasts_to(operand.shape, wanted) or (kind != "element" and operand.shape[-1:] != wanted[-1:]):
         raise wrong_shape(operand, kind, wanted)

@@ -10,7 +10,7 @@ from cutlass_codegen.runtime.ops.attention import bind
 
 from ....abi import MapFormat, Signature
 from ....targets.product import Box, Extents, widest
-from ....targets.sm90.product import COMMON_INSTRUCTION_N, REGISTERS
+from ....targets.sm90.product import COMMON_INSTRUCTION_N, REGISTERS, check_instruction
 from . import shared
 from .shared import ELEMENT_BYTES, Budget
 
@@ -81,6 +81,8 @@ class Geometry(shared.Geometry):
         if self.score_operands is not None:  # beside an expression, ptxas keeps Q's descriptors in registers too
             others += ceil_div(self.head_dim, 16)
         self.check_registers(accumulators, others, limit := REGISTERS[groups][1])
+        check_instruction(keys, groups, from_registers=False)
+        check_instruction(self.widths[1], groups, from_registers=True)
 
         def shared_bytes(stages: int, query_stages: int) -> int:
             return stages * self.stage_bytes + query_stages * self.query_bytes + _BARRIER_BYTES

@@ -1,0 +1,113 @@
+"""Each operation's check passes a right result, and fails one from which a block of the sum has been dropped."""
+
+import ml_dtypes
+import numpy
+import pytest
+
+from codegen.checks.inputs import Inputs
+from codegen.ops import OPERATIONS
+from runtime.dtypes import ALL_DTYPES
+
+from ..support.helpers import design
+
+
+def rounded(x, dtype):
+    name = ALL_DTYPES[dtype].array_name
+    return x.astype(getattr(ml_dtypes, name, name)).astype(float)
+
+
+class OnTheCpu:
+    def __init__(self):
+        self._random = numpy.random.default_rng(0)
+
+    def normal(self, array):
+        return rounded(self._random.normal(size=array.shape) * array.scale, array.dtype)
+
+    def weight(self, array, form):
+        return self.normal(array._replace(dtype=form.a.dtype))
+
+    def given(self, values, array):
+        return values.astype(float) if array.dtype == "int8" else values
+
+    def poisoned(self, array):
+        return numpy.full(array.shape, numpy.nan)
+
+    def values(self, array):
+        return array
+
+
+def without(x, dropped):
+    """With zeros in the first columns."""
+    return x * (numpy.arange(x.shape[-1]) >= dropped)
+
+
+def product(dropped, a, b):
+    return [without(a, dropped) @ b]
+
+
+def convolution(dropped, x, w):
+    """The block is some channels of one tap."""
+    w = w.copy()
+    w[:, 1, 1, :dropped] = 0
+    windows = numpy.lib.stride_tricks.sliding_window_view(
+        numpy.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), (3, 3), (1, 2)
+    )
+    return [numpy.einsum("nhwcrs,krsc->nhwk", windows, w)]
+
+
+def grouped(dropped, x, w, ends):
+    return routed(dropped, x, w, numpy.searchsorted(ends, numpy.arange(len(x)), "right"))
+
+
+def routed(dropped, x, w, experts):
+    rows = [row @ w[e] if e < len(w) else 0 * row @ w[0] for row, e in zip(without(x, dropped), experts, strict=True)]
+    return [numpy.array(rows)]
+
+
+def attention(dropped, q, k, v):
+    """Its weights are rounded, as a kernel's are. fp16's rounding would be smaller."""
+    scores = (q @ k.mT)[..., dropped:] / q.shape[-1] ** 0.5
+    peak = scores.max(-1, keepdims=True)
+    weights = numpy.exp(scores - peak)
+    total = weights.sum(-1, keepdims=True)
+    return [rounded(weights, "bf16") @ v[..., dropped:, :] / total, (peak + numpy.log(total))[..., 0]]
+
+
+LONG, EXPERTS = {"m": 32, "n": 32, "batch": 1}, {"tokens": 40, "experts": 3, "k": 8192, "n": 32}
+IMAGE = {"batch": 1, "height": 5, "width": 5, "channels": 2048, "filters": 32, "size": 3, "stride": 1, "groups": 1}
+KEYS = {"batch": 1, "heads": 2, "group": 1, "queries": 2, "keys": 32_768}
+# A kernel, a shape, what it computes, and the size of its block.
+CASES = {
+    "bf16": ({}, LONG | {"k": 65_536}, product, 64),
+    "fp32": ({"dtype": "fp32"}, LONG | {"k": 65_536}, product, 32),
+    "tf32": ({"dtype": "fp32", "precision": "tf32"}, LONG | {"k": 65_536}, product, 32),
+    "e4m3": ({"dtype": "e4m3"}, LONG | {"k": 65_536}, product, 128),
+    "fast e4m3": ({"dtype": "e4m3", "precision": "fast"}, LONG | {"k": 8192}, product, 128),
+    "int8": ({"dtype": "int8"}, LONG | {"k": 65_536}, product, 128),
+    "int4": ({"dtype": {"a": "bf16", "b": "int4"}}, LONG | {"k": 16_384}, product, 32),
+    "conv2d": ({"op": "conv2d"}, IMAGE, convolution, 64),
+    "grouped_gemm": ({"op": "grouped_gemm"}, EXPERTS, grouped, 64),
+    "moe_gemm": ({"op": "moe_gemm"}, EXPERTS, routed, 64),
+    "attention": ({"op": "attention", "head_dim": 128}, KEYS, attention, 64),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_dropped_block_shows_in_every_output(case):
+    keys, shape, compute, block = CASES[case]
+    kernel = design(**keys).kernel
+    operation = OPERATIONS[kernel.op]
+    values = Inputs(operation.with_every_output(operation.call(kernel.spec, shape)), OnTheCpu()).values()
+    dtypes = [array.dtype for array in values.call.outputs.values()]
+    right, wrong = ([*map(rounded, compute(dropped, *values.arrays), dtypes)] for dropped in (0, block))
+
+    def ratio(outputs):
+        return operation.compare(values._replace(outputs=outputs))[0].ratio
+
+    assert ratio(right) <= 1
+    for index in range(len(right)):
+        assert ratio([*right[:index], wrong[index], *right[index + 1 :]]) > 1.5
+
+
+def test_every_operation_has_such_a_case():
+    assert {keys.get("op", "gemm") for keys, *_ in CASES.values()} == OPERATIONS.keys()

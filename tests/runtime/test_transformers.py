@@ -1,0 +1,61 @@
+"""The attention hook against each model's eager form. The reference stands in for the kernel."""
+
+import pytest
+
+import runtime
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+from ..support import small_models, stand_in  # noqa: E402
+
+# These are in the quick run, and must do exactly this.
+EXPECTED = {"llama": "ours", "gemma2": "ours", "bert": "ours", "splinter": "ours", "bart": "ours", "vit": "ours"}
+EXPECTED |= {"bloom": "computes its attention itself", "deepseek_v32": "passes indices", "gpt_oss": "passes s_aux"}
+OTHERS = [x for x in transformers.models.auto.modeling_auto.MODEL_MAPPING_NAMES if x not in EXPECTED]
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    return stand_in.library()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("model_type", [*EXPECTED, *(pytest.param(x, marks=pytest.mark.slow) for x in OTHERS)])
+@torch.no_grad()
+def test_a_model_gives_its_eager_result_or_is_refused(kernels, model_type):
+    try:
+        expected = small_models.results(small_models.build(model_type, "eager"))
+    except Exception as error:
+        if model_type in EXPECTED:
+            raise
+        pytest.skip(f"it cannot be built and run small: {error!r:.100}")
+    kernels.calls.clear()
+    try:
+        got = small_models.results(small_models.build(model_type, runtime.torch.register_attention(kernels)))
+    except (runtime.ArgumentError, KeyError) as error:
+        # A model that keeps a class for each implementation has none under our name.
+        outcome = str(error) if isinstance(error, runtime.Error) or "cutlass_codegen" in error.args else ""
+    else:
+        torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-3, equal_nan=True)
+        outcome = "ours" if kernels.calls else "no attention that can be replaced"
+    assert outcome
+    assert EXPECTED.get(model_type, "") in outcome
+
+
+def test_the_arrays_may_come_by_name_and_an_unknown_keyword_is_refused(kernels):
+    attend = transformers.AttentionInterface()[runtime.torch.register_attention(kernels)]
+    q, k, v = torch.randn(3, 1, 2, 5, 8)
+    out, _ = attend(torch.nn.Identity(), query=q, key=k, value=v, attention_mask=None, is_causal=True, bias=None)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    torch.testing.assert_close(out, expected.transpose(1, 2))
+    with pytest.raises(ValueError, match="passes bias to its attention"):
+        attend(torch.nn.Identity(), q, k, v, None, bias=q)
+
+
+@torch.no_grad()
+def test_a_model_with_our_attention_is_one_graph(kernels):
+    model, tokens = small_models.build("llama", runtime.torch.register_attention(kernels)), torch.arange(9)[None]
+    model.bfloat16().config.use_cache = False
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(tokens)[0], model(tokens)[0], rtol=0.02, atol=0.02)
