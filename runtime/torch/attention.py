@@ -1,6 +1,7 @@
 """Our attention, in the form that `transformers` calls."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -76,7 +77,11 @@ def _mask(*, config: Any = None, **arguments: Any) -> Any:
         raise ArgumentError(
             f"a {config.model_type} model computes its attention itself, and would never call ours. Use sdpa or eager."
         )
-    return (eager_mask if protocol == "eager" else sdpa_mask)(config=config, **arguments)
+    if protocol == "eager":
+        return eager_mask(config=config, **arguments)
+    if getattr(config, "use_bidirectional_attention", False):  # its layers say that they are not causal
+        arguments["allow_is_causal_skip"] = False
+    return sdpa_mask(config=config, **arguments)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -96,13 +101,24 @@ def _find_protocol(config: type, source: str) -> str:
     models = [*_subclasses(PreTrainedModel)]
     models = [x for x in models if x.config_class is config] or [x for x in models if x.__module__ == source]
     classes = {x for model in models for x in model.mro()} - {*PreTrainedModel.mro()}
-    uses_ours = any(hasattr(sys.modules.get(x.__module__), "ALL_ATTENTION_FUNCTIONS") for x in classes)
-    if models and not uses_ours and not any(model._can_set_attn_implementation() for model in models):
+    modules = [sys.modules.get(name) for name in {x.__module__ for x in classes}]
+    callers = [module for module in modules if hasattr(module, "ALL_ATTENTION_FUNCTIONS")]
+    if models and not callers and not any(model._can_set_attn_implementation() for model in models):
         return "own"
+    if callers and not any(map(_knows_is_causal, callers)):
+        return "eager"
     return "sdpa" if not models or any(model._supports_sdpa for model in models) else "eager"
 
 
-def _subclasses(base: type) -> Iterator[Any]:
+def _knows_is_causal(module: Any) -> bool:
+    """A module whose source cannot be read, such as a notebook's, is taken at its word."""
+    try:
+        return "is_causal" in inspect.getsource(module)
+    except (OSError, TypeError):
+        return True
+
+
+def _subclasses(base: Any) -> Iterator[Any]:
     for derived in base.__subclasses__():
         yield derived
         yield from _subclasses(derived)

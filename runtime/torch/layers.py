@@ -47,7 +47,7 @@ class Conv2d(_Conv2d):  # type: ignore[misc]
             destination[f"{prefix}weight"] = destination[f"{prefix}weight"].contiguous()
 
 
-_OURS = {_Linear: Linear, _Conv2d: Conv2d}
+_OURS: dict[Any, Any] = {_Linear: Linear, _Conv2d: Conv2d}
 
 
 def swap(model: Any, kernels: Library | Wrapped, *, bits: int | None = None, group_size: int | None = 128) -> list[str]:
@@ -94,8 +94,8 @@ def _obstacle(layer: Any, bits: int | None) -> str:
 
 def _held_forwards(layer: Any) -> list[str]:
     """The attributes that hold torch's own `forward`, as `accelerate` keeps it to call between its hooks."""
-    held = ((name, x) for name, x in vars(layer).items() if isinstance(x, types.MethodType))
-    return [name for name, x in held if x.__self__ is layer and x.__func__ is type(layer).forward]
+    own = types.MethodType(type(layer).forward, layer)
+    return [name for name, x in vars(layer).items() if isinstance(x, types.MethodType) and x == own]
 
 
 def _move(layer: Any, kernels: Wrapped, quantized: QuantizedWeight | None) -> None:

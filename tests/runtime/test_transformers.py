@@ -12,6 +12,8 @@ from ..support import small_models, stand_in  # noqa: E402
 # These are in the quick run, and must do exactly this.
 EXPECTED = {"llama": "ours", "gemma2": "ours", "bert": "ours", "splinter": "ours", "bart": "ours", "vit": "ours"}
 EXPECTED |= {"bloom": "computes its attention itself", "deepseek_v32": "passes indices", "gpt_oss": "passes s_aux"}
+EXPECTED |= {"doge": "ours", "paligemma": "ours"}  # whose own SDPA forms differ from their eager ones
+REFERENCES = {"moshi": "sdpa"}  # its eager form sees the future, unless it is given a mask
 OTHERS = [x for x in transformers.models.auto.modeling_auto.MODEL_MAPPING_NAMES if x not in EXPECTED]
 
 
@@ -20,12 +22,18 @@ def kernels():
     return stand_in.library()
 
 
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    """A few default configs would fetch a backbone's."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("model_type", [*EXPECTED, *(pytest.param(x, marks=pytest.mark.slow) for x in OTHERS)])
 @torch.no_grad()
 def test_a_model_gives_its_eager_result_or_is_refused(kernels, model_type):
     try:
-        expected = small_models.results(small_models.build(model_type, "eager"))
+        expected = small_models.results(small_models.build(model_type, REFERENCES.get(model_type, "eager")))
     except Exception as error:
         if model_type in EXPECTED:
             raise
@@ -37,7 +45,8 @@ def test_a_model_gives_its_eager_result_or_is_refused(kernels, model_type):
         # A model that keeps a class for each implementation has none under our name.
         outcome = str(error) if isinstance(error, runtime.Error) or "cutlass_codegen" in error.args else ""
     else:
-        torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-3, equal_nan=True)
+        largest = max(float(x.nan_to_num().abs().max()) for x in expected)
+        torch.testing.assert_close(got, expected, rtol=0, atol=3e-4 * largest, equal_nan=True)
         outcome = "ours" if kernels.calls else "no attention that can be replaced"
     assert outcome
     assert EXPECTED.get(model_type, "") in outcome

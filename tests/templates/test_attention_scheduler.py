@@ -42,7 +42,8 @@ def drawn(seed):
 
 def division(problem, tile, sms):
     """By the strategy of its bucket, as a call has it."""
-    return divide(problem, tile, sms, best_strategy(problem.bucket(), Tiling(tile), H100, sms))
+    tiling = Tiling(tile, skeleton="sm80") if tile[0] % 64 else Tiling(tile)
+    return divide(problem, tile, sms, best_strategy(problem.bucket(), tiling, H100, sms))
 
 
 def faults(library, seed):

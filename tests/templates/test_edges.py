@@ -26,6 +26,7 @@ PORTABLE, ATTENTION = {"arch": "sm_90", "stages": 2}, {"op": "attention"}
 # The keys that stay, and ever larger values for the rest.
 EDGES = {
     "three warpgroups": (PLAIN | {"warps": "12x1"}, widths(192, 64)),
+    "whichever warps fit": ({}, widths(192, 64)[:26]),
     "three warpgroups along N": (PLAIN | {"warps": "4x3"}, widths(64, 32)),
     "four warpgroups": (PLAIN | {"warps": "16x1"}, widths(256, 64)),
     "two teams of two": (PLAIN | {"warps": "8x1", "pingpong": True}, widths(128, 64)),
@@ -70,8 +71,8 @@ def test_the_largest_that_is_accepted_compiles(edge):
 
 
 @pytest.mark.parametrize(
-    "keys", [{"tile": [192, 208, 64]}, {"op": "attention", "head_dim": 224, "tile": [192, 16], "warps": [12, 1]}]
+    "keys", [{"tile": [192, 208, 64]}, {"op": "attention", "head_dim": 224, "tile": [192, 16]}]
 )
 def test_a_wgmma_must_fit_in_the_registers_that_a_thread_starts_with(keys):
     with pytest.raises(RuleError, match="registers"):
-        design(**keys)
+        design(**keys, warps=[12, 1])
