@@ -20,6 +20,7 @@ _LAST_FAULTY_DRIVER = 13010
 _UNSAFE_BIT = 1 << 21
 _SAFE_BYTES = 128 * 1024
 _REMEMBERED = 64  # descriptors of one encoder. A weight's is needed again at every new batch size.
+_BOXES = 1024  # the box at a matrix's edge may have any number of rows
 
 _Words = ctypes.c_uint64 * (BYTES // 8)
 _Bytes = ctypes.c_char * BYTES
@@ -61,7 +62,7 @@ class Encoder:
         self._one_line = cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B
         self._two_lines = cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B
         self.encode = functools.lru_cache(_REMEMBERED)(self._encode)
-        self._cached_tail = functools.lru_cache(_REMEMBERED)(self._tail)
+        self._cached_tail = functools.lru_cache(_BOXES)(self._tail)
 
     def promotion(self, strides: Sequence[int]) -> cuda.CUtensorMapL2promotion:
         """Fetching a second line ahead helps a stream from memory, unless rows already straddle lines."""
@@ -84,7 +85,7 @@ class Encoder:
         """`strides` are in bytes. The thread must have a context."""
         tensor = self.dtype, len(extents), address, [*map(_uint64, extents)], [*map(_uint64, strides)]
         encode = cuda.cuTensorMapEncodeIm2col if walk else cuda.cuTensorMapEncodeTiled
-        status, encoded = encode(*tensor + self._cached_tail(box, walk, strides[0]))
+        status, encoded = encode(*tensor + self._cached_tail(box, walk, strides[0] % 256))
         if status:
             raise driver.failure(status, f"encoding a tensor map of extents {extents} and strides {strides}")
         pointer = encoded.getPtr()

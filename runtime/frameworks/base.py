@@ -1,7 +1,7 @@
 """What the runtime needs from an array library."""
 
 import abc
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ..core.errors import ArgumentError, ArgumentTypeError
@@ -13,6 +13,7 @@ Shape = tuple[int, ...]
 Reading = tuple[Any, Sequence[int], Sequence[int], Hashable]
 # The same for a whole call: its slots, each shape followed by its strides, and the types.
 Readings = tuple[list[Any], tuple[Sequence[int], ...], tuple[Hashable, ...]]
+Recogniser = Callable[[Sequence[Any]], list[Any] | None]  # gives the slots of a call that it recognises
 
 
 class Framework(abc.ABC):
@@ -26,6 +27,10 @@ class Framework(abc.ABC):
 
     def read_all(self, values: Sequence[Any]) -> Readings | None:
         """A short cut that reads a whole call, or gives up. It may let a bad array through, but not as a good type."""
+        return None
+
+    def recogniser(self, values: Sequence[Any]) -> Recogniser | None:
+        """For arguments that have just been read: a quicker way to tell that others would read the same."""
         return None
 
     def note_written(self, arrays: Sequence[Any], /) -> None:  # noqa: B027

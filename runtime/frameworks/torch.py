@@ -1,5 +1,6 @@
 """torch tensors, read through their attributes, which is several times quicker than DLPack."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.autograd import forward_ad
 from ..core.errors import ArgumentError, ArgumentTypeError
 from ..dtypes import DTYPES, dtype_name
 from ..planning.views import ALIGNMENT, Layout
-from .base import Framework, Reading, Readings, Shape, not_on_gpu
+from .base import Framework, Reading, Readings, Recogniser, Shape, not_on_gpu
 
 _DTYPES = {name: getattr(torch, dtype.array_name) for name, dtype in DTYPES.items()}
 _Parameter = torch.nn.Parameter
@@ -21,7 +22,8 @@ def _public_current_stream(device: int) -> int:
 
 _current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_current_stream)
 _has_function_mode, _jit_trace = torch._C._is_torch_function_mode_enabled, torch._C._get_tracing_state
-_dispatch_modes = torch._C._len_torch_dispatch_stack
+_dispatch_modes, _address = torch._C._len_torch_dispatch_stack, torch.Tensor.data_ptr
+_Guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 
 
 def is_recording() -> bool:
@@ -81,6 +83,35 @@ class Adapter(Framework):
         except RuntimeError:  # sparse, nested or fake
             return None
         return slots, sizes, types
+
+    def recogniser(self, values: Sequence[Any]) -> Recogniser | None:
+        """torch's own guard, which it runs before a compiled graph, compares many tensors in one call.
+
+        It covers their classes, sizes, strides, types and devices, and whether they are negated views, need
+        gradients or are seen by most tracers. We add the rest, and take only distinct arrays that start on 16 bytes.
+        """
+        numbers = [type(x) is float for x in values]
+        tensors = [x for x in values if type(x) is not float]
+        if not (_Guards and self.read_all(values)) or _dispatch_modes():
+            return None
+        alike = _Guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        needs_gradient = any(x.requires_grad for x in tensors)
+
+        def addresses_of(given: Sequence[Any]) -> list[Any] | None:
+            if not alike(*given) or _dispatch_modes() or forward_ad._current_level >= 0:
+                return None
+            if needs_gradient and torch.is_grad_enabled():
+                return None
+            addresses = [*map(_address, given)]
+            return addresses if math.gcd(ALIGNMENT, *addresses) == ALIGNMENT and all(addresses) else None
+
+        def slots_of(given: Sequence[Any]) -> list[Any] | None:
+            if [type(x) is float for x in given] != numbers:
+                return None
+            addresses = addresses_of([x for x in given if type(x) is not float])
+            return addresses and [x if type(x) is float else addresses.pop(0) for x in given]
+
+        return (slots_of if any(numbers) else addresses_of) if addresses_of(tensors) else None
 
     def layout(self, shape: Shape, strides: Shape, kind: Any) -> Layout:
         dtype, device, misalignment = kind

@@ -1,10 +1,12 @@
 """The path of every call: read the arrays, find or make a plan, allocate, launch.
 
-A plan comes from one of three places, and is the same whichever it comes from:
+A plan comes from one of four places, and is the same whichever it comes from:
 
-1. A shape that has been seen lately finds its plan in a dictionary.
-2. A new shape runs the traces of its kind of call, which takes some microseconds.
-3. If none of those serves it, the operation's own steps are traced, which takes some milliseconds.
+1. A model makes its calls in the same order again and again. So the plan that followed the last call's the time before
+   is tried first, by a test that is quicker than reading the arrays.
+2. A shape that has been seen lately finds its plan in a dictionary.
+3. A new shape runs the traces of its kind of call, which takes some microseconds.
+4. If none of those serves it, the operation's own steps are traced, which takes some milliseconds.
 """
 
 import collections
@@ -17,7 +19,7 @@ from ..core import driver
 from ..core.errors import ArgumentError, ArgumentTypeError, RepackWarning, log
 from ..core.launch import launch
 from ..frameworks import BY_TYPE, framework_of, layouts_of, read_each
-from ..frameworks.base import Framework, stream_handle
+from ..frameworks.base import Framework, Recogniser, stream_handle
 from ..integers import is_whole
 from ..tracing import Sizes, Traces
 from .call import Call
@@ -25,32 +27,56 @@ from .operation import Operation
 from .plan import Plan, Report, call_of, make_plan, make_report
 from .planner import Planner
 from .store import KernelStore, runnable
-from .views import share_memory
+from .views import Layout, share_memory
 
 MAX_PLANS = 1024
-MAX_KINDS = 1024
+MAX_KINDS = 1024  # of call: those of one kind differ only in their sizes and strides
+_MAX_TRIES = 8  # to make a plan's recogniser. One may stop serving, as when inference_mode follows a warm-up.
+_SEQUENCES = (tuple, list)
 
 T = TypeVar("T")
 
 
-class Kind(NamedTuple):
-    """All that a plan depends on but the sizes and strides."""
+class Asked(NamedTuple):
+    """A call, less what its arrays say. On the path of every call it is a plain tuple, which is quicker to make."""
 
     op: Operation
     name: str | None
     options: Any
     keywords: tuple[str, ...]
     sms: int | None
-    framework: Framework
-    types: tuple[Hashable, ...]  # of each argument, as `Framework.read` gives it
+    arguments: int
+
+    def names(self) -> tuple[str, ...]:
+        """Of its arguments."""
+        outputs = self.arguments - len(self.op.arrays) - len(self.keywords)
+        return (*self.op.arrays, *self.keywords, *(self.op.outputs if outputs > 1 else ("out",) * outputs))
+
+
+Key = tuple[
+    Any, Framework, tuple[Hashable, ...], Sizes
+]  # all that a plan depends on: what was asked, and what was read
+
+
+class _Known:
+    """A plan, and which call came after one that it served the last time."""
+
+    __slots__ = ("key", "next", "plan", "recognise", "tries")
+
+    def __init__(self, key: Any, plan: Any) -> None:
+        self.key, self.plan = key, plan
+        self.recognise: Recogniser | None = None  # until it has been guessed
+        self.tries = 0
+        self.next: dict[Hashable, _Known] = {}  # at most one, by what was asked
 
 
 class Dispatcher:
     def __init__(self, store: KernelStore, repack: str) -> None:
         self._store, self._repack = store, repack
-        self._plans = collections.OrderedDict[Hashable, Plan]()
+        self._plans = collections.OrderedDict[Hashable, _Known]()
         self._traces = collections.OrderedDict[Hashable, tuple[int, Traces]]()  # with the device that they are for
         self._eviction = threading.Lock()
+        self._last = _Known(None, None)  # threads may overwrite it, which only spoils a guess
 
     def call(
         self,
@@ -71,42 +97,40 @@ class Dispatcher:
         """
         if operands is not None:
             named = merged(operands, named)
-        keywords = tuple(named) if named else ()
+        keywords: tuple[str, ...] = ()
         if named:
+            keywords = tuple(named)
             values += tuple(named.values())
         outs: tuple[Any, ...] = ()
         if out is not None:
-            outs = tuple(out) if type(out) in (tuple, list) and len(out) == len(op.outputs) > 1 else (out,)
+            outs = tuple(out) if type(out) in _SEQUENCES and len(out) == len(op.outputs) > 1 else (out,)
             values += outs
         if sms is not None:
             sms = _checked_sms(sms)
         if stream is not None:
             stream = stream_handle(stream)
 
-        first = values[0]
-        framework = BY_TYPE.get(type(first)) or framework_of(first)
-        slots, sizes, types = framework.read_all(values) or read_each(values, _names(op, keywords, len(values)), stream)
-        key = (op, name, options, keywords, sms, framework, types, sizes)
+        asked = op, name, options, keywords, sms, len(values)
         try:
-            plan = self._plans.get(key)
+            known = self._last.next.get(asked)
         except TypeError:
             odd = next((x for x in options if not isinstance(x, Hashable)), options)
             raise ArgumentTypeError(f"options must be strings, numbers, tuples or dtypes, not {odd!r}.") from None
         if describe:
-            return self._describe(Kind._make(key[:-1]), sizes, values, stream)
-        if plan is None:
-            plan = self._plan(key, values, stream)
+            return self._describe(Asked._make(asked), values, stream)
+        if not (known and known.recognise and (slots := known.recognise(values))):
+            known, slots = self._find(asked, values, stream, known)
+        self._last, framework = known, known.key[1]
 
-        device, steps, results, scratch_bytes, hazards, _ = plan
+        device, steps, results, scratch_bytes, hazards, _ = known.plan
         on_device = driver.current_device() == device  # before allocating, because it also notices a fork
         if stream is None:
             stream = framework.current_stream(device)
         for out_slot, slot, low, high, may_be_same in hazards:
-            distance = slots[out_slot] - slots[slot]
-            if low < distance < high and not (may_be_same and distance == 0):
-                _check_apart(Kind._make(key[:-1]), sizes, slots, out_slot, slot)
+            if low < (distance := slots[out_slot] - slots[slot]) < high and not (may_be_same and distance == 0):
+                _check_apart(known.key, slots, out_slot, slot)
         for shape, strides, dtype in results:
-            result, address = framework.empty(first, device, shape, strides, dtype, stream)
+            result, address = framework.empty(values[0], device, shape, strides, dtype, stream)
             slots.append(address)
             out = result if out is None else (out, result)
         if scratch_bytes:
@@ -125,49 +149,67 @@ class Dispatcher:
                 op.check_results(options, out)
         return out
 
-    def _plan(self, key: tuple[Any, ...], values: tuple[Any, ...], stream: int | None) -> Plan:
-        sizes = key[-1]
-        ranked = key[:-1], *map(len, sizes)
-        device, traces = self._traces.get(ranked) or (None, None)
+    def _find(
+        self, asked: Any, values: tuple[Any, ...], stream: int | None, guess: _Known | None
+    ) -> tuple[_Known, list[Any]]:
+        """Also gives the call's slots."""
+        framework = BY_TYPE.get(type(values[0])) or framework_of(values[0])
+        slots, sizes, types = framework.read_all(values) or read_each(values, Asked._make(asked).names(), stream)
+        digest = hash(key := (asked, framework, types, sizes))  # once, where a dictionary would do so at each step
+        known = self._plans.get(digest)
+        if known is None or known.key != key:
+            known = _Known(key, self._plan(key, values, stream))
+            if oldest := self._remember(self._plans, MAX_PLANS, digest, known):
+                oldest.next = {}  # or it would keep all that came after it alive
+        elif known is guess and known.tries < _MAX_TRIES:
+            known.recognise, known.tries = framework.recogniser(values), known.tries + 1
+        self._last.next = {asked: known}
+        return known, slots
+
+    def _plan(self, key: Key, values: tuple[Any, ...], stream: int | None) -> Plan:
+        kind = key[:-1], *map(len, key[-1])
+        device, traces = self._traces.get(kind) or (None, None)
         # Tensor maps are encoded in the device's context.
-        plan: Plan | None = traces.run(sizes) if traces and driver.current_device() == device else None
+        plan: Plan | None = traces.run(key[-1]) if traces and driver.current_device() == device else None
         if plan is None:
-            plan = self._trace(ranked, sizes, values, stream)
+            plan = self._trace(kind, key, values, stream)
         if plan.repacking:
             log.info("%s", plan.repacking)
             if self._repack == "warn":
-                warnings.warn(plan.repacking, RepackWarning, stacklevel=4)
-        return self._remember(self._plans, MAX_PLANS, key, plan)
+                warnings.warn(plan.repacking, RepackWarning, stacklevel=5)
+        return plan
 
-    def _trace(self, ranked: tuple[Any, ...], sizes: Sizes, values: tuple[Any, ...], stream: int | None) -> Plan:
-        kind = Kind._make(ranked[0])
-        device = _device_of(kind, values, stream)
-        _, traces = self._traces.get(ranked) or self._remember(self._traces, MAX_KINDS, ranked, (device, Traces()))
+    def _trace(self, kind: Hashable, key: Key, values: tuple[Any, ...], stream: int | None) -> Plan:
+        asked, framework, types, sizes = Asked._make(key[0]), *key[1:]
+        device = _checked_layouts(asked, values, stream)[0]
+        if not (found := self._traces.get(kind)):
+            self._remember(self._traces, MAX_KINDS, kind, found := (device, Traces()))
 
         def plan(sizes: Sizes) -> Plan:
-            return make_plan(kind.op, *self._start(kind, sizes, device, may_load=True), self._repack != "error")
+            started = self._start(asked, layouts_of(framework, sizes, types), device, may_load=True)
+            return make_plan(asked.op, *started, self._repack != "error")
 
         with driver.on_device(device):
-            return traces.run(sizes) or traces.add(plan, sizes)
+            return found[1].run(sizes) or found[1].add(plan, sizes)
 
-    def _describe(self, kind: Kind, sizes: Sizes, values: tuple[Any, ...], stream: int | None) -> Report:
-        return make_report(kind.op, *self._start(kind, sizes, _device_of(kind, values, stream), may_load=False))
+    def _describe(self, asked: Asked, values: tuple[Any, ...], stream: int | None) -> Report:
+        device, layouts = _checked_layouts(asked, values, stream)
+        return make_report(asked.op, *self._start(asked, layouts, device, may_load=False))
 
-    def _start(self, kind: Kind, sizes: Sizes, index: int, may_load: bool) -> tuple[Call[Any], Planner]:
-        op, name, options, keywords, sms, framework, types = kind
-        device = driver.device(index)
+    def _start(
+        self, asked: Asked, layouts: Sequence[Layout | None], index: int, may_load: bool
+    ) -> tuple[Call[Any], Planner]:
+        (op, name, options, keywords, sms, _), device = asked, driver.device(index)
         named = runnable(self._store.named(name), device) if name else []
-        names, layouts = _names(op, keywords, len(types)), layouts_of(framework, sizes, types)
-        call = call_of(op, options, names, layouts, len(op.arrays) + len(keywords), name, named)
+        call = call_of(op, options, asked.names(), layouts, len(op.arrays) + len(keywords), name, named)
         sms = min(sms or device.sms, device.sms)
         return call, Planner(self._store, device, sms, name, self._repack != "allow", may_load)
 
-    def _remember(self, cache: collections.OrderedDict[Hashable, T], most: int, key: Hashable, value: T) -> T:
-        with self._eviction:  # the oldest goes first, which costs a hit nothing
-            if len(cache) >= most:
-                cache.popitem(last=False)
+    def _remember(self, cache: collections.OrderedDict[Hashable, T], most: int, key: Hashable, value: T) -> T | None:
+        """Returns what had to go, which is the oldest. That costs a hit nothing."""
+        with self._eviction:
             cache[key] = value
-        return value
+            return cache.popitem(last=False)[1] if len(cache) > most else None
 
 
 def merged(operands: Mapping[str, Any], named: dict[str, Any]) -> dict[str, Any]:
@@ -184,27 +226,22 @@ def _checked_sms(sms: Any) -> int:
     return int(sms)
 
 
-def _names(op: Operation, keywords: tuple[str, ...], count: int) -> tuple[str, ...]:
-    """Of a call's `count` arguments."""
-    outputs = count - len(op.arrays) - len(keywords)
-    return (*op.arrays, *keywords, *(op.outputs if outputs > 1 else ("out",) * outputs))
+def _checked_layouts(asked: Asked, values: tuple[Any, ...], stream: int | None) -> tuple[int, list[Layout | None]]:
+    """With the first array's device. This makes the checks that `read_all` leaves to a call that has no plan."""
+    _, sizes, types = read_each(values, asked.names(), stream)
+    layouts = layouts_of(framework_of(values[0]), sizes, types)
+    if layouts[0] is None:
+        raise ArgumentTypeError(f"{asked.names()[0]} must be an array, not a number.")
+    return layouts[0].device, layouts
 
 
-def _device_of(kind: Kind, values: tuple[Any, ...], stream: int | None) -> int:
-    """The first array's. This also makes the checks that `read_all` leaves to a call that has no plan."""
-    names = _names(kind.op, kind.keywords, len(values))
-    _, sizes, types = read_each(values, names, stream)
-    if (first := layouts_of(kind.framework, sizes, types)[0]) is None:
-        raise ArgumentTypeError(f"{names[0]} must be an array, not a number.")
-    return first.device
-
-
-def _check_apart(kind: Kind, sizes: Sizes, slots: Sequence[Any], out_slot: int, slot: int) -> None:
+def _check_apart(key: Key, slots: Sequence[Any], out_slot: int, slot: int) -> None:
     """For two arrays whose ranges of addresses meet. Their elements may still be interleaved."""
-    layouts = layouts_of(kind.framework, sizes, kind.types)
+    asked, framework, types, sizes = key
+    layouts = layouts_of(framework, sizes, types)
     out, other = layouts[out_slot], layouts[slot]
     if out and other and share_memory(other, slots[slot], out, slots[out_slot]):
-        names = _names(kind.op, kind.keywords, len(layouts))
+        names = Asked._make(asked).names()
         raise ArgumentError(
             f"{names[out_slot]} overlaps {names[slot]}. An output must have its own memory, unless it is the very"
             " same view as an [m, n] operand."

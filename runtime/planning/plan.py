@@ -1,6 +1,6 @@
 """Takes a call through its operation's three steps, and turns the launches that they queue into a plan."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -135,12 +135,10 @@ def _step(launcher: Launcher, launch: Launch) -> Step:
         value, place = launch.values[parameter.name], launcher.places[parameter.name]
         if parameter.type not in _PARAMETER_TYPES.get(type(value), ("int32", "int64")):
             raise manifest.damaged(launch.kernel)
+        value = None if isinstance(value, Mapped) and not value.used else value
         if isinstance(value, Mapped):
             encode, box = launcher.encoders[parameter.name].encode, value.box or parameter.box
-            description = (*value.axes(), box, value.walk)
-            packed.append(
-                opaque(encode)(*description) if value.used is True else _encode_if(value.used, encode, description)
-            )
+            packed.append(opaque(encode)(*value.axes(), box, value.walk))
             patches.append((*place, value.view.slot, value.view.offset))
         elif isinstance(value, View | HostScalar):
             packed.append(0)
@@ -148,11 +146,6 @@ def _step(launcher: Launcher, launch: Launch) -> Step:
         else:
             packed.append((_NO_TENSOR_MAP if parameter.type == "tensor_map" else 0) if value is None else value)
     return launcher, launch.blocks, opaque(launcher.pack)(*packed), tuple(patches)
-
-
-@opaque
-def _encode_if(used: bool, encode: Callable[..., bytes], description: tuple[Any, ...]) -> bytes:
-    return encode(*description) if used else _NO_TENSOR_MAP
 
 
 def _hazards(call: Call[Any], given: int, in_place: Sequence[str]) -> tuple[Hazard, ...]:

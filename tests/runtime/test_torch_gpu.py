@@ -173,9 +173,45 @@ def test_a_traced_layer_runs_our_kernel_on_new_inputs(jit, torch, tracer):
         "export": lambda: torch.export.export(layer, (ones,)).module(),
     }
     assert (trace[tracer]()(2 * ones) == 256).all()
-    jit.gemm(ones, ones)  # so that the call has a plan
-    with pytest.raises(ValueError, match="torch is tracing"):
-        make_fx(lambda x: jit.gemm(x, x))(ones)
+
+
+def spoilers(torch):
+    """Each changes how a call must go, and not the sizes, strides or types of its arrays."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def with_tangent(call, x):
+        with torch.autograd.forward_ad.dual_level():
+            call(torch.autograd.forward_ad.make_dual(x, x))
+
+    def freed(x):
+        x.untyped_storage().resize_(0)
+        return x
+
+    yield "torch is tracing", lambda call, x: make_fx(lambda y: call(y))(x)
+    yield "torch is tracing", lambda call, x: make_fx(lambda y: call(y), pre_dispatch=True)(x)
+    yield "torch is tracing", lambda call, x: torch.jit.trace(lambda y: call(y), x)
+    yield "has a tangent", with_tangent
+    yield "needs a gradient", lambda call, x: call(x.requires_grad_())
+    yield "negated", lambda call, x: call(x._neg_view())
+    yield "must be on a CUDA device", lambda call, x: call(x.cpu())
+    yield "its own memory", lambda call, x: call(freed(x))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_call_that_has_often_been_made_is_still_checked(jit, torch):
+    a, b = randn(64, 64), randn(64, 64)
+    for message, spoil in spoilers(torch):
+        for _ in range(4):
+            expected = jit.gemm(a, b)
+        with pytest.raises(runtime.Error, match=message):
+            spoil(lambda x: jit.gemm(x, b), a.clone())
+    shifted = torch.cat([a[0, :1], a.flatten()])[1:].view(64, 64)
+    assert torch.equal(jit.gemm(shifted, b), expected)
+    with torch.no_grad():
+        for alpha in (1.0, 2.0, 4.0, 8.0):
+            assert torch.equal(jit.gemm(a.requires_grad_(), b, epilogue="x * acc", x=alpha), alpha * expected)
+    with pytest.raises(ValueError, match="needs a gradient"):
+        jit.gemm(a, b, epilogue="x * acc", x=1.0)
 
 
 @pytest.mark.parametrize("written", ["gemm", "attention's lse"])
@@ -190,12 +226,6 @@ def test_autograd_notices_that_out_has_been_overwritten(jit, torch, written):
         loss.backward()
     with torch.inference_mode():
         assert torch.equal(jit.gemm(x, x, out=torch.empty_like(x)), jit.gemm(x, x))
-
-
-def test_a_tangent_is_not_dropped(jit, torch):
-    jit.gemm(x := randn(64, 64), x)
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="has a tangent"):
-        jit.gemm(torch.autograd.forward_ad.make_dual(x, x), x)
 
 
 @pytest.mark.parametrize("given", ["fp32", "fp16", "bf16"])

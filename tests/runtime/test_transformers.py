@@ -38,6 +38,8 @@ def test_a_model_gives_its_eager_result_or_is_refused(kernels, model_type):
         if model_type in EXPECTED:
             raise
         pytest.skip(f"it cannot be built and run small: {error!r:.100}")
+    if not all(x.isfinite().all() for x in expected):
+        pytest.skip("its eager form gives NaN")
     kernels.calls.clear()
     try:
         got = small_models.results(small_models.build(model_type, runtime.torch.register_attention(kernels)))
@@ -45,8 +47,8 @@ def test_a_model_gives_its_eager_result_or_is_refused(kernels, model_type):
         # A model that keeps a class for each implementation has none under our name.
         outcome = str(error) if isinstance(error, runtime.Error) or "cutlass_codegen" in error.args else ""
     else:
-        largest = max(float(x.nan_to_num().abs().max()) for x in expected)
-        torch.testing.assert_close(got, expected, rtol=0, atol=3e-4 * largest, equal_nan=True)
+        largest = max(float(x.abs().max()) for x in expected)
+        torch.testing.assert_close(got, expected, rtol=0, atol=3e-4 * largest)
         outcome = "ours" if kernels.calls else "no attention that can be replaced"
     assert outcome
     assert EXPECTED.get(model_type, "") in outcome

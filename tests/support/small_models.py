@@ -31,6 +31,8 @@ def shrunk(config):
             shrunk(value)
         elif name in _SMALL and (type(value) is int or (value is None and name in _NEEDED)):
             vars(config)[name] = _SMALL[name]
+        elif name == "image_size" and type(value) is int and value > 640:
+            vars(config)[name] = 256
         elif name.endswith("layer_types") and value:  # one of each of the first two kinds
             vars(config)[name] = ([*dict.fromkeys(value)] * 2)[:2]
     if getattr(config, "qk_rope_head_dim", None) and "head_dim" in vars(config):
@@ -59,6 +61,10 @@ def build(model_type, implementation):
 
 
 def results(model):
+    return [x for x in torch.utils._pytree.tree_leaves(_results(model)) if torch.is_tensor(x)]
+
+
+def _results(model):
     """For a whole batch, a padded one, and a step of decoding. Padding is left out, since nothing reads it."""
     torch.manual_seed(1)
     takes, config = inspect.signature(model.forward).parameters, model.config

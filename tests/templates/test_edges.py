@@ -70,9 +70,7 @@ def test_the_largest_that_is_accepted_compiles(edge):
     assert cache.compile_cached(render(largest(*EDGES[edge]))).cubin
 
 
-@pytest.mark.parametrize(
-    "keys", [{"tile": [192, 208, 64]}, {"op": "attention", "head_dim": 224, "tile": [192, 16]}]
-)
+@pytest.mark.parametrize("keys", [{"tile": [192, 208, 64]}, {"op": "attention", "head_dim": 224, "tile": [192, 16]}])
 def test_a_wgmma_must_fit_in_the_registers_that_a_thread_starts_with(keys):
     with pytest.raises(RuleError, match="registers"):
         design(**keys, warps=[12, 1])

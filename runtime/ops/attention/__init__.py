@@ -48,16 +48,16 @@ def attention(
     **named: Any,
 ) -> Any:
     """`softmax(score(scale * q @ k.T)) @ v` for each head. A named kernel's config gives `causal` its default."""
-    for name, array in zip(SEQUENCE_ARRAYS, (kv_lengths, page_table, cu_seqlens_q, cu_seqlens_k), strict=True):
-        if array is not None:
-            named[name] = array
+    if not kv_lengths is page_table is cu_seqlens_q is cu_seqlens_k is None:
+        given = zip(SEQUENCE_ARRAYS, (kv_lengths, page_table, cu_seqlens_q, cu_seqlens_k), strict=True)
+        named |= {name: array for name, array in given if array is not None}
     options = Options(
-        layout=layout,
-        out_layout=out_layout,
-        causal=causal if causal is None else checked_causal(causal),
-        scale=scale if scale is None else checked_scale(scale),
-        window=window if window is None else checked_window(window),
-        score=score,
-        return_lse=checked_flag("return_lse", return_lse),
+        layout,
+        out_layout,
+        causal if causal is None else checked_causal(causal),
+        scale if scale is None else checked_scale(scale),
+        window if window is None else checked_window(window),
+        score,
+        checked_flag("return_lse", return_lse),
     )
     return self._call(OPERATION, self._name, options, (q, k, v), operands, named, out, stream, sms)

@@ -47,16 +47,16 @@ def conv2d(
     """The epilogue of `x [N, H, W, C]` convolved with `w [K, R, S, C / groups]`, or with a packed filter."""
     w, packing = (w.data, w.packing) if isinstance(w, PackedFilter) else (w, None)
     options = Options(
-        stride=checked_pair("stride", stride, 1),
-        padding=checked_padding(padding),
-        dilation=checked_pair("dilation", dilation, 1),
-        groups=checked_groups(groups),
-        layout=layout,
-        epilogue=epilogue,
-        out_dtype=out_dtype,
-        precision=precision,
-        schedule=schedule,
-        splits=splits if splits is None else checked_splits(splits),
-        packing=packing,
+        checked_pair("stride", stride, 1),
+        checked_padding(padding),
+        checked_pair("dilation", dilation, 1),
+        checked_groups(groups),
+        layout,
+        epilogue,
+        out_dtype,
+        precision,
+        schedule,
+        splits if splits is None else checked_splits(splits),
+        packing,
     )
     return self._call(OPERATION, self._name, options, (x, w), operands, named, out, stream, sms)
