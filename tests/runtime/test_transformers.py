@@ -14,6 +14,7 @@ EXPECTED = {"llama": "ours", "gemma2": "ours", "bert": "ours", "splinter": "ours
 EXPECTED |= {"bloom": "computes its attention itself", "deepseek_v32": "passes indices", "gpt_oss": "passes s_aux"}
 EXPECTED |= {"doge": "ours", "paligemma": "ours"}  # whose own SDPA forms differ from their eager ones
 REFERENCES = {"moshi": "sdpa"}  # its eager form sees the future, unless it is given a mask
+RANKING = ("d_fine", "deimv2")  # which order their rows by scores that nearly tie
 OTHERS = [x for x in transformers.models.auto.modeling_auto.MODEL_MAPPING_NAMES if x not in EXPECTED]
 
 
@@ -47,6 +48,8 @@ def test_a_model_gives_its_eager_result_or_is_refused(kernels, model_type):
         # A model that keeps a class for each implementation has none under our name.
         outcome = str(error) if isinstance(error, runtime.Error) or "cutlass_codegen" in error.args else ""
     else:
+        if model_type in RANKING:
+            got, expected = ([x.sort(dim=1).values for x in results] for results in (got, expected))
         largest = max(float(x.abs().max()) for x in expected)
         torch.testing.assert_close(got, expected, rtol=0, atol=3e-4 * largest)
         outcome = "ours" if kernels.calls else "no attention that can be replaced"
