@@ -127,3 +127,17 @@ def test_an_unusable_driver_says_what_to_do(monkeypatch, version, advice):
     monkeypatch.setattr(cuda, "cuInit", lambda flags: (cuda.CUresult.CUDA_ERROR_NO_DEVICE,))
     with pytest.raises(runtime.DeviceError, match=advice):
         driver.start.__wrapped__()
+
+
+@pytest.mark.parametrize(
+    ("edited", "misses"),
+    [("codegen/first.cuh", True), ("codegen/sub/second.hpp", True), ("mine.h", True), ("codegen/other.cuh", False)],
+)
+def test_only_a_header_that_a_program_can_reach_is_in_its_key(edited, misses):
+    texts = {"codegen/first.cuh": b'#include "sub/second.hpp"', "codegen/sub/second.hpp": b"", "codegen/other.cuh": b""}
+
+    def key(texts):
+        headers = {f"include/{path}": text for path, text in ({"mine.h": b""} | texts).items()}
+        return toolchain.cache_key(Program("it", "sm_90a", b"#include <codegen/first.cuh>", headers))
+
+    assert (key(texts | {edited: texts.get(edited, b"") + b" "}) != key(texts)) == misses

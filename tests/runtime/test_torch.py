@@ -16,6 +16,8 @@ from functorch.compile import make_boxed_func  # noqa: E402
 from torch._dynamo.backends.common import aot_autograd  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
+from runtime.frameworks.torch import Adapter  # noqa: E402
+
 from ..support import stand_in  # noqa: E402
 
 
@@ -215,3 +217,16 @@ def test_the_layers_that_swap_names_are_those_that_run_our_kernel(case, caplog):
     torch.testing.assert_close(model(x), expected)
     assert len(kernels.calls) == count
     assert ("swap leaves" in caplog.text) == (count == 0)
+
+
+def test_a_recogniser_takes_only_tensors_that_would_read_the_same():
+    adapter, (a, b) = Adapter(), (torch.ones(8, 8) for _ in range(2))
+    recognise, seen = adapter.recogniser((a, 2.0, b)), []
+    assert recognise((b, 3.0, a)) == [b.data_ptr(), 3.0, a.data_ptr()] == adapter.read_all((b, 3.0, a))[0]
+    shifted, freed = torch.ones(65)[1:].view(8, 8), b.clone()
+    freed.untyped_storage().resize_(0)
+    others = [b.T, b[None], b[:7], b.half(), b._neg_view(), b.to_sparse(), b.to("meta"), shifted, freed, 2.0, None]
+    assert [recognise((a, 2.0, x)) for x in (*others, b.clone().requires_grad_())] == [None] * (len(others) + 1)
+    for before_dispatch in (False, True):
+        make_fx(lambda x: seen.append(recognise((a, 2.0, x))), pre_dispatch=before_dispatch)(b)
+    assert seen == [None, None]

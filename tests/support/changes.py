@@ -1,6 +1,6 @@
 """Runs only the GPU tests that a change can affect, and builds their cubins where there is no GPU.
 
-    pytest -m gpu --gpu-record FILE                  skips the tests that FILE vouches for, and records those that pass
+    pytest -m gpu --gpu-record=FILE                  skips the tests that FILE vouches for, and records those that pass
     python -m tests.support.changes FILE             compiles the kernels that the others will need, into the cache
 
 For each test, the file holds the kernels that it launched, and a digest of their sources and of our own code that it
