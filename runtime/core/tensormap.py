@@ -71,8 +71,8 @@ class Encoder:
     def is_small(self, extents: Sequence[int], strides: Sequence[int]) -> bool:
         """Whether the tensor has a gap, or ends, before there are enough bytes for the unsafe bit."""
         covered = extents[0] * self._size
-        if strides[0] == covered and covered * extents[1] >= _SAFE_BYTES:  # the usual case, which needs no sorting
-            return False
+        if covered in strides and covered * extents[1 + strides.index(covered)] >= _SAFE_BYTES:
+            return False  # the usual case, which needs no sorting
         for stride, extent in sorted(zip(strides, extents[1:], strict=True)):
             if extent > 1 and stride != covered:
                 break
