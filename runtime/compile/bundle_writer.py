@@ -96,9 +96,9 @@ def _keep_edits(folder: Path, files: Mapping[str, bytes]) -> list[Path]:
         ours = path == MANIFEST or (path.startswith(f"{CUBINS}/") and f"{Path(path).stem}.cu" in written)
         if ours or present is None or files.get(path) in (present, with_lf(present)):
             continue
-        if path not in written:
+        if path not in written and _GENERATED not in present:
             raise BundleError(f"{folder / path} is in the way, and is not ours. Move it, or choose another folder.")
-        if sha256(manifest.as_written(present, written[path])) != written[path]:
+        if sha256(manifest.as_written(present, digest := written.get(path, ""))) != digest:
             edited.append(path)
     kept = []
     for path in edited:

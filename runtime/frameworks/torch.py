@@ -1,6 +1,5 @@
 """torch tensors, read through their attributes, which is several times quicker than DLPack."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +21,7 @@ def _public_current_stream(device: int) -> int:
 
 _current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_current_stream)
 _has_function_mode, _jit_trace = torch._C._is_torch_function_mode_enabled, torch._C._get_tracing_state
-_dispatch_modes, _address = torch._C._len_torch_dispatch_stack, torch.Tensor.data_ptr
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 _Guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 
 
@@ -98,12 +97,17 @@ class Adapter(Framework):
         needs_gradient = any(x.requires_grad for x in tensors)
 
         def addresses_of(given: Sequence[Any]) -> list[Any] | None:
-            if not alike(*given) or _dispatch_modes() or forward_ad._current_level >= 0:
+            if _dispatch_modes() or forward_ad._current_level >= 0 or (needs_gradient and torch.is_grad_enabled()):
                 return None
-            if needs_gradient and torch.is_grad_enabled():
+            addresses = []
+            try:  # first, because the guard aborts the process if a tensor has no strides
+                for x in given:
+                    if x.is_nested or not (address := x.data_ptr()) or address % ALIGNMENT:
+                        return None
+                    addresses.append(address)
+            except (AttributeError, RuntimeError):
                 return None
-            addresses = [*map(_address, given)]
-            return addresses if math.gcd(ALIGNMENT, *addresses) == ALIGNMENT and all(addresses) else None
+            return addresses if alike(*given) else None
 
         def slots_of(given: Sequence[Any]) -> list[Any] | None:
             if [type(x) is float for x in given] != numbers:

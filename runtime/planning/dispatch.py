@@ -142,7 +142,7 @@ class Dispatcher:
             with driver.on_device(device):
                 launch(steps, slots, stream)
         for given in outs:
-            BY_TYPE[type(given)].note_written((given,))
+            (BY_TYPE.get(type(given)) or framework_of(given)).note_written((given,))
         if framework.waits or op.check_results:
             driver.wait(device, stream)
             if op.check_results:

@@ -18,6 +18,7 @@ from .ops import Wrapped, wrap
 _HARMLESS = {"position_ids", "cache_position", "sliding_window", "use_cache", "deterministic", "seq_idx", "return_dict"}
 _HARMLESS |= {"output_attentions", "output_hidden_states", "output_router_logits", "num_items_in_batch"}
 _HARMLESS |= {"labels", "shift_labels", "logits_to_keep", "max_length_q", "max_length_k"}
+_HARMLESS |= {"token_type_ids", "mm_token_type_ids", "special_tokens_mask", "offset_mapping", "length"}  # a tokenizer's
 
 
 def register_attention(kernels: Library | Wrapped, name: str = "cutlass_codegen") -> str:

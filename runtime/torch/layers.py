@@ -93,9 +93,10 @@ def _obstacle(layer: Any, bits: int | None) -> str:
 
 
 def _held_forwards(layer: Any) -> list[str]:
-    """The attributes that hold torch's own `forward`, as `accelerate` keeps it to call between its hooks."""
+    """Where torch's own `forward` is held by `accelerate`, which calls it between its hooks and then puts it back."""
     own = types.MethodType(type(layer).forward, layer)
-    return [name for name, x in vars(layer).items() if isinstance(x, types.MethodType) and x == own]
+    names = ("forward", "_old_forward") if hasattr(layer, "_hf_hook") else ("forward",)
+    return [name for name in names if vars(layer).get(name) == own]
 
 
 def _move(layer: Any, kernels: Wrapped, quantized: QuantizedWeight | None) -> None:

@@ -118,6 +118,8 @@ class Wrapped(Operations):
             return self.library._call(op, name, options, arrays, operands, named, out, stream, sms)
         if stream is not None:
             raise ArgumentError("under torch.compile, or any other tracer, there is no stream=.")
+        if out is not None and torch.jit.is_tracing():
+            raise ArgumentError("torch.jit.trace would drop a call that has out=. Leave it out, or use torch.export.")
         named = named if operands is None else merged(operands, named)
         for value in (*arrays, *named.values()):
             if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
@@ -134,7 +136,10 @@ class Wrapped(Operations):
         return out
 
     def _describe(self, array: Any) -> tuple[tuple[int, ...], str]:
-        return (tuple(array.shape), dtype_name(array.dtype)) if _is_traced(array) else describe(array)
+        if not _is_traced(array):
+            return describe(array)
+        shape = map(int, array.shape) if torch.jit.is_tracing() else array.shape  # its sizes are tensors
+        return tuple(shape), dtype_name(array.dtype)
 
 
 def _is_traced(array: Any) -> bool:

@@ -1,5 +1,6 @@
 """An operation's schema as a custom op of torch, which follows from its arrays and the types of its options."""
 
+import numbers
 import typing
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -69,6 +70,8 @@ class Schema:
                 variables[_OPTION + name] = _on_cpu(value)
             options.append(None if value is None or varies else codec.there(value))
         for name, value in call.named.items():
+            if not isinstance(value, (int, float, torch.Tensor)) and isinstance(value, numbers.Real):
+                value = float(value)  # one of NumPy's
             if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)) and name not in self._optional:
                 if has_static_value(value):
                     constants[name] = value * 1.0

@@ -291,6 +291,13 @@ def test_the_advice_for_a_manifest_with_conflict_markers_recovers(command, emitt
     assert [file.name for file in emitted.rglob("*.edited*")] == [f"{source.name}.edited"]
 
 
+def test_a_generated_source_that_the_manifest_has_lost_is_not_in_the_way(command, here, emitted):
+    shutil.copy(next(emitted.glob("linear*.cu")), emitted / "again.cu")
+    (here / "tiles.yaml").write_text(kernel(name="again"))
+    assert command("emit").status == 0
+    assert (emitted / "again.cu.edited").is_file()
+
+
 def has_ended(process):
     state = Path(f"/proc/{process}/stat")
     return not state.exists() or state.read_text().rpartition(")")[2].split()[0] == "Z"

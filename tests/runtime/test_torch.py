@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy
 import pytest
 
 import codegen
@@ -147,6 +148,18 @@ def test_a_library_that_is_not_wrapped_refuses_to_be_traced(tracer):
         TRACERS[tracer](lambda x: kernels.gemm(x, x), torch.ones(8, 8))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_jit_trace_is_refused_a_call_that_it_would_drop():
+    kernels = runtime.torch.wrap(stand_in.library())
+    with pytest.raises(ValueError, match="would drop a call that has out="):
+        torch.jit.trace(lambda x: kernels.gemm(x, x, out=torch.zeros_like(x)), torch.ones(8, 8))
+
+
+def test_a_scalar_of_numpy_is_traced():
+    kernels, x = runtime.torch.wrap(stand_in.library()), torch.ones(8, 8)
+    assert (make_fx(lambda x: kernels.gemm(x, x, epilogue="s * acc", s=numpy.float32(2)))(x)(x) == 16).all()
+
+
 def test_symbolic_tracing_is_refused():
     with pytest.raises(TypeError, match="make_fx"):
         torch.fx.symbolic_trace(ones_layer(codegen.jit()))
@@ -194,7 +207,7 @@ def hooked(layer, removed=False):
 
 
 def patched(layer):
-    layer.forward = lambda x: x
+    layer.original, layer.forward = layer.forward, lambda x: torch.nn.Linear.forward(layer, x)
     return layer
 
 
@@ -219,6 +232,7 @@ def test_the_layers_that_swap_names_are_those_that_run_our_kernel(case, caplog):
     assert ("swap leaves" in caplog.text) == (count == 0)
 
 
+@pytest.mark.filterwarnings("ignore")
 def test_a_recogniser_takes_only_tensors_that_would_read_the_same():
     adapter, (a, b) = Adapter(), (torch.ones(8, 8) for _ in range(2))
     recognise, seen = adapter.recogniser((a, 2.0, b)), []
@@ -226,6 +240,7 @@ def test_a_recogniser_takes_only_tensors_that_would_read_the_same():
     shifted, freed = torch.ones(65)[1:].view(8, 8), b.clone()
     freed.untyped_storage().resize_(0)
     others = [b.T, b[None], b[:7], b.half(), b._neg_view(), b.to_sparse(), b.to("meta"), shifted, freed, 2.0, None]
+    others += [torch.nested.nested_tensor([b, b]), b.to_sparse_csr(), b.to_mkldnn(), numpy.ones((8, 8))]
     assert [recognise((a, 2.0, x)) for x in (*others, b.clone().requires_grad_())] == [None] * (len(others) + 1)
     for before_dispatch in (False, True):
         make_fx(lambda x: seen.append(recognise((a, 2.0, x))), pre_dispatch=before_dispatch)(b)

@@ -195,6 +195,7 @@ def spoilers(torch):
     yield "negated", lambda call, x: call(x._neg_view())
     yield "must be on a CUDA device", lambda call, x: call(x.cpu())
     yield "its own memory", lambda call, x: call(freed(x))
+    yield "its own memory", lambda call, x: call(torch.nested.nested_tensor([x, x]))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -224,6 +225,7 @@ def test_autograd_notices_that_out_has_been_overwritten(jit, torch, written):
         jit.attention(x, x, x, out=(torch.empty_like(x), buffer), return_lse=True)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+    assert torch.equal(jit.gemm(x, x, out=torch.nn.Parameter(x.clone(), requires_grad=False)), jit.gemm(x, x))
     with torch.inference_mode():
         assert torch.equal(jit.gemm(x, x, out=torch.empty_like(x)), jit.gemm(x, x))
 

@@ -57,6 +57,12 @@ def test_a_model_gives_its_eager_result_or_is_refused(kernels, model_type):
     assert EXPECTED.get(model_type, "") in outcome
 
 
+@torch.no_grad()
+def test_a_model_may_be_given_all_that_a_tokenizer_returns(kernels):
+    model, tokens = small_models.build("llama", runtime.torch.register_attention(kernels)), torch.arange(9)[None]
+    assert torch.equal(model(tokens, token_type_ids=0 * tokens)[0], model(tokens)[0])
+
+
 def test_the_arrays_may_come_by_name_and_an_unknown_keyword_is_refused(kernels):
     attend = transformers.AttentionInterface()[runtime.torch.register_attention(kernels)]
     q, k, v = torch.randn(3, 1, 2, 5, 8)
