@@ -23,3 +23,5 @@ extern "C" int list_pieces(const int* n, const int* starts, const int* lengths, 
   for (int ticket = 0; ticket < least(room, scheduler.tickets()); ++ticket) pieces[ticket] = scheduler(ticket);
   return scheduler.tickets();
 }
+
+extern "C" int read_index(const int* data, int stride, int wide, int index) { return Indices{data, stride, wide}[index]; }

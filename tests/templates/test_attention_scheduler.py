@@ -106,3 +106,13 @@ def test_the_last_wave_is_cut_and_whole_waves_are_not():
 
     assert (of(8, 3328).whole_tiles, of(8, 3328).splits > 2) == (3 * 132, True)
     assert (str(of(33, 1024)), of(33, 1024).slots) == ("data_parallel", 0)
+
+
+@pytest.mark.parametrize("dtype", [numpy.int32, numpy.int64])
+def test_an_index_is_clamped_to_32_bits_and_never_cut(tmp_path, dtype):
+    limits, library = numpy.iinfo(dtype), build(tmp_path)
+    near = {sign * 2**power + step for sign in (1, -1) for power in (0, 31, 32, 33, 63) for step in (-1, 0, 1, 5)}
+    values = numpy.array([x for x in near if limits.min <= x <= limits.max], dtype)
+    words = values.itemsize // 4
+    got = [library.read_index(values.ctypes, words, words - 1, index) for index in range(len(values))]
+    assert got == values.clip(-(2**31), 2**31 - 1).tolist()

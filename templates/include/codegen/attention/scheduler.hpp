@@ -20,8 +20,8 @@ struct Indices {
   // An element beyond the range of int becomes the nearer end of that range.
   CODEGEN_HOST_DEVICE int operator[](int index) const {
     const int* words = data + (long long)index * stride;
-    const int low = words[0], high = words[wide];
-    return !wide || high == low >> 31 ? low : (high >> 31) ^ 0x7fffffff;
+    const int low = words[0], high = wide ? words[1] : low >> 31;
+    return high == low >> 31 ? low : (high >> 31) ^ 0x7fffffff;
   }
 };
 
