@@ -3,11 +3,13 @@
 import functools
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 from .tracing import opaque, where
 
-gcd = opaque(math.gcd)
+gcd, _bit_length = opaque(math.gcd), opaque(int.bit_length)
+_MOST_BITS = 256  # of a product of sizes
 
 
 def ceil_div(total: int, each: int) -> int:
@@ -26,18 +28,21 @@ def maximum(x: int, y: int) -> int:
     return where(x < y, y, x)
 
 
-@opaque
 def bucket(size: int, granule: int, bits: int) -> int:
     """The largest of the sizes that get the same choice of kernel as this one.
 
     Sizes are rounded up to a multiple of `granule`, or to `bits` significant bits where that is coarser. Small sizes
     are rounded only to two bits: 1, 2, 3, 4, 6, 8, 12 and so on.
     """
-    width = bucket_width((size - 1).bit_length(), granule, bits)
-    return size + -size % width
+    return size + -size % _widths(granule, bits)(_bit_length(size - 1))
 
 
 @functools.cache
+def _widths(granule: int, bits: int) -> Callable[[int], int]:
+    """`bucket_width` as a table, so that a trace calls no Python for it."""
+    return opaque([bucket_width(length, granule, bits) for length in range(_MOST_BITS)].__getitem__)
+
+
 def bucket_width(length: int, granule: int, bits: int) -> int:
     """Of the buckets of sizes up to `2 ** length`."""
     power = 1 << length

@@ -31,7 +31,9 @@ from .views import Layout, share_memory
 
 MAX_PLANS = 1024
 MAX_KINDS = 1024  # of call: those of one kind differ only in their sizes and strides
-_MAX_TRIES = 8  # to make a plan's recogniser. One may stop serving, as when inference_mode follows a warm-up.
+# A recogniser costs as much as it saves on about eight calls. It is made again, ever more rarely, while it misses, as it
+# does when inference_mode follows a warm-up.
+_RECOGNISE_AFTER = frozenset(2**power for power in range(3, 32))
 _SEQUENCES = (tuple, list)
 
 T = TypeVar("T")
@@ -61,12 +63,12 @@ Key = tuple[
 class _Known:
     """A plan, and which call came after one that it served the last time."""
 
-    __slots__ = ("key", "next", "plan", "recognise", "tries")
+    __slots__ = ("guessed", "key", "next", "plan", "recognise")
 
     def __init__(self, key: Any, plan: Any) -> None:
         self.key, self.plan = key, plan
-        self.recognise: Recogniser | None = None  # until it has been guessed
-        self.tries = 0
+        self.recognise: Recogniser | None = None
+        self.guessed = 0  # how often it was the right guess, and the arrays still had to be read
         self.next: dict[Hashable, _Known] = {}  # at most one, by what was asked
 
 
@@ -161,8 +163,10 @@ class Dispatcher:
             known = _Known(key, self._plan(key, values, stream))
             if oldest := self._remember(self._plans, MAX_PLANS, digest, known):
                 oldest.next = {}  # or it would keep all that came after it alive
-        elif known is guess and known.tries < _MAX_TRIES:
-            known.recognise, known.tries = framework.recogniser(values), known.tries + 1
+        elif known is guess:
+            known.guessed += 1
+            if known.guessed in _RECOGNISE_AFTER:
+                known.recognise = framework.recogniser(values)
         self._last.next = {asked: known}
         return known, slots
 

@@ -1,11 +1,14 @@
 """A call's kernel, arguments and errors depend on the call alone, and never on the calls before it."""
 
+import random
+
 import numpy
 import pytest
 
 import codegen
 import runtime
 from runtime import tracing
+from runtime.frameworks import framework_of
 from runtime.planning import dispatch
 
 from ..support import random_calls
@@ -109,3 +112,32 @@ def test_two_operations_never_share_a_kernel_by_its_name(fake_gpu):
         names.append(fake_gpu.launches[-1]["kernel"])
         assert library._store._catalog.kernel(names[-1]).op == op
     assert len(set(names)) == 4
+
+
+def test_a_guessed_plan_launches_what_a_looked_up_one_does(fake_gpu, monkeypatch):
+    """A loop of layers, in which now and then another call comes."""
+    guessing, plain, draw, recognised = codegen.jit(), codegen.jit(), random.Random(0), []
+    layers = [(Array(m, 64), Array(n, 64).T, epilogue) for m in (8, 9) for n in (16, 32) for epilogue in (None, "-acc")]
+
+    def recogniser(adapter, values):
+        def recognise(given):
+            recognised.append(adapter_reads(given) == adapter_reads(values))
+            return [x.address for x in given] if recognised[-1] else None
+
+        return recognise
+
+    def adapter_reads(values):
+        return [(x.shape, x.strides) for x in values]
+
+    def launches(library, calls):
+        fake_gpu.reset()
+        for a, b, epilogue in calls:
+            library.gemm(a, b, epilogue=epilogue)
+        return [*fake_gpu.launches]
+
+    calls = [layer if draw.random() < 0.95 else draw.choice(layers) for layer in layers * 60]
+    expected = launches(plain, calls)
+    monkeypatch.setattr(type(framework_of(layers[0][0])), "recogniser", recogniser)
+    assert launches(guessing, calls) == expected
+    assert recognised.count(True) > len(calls) / 2
+    assert False in recognised

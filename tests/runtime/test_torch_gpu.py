@@ -202,14 +202,14 @@ def spoilers(torch):
 def test_a_call_that_has_often_been_made_is_still_checked(jit, torch):
     a, b = randn(64, 64), randn(64, 64)
     for message, spoil in spoilers(torch):
-        for _ in range(4):
+        for _ in range(20):
             expected = jit.gemm(a, b)
         with pytest.raises(runtime.Error, match=message):
             spoil(lambda x: jit.gemm(x, b), a.clone())
     shifted = torch.cat([a[0, :1], a.flatten()])[1:].view(64, 64)
     assert torch.equal(jit.gemm(shifted, b), expected)
     with torch.no_grad():
-        for alpha in (1.0, 2.0, 4.0, 8.0):
+        for alpha in [1.0, 2.0, 4.0, 8.0] * 5:
             assert torch.equal(jit.gemm(a.requires_grad_(), b, epilogue="x * acc", x=alpha), alpha * expected)
     with pytest.raises(ValueError, match="needs a gradient"):
         jit.gemm(a, b, epilogue="x * acc", x=1.0)
