@@ -31,8 +31,8 @@ from .views import Layout, share_memory
 
 MAX_PLANS = 1024
 MAX_KINDS = 1024  # of call: those of one kind differ only in their sizes and strides
-# A recogniser costs as much as it saves on about eight calls. It is made again, ever more rarely, while it misses, as it
-# does when inference_mode follows a warm-up.
+# A recogniser costs as much as it saves on about eight calls. It is made again, ever more rarely, while it misses,
+# as it does when inference_mode follows a warm-up.
 _RECOGNISE_AFTER = frozenset(2**power for power in range(3, 32))
 _SEQUENCES = (tuple, list)
 
