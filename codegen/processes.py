@@ -9,6 +9,9 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 
+# A pool then waits for ever to write to its dead workers. Debian 12 has 3.11.2.
+_FEEDER_HANGS = sys.version_info[:3] < (3, 11, 5)
+
 
 class Pool(ProcessPoolExecutor):
     def __init__(self, workers: int) -> None:
@@ -18,6 +21,8 @@ class Pool(ProcessPoolExecutor):
         """Ends the workers at once, since a compile or a hung kernel would not notice a request."""
         for process in list((self._processes or {}).values()):
             process.kill()
+        if _FEEDER_HANGS and (queue := vars(self)["_call_queue"]):
+            queue._reader.close()
         self.shutdown(cancel_futures=True)
 
 
