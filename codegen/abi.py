@@ -63,6 +63,9 @@ class Signature:
         """This is `args` in a template."""
         return self._groups[group, prefix]
 
+    def has(self, group: str, prefix: str = "") -> bool:
+        return (group, prefix) in self._groups
+
     def _declare(self, declaration: str) -> None:
         if sum(len(x) + 2 for x in self.lines[-1]) + len(declaration) >= _LINE and self.lines[-1]:
             self.lines.append([])

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 
 from cutlass_codegen.runtime.core.manifest import Entry, Kernel
-from cutlass_codegen.runtime.helpers import pad_channels, reorder, repack
+from cutlass_codegen.runtime.helpers import pad_channels, reorder, repack, total
 from cutlass_codegen.runtime.ops.grouped_gemm import route
 from cutlass_codegen.runtime.ops.moe import plan as moe
 from cutlass_codegen.runtime.ops.quantize import plan as quantize
@@ -46,6 +46,13 @@ def _reorder() -> Signature:
     return Signature().add(reorder.Rows).add(reorder.Owners).add(reorder.Orders)
 
 
+def _total() -> Signature:
+    signature = Signature().add(total.Partials)
+    for index in range(total.TARGETS):
+        signature.add(total.Target, prefix=f"target{index}")
+    return signature
+
+
 # The threads of each, and its parameters. Its template and its header have its name.
 HELPERS: dict[str, tuple[int, Callable[[], Signature]]] = {
     "repack": (256, _repack),
@@ -54,6 +61,7 @@ HELPERS: dict[str, tuple[int, Callable[[], Signature]]] = {
     "combine": (256, _combine),
     "quantize": (256, _quantize),
     "reorder": (256, _reorder),
+    "total": (1024, _total),
 }
 
 

@@ -7,6 +7,13 @@ namespace codegen::sm90::kernels {
 using namespace cute;
 
 struct BlasGemm {
+  struct Epilogue {  // alpha * acc + beta * c[m, n]
+    using Columns = Together<8>;
+    static __device__ float apply(float acc, float x_alpha, float x_beta, float x_c) {
+      return x_alpha * acc + fn::scaled(x_beta, x_c);
+    }
+  };
+
   using TileShape = Shape<_64, _256, _64>;
   using WarpLayout = Layout<Shape<_4, _1>>;
   using ClusterShape = Shape<_2, _1, _1>;
@@ -16,21 +23,16 @@ struct BlasGemm {
   using Instruction = GMMA::MMA_64x256x16_F32F16F16_SS<Major::K, Major::MN>;
   using A = TiledOperand<half_t, Major::K, /* box */ 64, 64>;
   using B = TiledOperand<half_t, Major::MN, /* box */ 64, 64>;
-  using Product = SharedProduct<TileShape, WarpLayout, Instruction, A, B, kStages, /* gated */ false>;
+  using Product = SharedProduct<TileShape, WarpLayout, Instruction, A, B, kStages, Epilogue::Columns::kMatrices>;
   using Mainloop = TiledMainloop<Product, ClusterShape>;
   using Scheduler = StreamK;
-  using Store = TmaStore<float, /* columns */ 32, /* buffers */ 4>;
-
-  struct Epilogue {  // alpha * acc + beta * c[m, n]
-    static __device__ float apply(float acc, float x_alpha, float x_beta, float x_c) {
-      return x_alpha * acc + fn::scaled(x_beta, x_c);
-    }
-  };
+  using Strips = OwnStrips<Product, Epilogue::Columns>;
+  using Store = TmaStore</* bytes */ 2048, /* buffers */ 4>;
 };
 
 // manifest.json launches this kernel with these sizes.
 static_assert(Skeleton<BlasGemm>::kThreads == 384 && Skeleton<BlasGemm>::kSharedBytes == 229504);
-static_assert(Skeleton<BlasGemm>::is_launched_as({64, 256, 64}, {2, 1}, /* boxes */ {64, 64, 64, 64, 32}));
+static_assert(Skeleton<BlasGemm>::is_launched_as({64, 256, 64}, {2, 1}, /* boxes */ {64, 64, 64, 64}));
 
 extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) gemm_blas(
     const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap a_edge, int a_batched,
@@ -45,11 +47,12 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) g
     const float* x_c, int64_t stride_c, int64_t batch_stride_c) {
   Skeleton<BlasGemm>::run(
       {{&a, &a_edge, a_batched}, {&b, &b_edge, b_batched}, {}, m, n, k},
-      {{d_mapped, d_data, d_stride, d_batch_stride, m, n}, &d},
+      {m, n},
       {Raster{tiles_m, tiles_n, batches, band, along_n}, k_tiles, whole_tiles, splits, head, tail_workers, finishers},
       Scratch{counters, partials},
-      Scalar{x_alpha},
-      Scalar{x_beta},
+      Stored<float, /* columns */ 32>{{d_mapped, d_data, d_stride, d_batch_stride, &d}},
+      Scalar<>{x_alpha},
+      Scalar<>{x_beta},
       PerElement<float, /* lookahead */ 4>{x_c, stride_c, batch_stride_c, x_beta != 0});
 }
 

@@ -8,6 +8,13 @@ namespace codegen::sm90::kernels {
 using namespace cute;
 
 struct ConvReluConv2d {
+  struct Epilogue {  // relu(acc + bias[n])
+    using Columns = Together<8>;
+    static __device__ float apply(float acc, float x_bias) {
+      return fn::relu(acc + x_bias);
+    }
+  };
+
   using TileShape = Shape<_128, _128, _64>;
   using WarpLayout = Layout<Shape<_8, _1>>;
   using ClusterShape = Shape<_2, _1, _1>;
@@ -17,21 +24,16 @@ struct ConvReluConv2d {
   using Instruction = GMMA::MMA_64x128x16_F32F16F16_SS<Major::K, Major::K>;
   using A = TiledOperand<half_t, Major::K, /* box */ 64, 128>;
   using B = TiledOperand<half_t, Major::K, /* box */ 64, 64>;
-  using Product = SharedProduct<TileShape, WarpLayout, Instruction, A, B, kStages, /* gated */ false>;
+  using Product = SharedProduct<TileShape, WarpLayout, Instruction, A, B, kStages, Epilogue::Columns::kMatrices>;
   using Mainloop = ConvMainloop<Product, ClusterShape>;
   using Scheduler = StreamK;
-  using Store = TmaStore<half_t, /* columns */ 64, /* buffers */ 2>;
-
-  struct Epilogue {  // relu(acc + bias[n])
-    static __device__ float apply(float acc, float x_bias) {
-      return fn::relu(acc + x_bias);
-    }
-  };
+  using Strips = OwnStrips<Product, Epilogue::Columns>;
+  using Store = TmaStore</* bytes */ 2048, /* buffers */ 2>;
 };
 
 // manifest.json launches this kernel with these sizes.
 static_assert(Skeleton<ConvReluConv2d>::kThreads == 384 && Skeleton<ConvReluConv2d>::kSharedBytes == 231680);
-static_assert(Skeleton<ConvReluConv2d>::is_launched_as({128, 128, 64}, {2, 1}, /* boxes */ {64, 128, 64, 64, 64}));
+static_assert(Skeleton<ConvReluConv2d>::is_launched_as({128, 128, 64}, {2, 1}, /* boxes */ {64, 128, 64, 64}));
 
 extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) conv2d_conv_relu(
     const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap a_edge, int a_batched,
@@ -55,9 +57,10 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) c
         {width, width_out, width_taps, width_stride, width_dilation, width_padding, width_step},
         channels, image_step, group_step},
        Loader(loader), {stage_row, stage_column, stage_channel}},
-      {{d_mapped, d_data, d_stride, d_batch_stride, m, n}, &d},
+      {m, n},
       {Raster{tiles_m, tiles_n, batches, band, along_n}, k_tiles, whole_tiles, splits, head, tail_workers, finishers},
       Scratch{counters, partials},
+      Stored<half_t, /* columns */ 64>{{d_mapped, d_data, d_stride, d_batch_stride, &d}},
       PerColumn<half_t>{x_bias, stride_bias, batch_stride_bias});
 }
 

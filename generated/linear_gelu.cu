@@ -7,6 +7,13 @@ namespace codegen::sm90::kernels {
 using namespace cute;
 
 struct LinearGeluGemm {
+  struct Epilogue {  // gelu(acc + bias[n])
+    using Columns = Together<8>;
+    static __device__ float apply(float acc, float x_bias) {
+      return fn::gelu(acc + x_bias);
+    }
+  };
+
   using TileShape = Shape<_128, _256, _64>;
   using WarpLayout = Layout<Shape<_8, _1>>;
   using ClusterShape = Shape<_2, _1, _1>;
@@ -16,21 +23,16 @@ struct LinearGeluGemm {
   using Instruction = GMMA::MMA_64x256x16_F32BF16BF16_SS<Major::K, Major::K>;
   using A = TiledOperand<bfloat16_t, Major::K, /* box */ 64, 128>;
   using B = TiledOperand<bfloat16_t, Major::K, /* box */ 64, 128>;
-  using Product = SharedProduct<TileShape, WarpLayout, Instruction, A, B, kStages, /* gated */ false>;
+  using Product = SharedProduct<TileShape, WarpLayout, Instruction, A, B, kStages, Epilogue::Columns::kMatrices>;
   using Mainloop = TiledMainloop<Product, ClusterShape>;
   using Scheduler = StreamK;
-  using Store = TmaStore<bfloat16_t, /* columns */ 64, /* buffers */ 2>;
-
-  struct Epilogue {  // gelu(acc + bias[n])
-    static __device__ float apply(float acc, float x_bias) {
-      return fn::gelu(acc + x_bias);
-    }
-  };
+  using Strips = OwnStrips<Product, Epilogue::Columns>;
+  using Store = TmaStore</* bytes */ 2048, /* buffers */ 2>;
 };
 
 // manifest.json launches this kernel with these sizes.
 static_assert(Skeleton<LinearGeluGemm>::kThreads == 384 && Skeleton<LinearGeluGemm>::kSharedBytes == 229504);
-static_assert(Skeleton<LinearGeluGemm>::is_launched_as({128, 256, 64}, {2, 1}, /* boxes */ {64, 128, 64, 128, 64}));
+static_assert(Skeleton<LinearGeluGemm>::is_launched_as({128, 256, 64}, {2, 1}, /* boxes */ {64, 128, 64, 128}));
 
 extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) gemm_linear_gelu(
     const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap a_edge, int a_batched,
@@ -43,9 +45,10 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) g
     const bfloat16_t* x_bias, int64_t stride_bias, int64_t batch_stride_bias) {
   Skeleton<LinearGeluGemm>::run(
       {{&a, &a_edge, a_batched}, {&b, &b_edge, b_batched}, {}, m, n, k},
-      {{d_mapped, d_data, d_stride, d_batch_stride, m, n}, &d},
+      {m, n},
       {Raster{tiles_m, tiles_n, batches, band, along_n}, k_tiles, whole_tiles, splits, head, tail_workers, finishers},
       Scratch{counters, partials},
+      Stored<bfloat16_t, /* columns */ 64>{{d_mapped, d_data, d_stride, d_batch_stride, &d}},
       PerColumn<bfloat16_t>{x_bias, stride_bias, batch_stride_bias});
 }
 

@@ -23,7 +23,8 @@ DTYPES = {
     )
 }
 FLOATS = ("fp16", "bf16", "fp32")  # in the order of the helper kernels' codes
-# With those that only indices and masks have.
+INTEGERS = ("int32", "int64")  # that an index may have
+# With those that only indices, masks and an epilogue's operands have.
 ALL_DTYPES = DTYPES | {name: DType(name, size, name, ()) for name, size in (("int64", 8), ("bool", 1))}
 
 _SPELLINGS = {word: dtype.name for dtype in DTYPES.values() for word in (dtype.name, dtype.array_name, *dtype.aliases)}

@@ -17,7 +17,7 @@ H100 = Device(0, "H100", (9, 0), 132, 3.35e6)
 
 def test_the_fit_finds_a_rate_that_has_changed():
     true = cost.PORTABLE_RATES._replace(spread=2 * cost.PORTABLE_RATES.spread)
-    tiling = Tiling((64, 64, 64), (2, 2), (1, 1), 5, False, False, "auto", skeleton="sm80", resident=2)
+    tiling = Tiling((64, 64, 64), (2, 2), (1, 1), 5, False, 1, "auto", skeleton="sm80", resident=2)
     shapes = []
     for problem in (Problem(m, n, k, 1, 2) for m in (16, 200) for n in (256, 1024) for k in (512, 2048, 8192)):
         model = cost.PortableModel(problem, tiling, H100, true)

@@ -29,6 +29,7 @@ class Contest(abc.ABC):
     """One set of inputs, our calls on them, and the peers'."""
 
     unit = "µs"  # in the table
+    rivals = 1  # the ratio is over the quickest of this many peers, which come first
 
     def __init__(self, method: str, call: Call, flops: int) -> None:
         self.method, self.inputs, self.flops = method, Inputs(call, Tensors()), flops
@@ -45,7 +46,7 @@ class Contest(abc.ABC):
 
     @abc.abstractmethod
     def peers(self) -> Peers:
-        """The ratio is over the first."""
+        """Each does the same work, or is there to show what the work costs."""
 
     def specialists(self) -> dict[str, Callable[[], Callable[[], Any]]]:
         """By its module's name, how to prepare each optional library that has a kernel for this workload."""
@@ -88,13 +89,12 @@ def measure(library: Library, workload: Workload, back_to_back: bool = False) ->
         times[: len(first.runs)],
         dict(zip([*first.variants, *peers, *installed], times[len(first.runs) :], strict=True)),
     )
-    us, peer = statistics.mean(ours), next(iter(peers))
+    us, peer = statistics.mean(ours), min([*peers][: first.rivals], key=others.__getitem__)
+    peer_us = min(map(others.pop, [*peers][: first.rivals]))
     kernel = ", ".join([str(report.kernel), str(report.schedule), *(f"repacks {name}" for name in report.repacks)])
     rates = first.flops / us / 1e6, first.moved_bytes / us / 1e3
     longest = max(ours) if len(ours) > 1 else None
-    return Result(
-        workload.suite, workload.label, kernel, us, peer, others.pop(peer), *rates, others, longest, first.unit
-    )
+    return Result(workload.suite, workload.label, kernel, us, peer, peer_us, *rates, others, longest, first.unit)
 
 
 def _agrees(contest: Contest, name: str, workload: Workload) -> bool:

@@ -64,11 +64,12 @@ class Benchmarks(NamedTuple):
 
 
 def read_suites(benchmarks: Iterable[Benchmarks]) -> dict[str, list[Workload]]:
-    return {
-        name: [workload for entry in entries for workload in _expand(name, x.kinds, **entry)]
-        for x in benchmarks
-        for name, entries in YAML(typ="safe", pure=True).load(x.suites).items()
-    }
+    """Several operations may add to one suite."""
+    suites: dict[str, list[Workload]] = {}
+    for x in benchmarks:
+        for name, entries in YAML(typ="safe", pure=True).load(x.suites).items():
+            suites.setdefault(name, []).extend(y for entry in entries for y in _expand(name, x.kinds, **entry))
+    return suites
 
 
 def random_shapes(count: int, seed: int, low: int, high: int) -> list[list[int]]:

@@ -26,7 +26,7 @@ class DeviceArray:
 
     def __init__(self, values: numpy.ndarray, dtype: str, order: str = "row") -> None:
         self._transposed = order == "col"
-        stored = numpy.ascontiguousarray(self._turn(values).astype(ALL_DTYPES[dtype].array_name))
+        stored = numpy.asarray(self._turn(values).astype(ALL_DTYPES[dtype].array_name), order="C")
         self._image = numpy.full(stored.nbytes + 2 * _GUARD_BYTES, _POISON, numpy.uint8)
         self._body = self._image[_GUARD_BYTES:-_GUARD_BYTES].view(stored.dtype).reshape(stored.shape)
         self._body[...] = stored

@@ -58,7 +58,11 @@ class Inputs:
         self.outputs = [self._backend.poisoned(array) for array in self.call.outputs.values()]
 
     def run(self, function: Callable[..., Any], **options: Any) -> Any:
-        out = tuple(self.outputs) if len(self.outputs) > 1 else self.outputs[0]
+        out = (
+            self.outputs[0]
+            if [*self.call.outputs] == ["out"]
+            else dict(zip(self.call.outputs, self.outputs, strict=True))
+        )
         return function(*self.arrays, out=out, operands=self.operands, **self.call.options | options)
 
     def values(self) -> Values:

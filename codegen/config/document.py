@@ -43,6 +43,7 @@ class Item:
     size: int = 1
     depth: int = 0
     characters: int = 0
+    text_line: int = 0  # where the text of a literal block starts, whose lines are the file's own
 
     def line_of(self, path: Sequence[str | int]) -> int:
         """The line of as much of `path` as exists."""
@@ -142,7 +143,7 @@ class _Builder:
             if stray := _NOT_TEXT.search(event.value):
                 raise self._error(line, f"the escape {stray[0]!a} is not a character of text")
             item = Item(event.value if event.style or event.tag else _scalar(event.value), line)
-            item.characters = len(event.value)
+            item.characters, item.text_line = len(event.value), (line + 1) * (event.style == "|")
         else:
             item = self._collection(isinstance(event, events.MappingStartEvent), line, depth)
         if event.anchor:

@@ -11,7 +11,7 @@ from cutlass_codegen.runtime.compile import toolchain
 from cutlass_codegen.runtime.core.archs import ARCHS, HOPPER, OLDEST, capability_of
 from cutlass_codegen.runtime.core.errors import suggestion
 from cutlass_codegen.runtime.core.manifest import NAME
-from cutlass_codegen.runtime.dtypes import DTYPES, dtype_name
+from cutlass_codegen.runtime.dtypes import ALL_DTYPES, DTYPES, dtype_name
 from cutlass_codegen.runtime.epilogue import Dialect
 from cutlass_codegen.runtime.quantized.layout import GROUP_SIZES, STAGE
 
@@ -100,6 +100,10 @@ def dtype(value: object) -> str:
     return choice(list(DTYPES))(dtype_name(value) if word_of(value) else value)
 
 
+def operand_dtype(value: object) -> str:
+    return choice(list(ALL_DTYPES))(dtype_name(value) if word_of(value) else value)
+
+
 def input_dtype(value: object) -> str:
     """Of A or B, where a quantized weight has one more."""
     return choice([*DTYPES, "int4"], {"i4": "int4", "uint4": "int4"})(dtype_name(value) if word_of(value) else value)
@@ -183,6 +187,11 @@ Archs = Annotated[
 Arch = Annotated[str, PlainValidator(arch), WithJsonSchema(_ARCH)]
 Expression = Annotated[StrictStr, AfterValidator(lambda source: epilogue.parse(source).text)]
 OperandTypes = Annotated[
+    dict[str, str],
+    PlainValidator(by_key(None, operand_dtype)),
+    WithJsonSchema({"type": "object", "additionalProperties": {"type": "string", "examples": list(ALL_DTYPES)}}),
+]
+OutputTypes = Annotated[
     dict[str, str],
     PlainValidator(by_key(None, dtype)),
     WithJsonSchema({"type": "object", "additionalProperties": DTYPE_SCHEMA}),

@@ -1,5 +1,6 @@
 """A config's own functions. A kernel calls their CUDA, and everything else sees their reference expression."""
 
+import dataclasses
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -8,7 +9,7 @@ from pydantic import AfterValidator, StrictStr
 
 from cutlass_codegen.runtime import epilogue
 from cutlass_codegen.runtime.core.errors import ArgumentError
-from cutlass_codegen.runtime.epilogue import Dialect, Node
+from cutlass_codegen.runtime.epilogue import Dialect, Epilogue, Node
 
 from .fields import Name, Section
 
@@ -35,37 +36,45 @@ class Function(Section):
 
     def tree(self) -> Node:
         """Raises ArgumentError."""
-        return epilogue.parse_tree(self.reference, Dialect("reference", self.args, (), (), "only its args"))
+        return epilogue.read(self.reference, Dialect("reference", self.args, (), (), "only its args"))[0].value
 
 
-def parse(source: Any, dialect: Dialect, functions: Mapping[str, Function]) -> Node | None:
-    """The tree of an epilogue or a score, if it calls any of the functions."""
-    if not isinstance(source, str) or not functions:
+def parse(source: Any, dialect: Dialect, functions: Mapping[str, Function]) -> Epilogue | None:
+    """Checks an epilogue or a score, and returns it if it calls any of the functions."""
+    if not isinstance(source, str):
         return None
     own = tuple((name, len(function.args)) for name, function in functions.items())
-    tree = epilogue.parse_tree(source, dialect._replace(functions=own))
-    if not any(node.op in functions for node in tree.walk()):
+    program = epilogue.parse(source, dialect._replace(functions=own))
+    if not any(node.op == "own" for node in program.nodes()):
         return None
-    # A kernel is given the operands of the expanded expression, and its CUDA reads those of this one.
-    if lost := _names(tree) - _names(expanded(tree, functions)):
+    # A kernel is given the operands of the expanded program, and its CUDA reads those of this one.
+    if lost := _names(program) - _names(_expanded(program, functions)):
         raise ArgumentError(
             f"'{min(lost)}' is only an argument that a function's reference does not use. Use it there."
         )
-    return tree
+    return program
 
 
-def _names(tree: Node) -> set[str]:
-    return {str(node) for node in tree.walk() if node.op in epilogue.INDICES or node.text in ("acc", "gate", "up")}
-
-
-def expanded(node: Node, functions: Mapping[str, Function], values: Mapping[str, Node] | None = None) -> Node:
+def expanded(program: Epilogue, functions: Mapping[str, Function]) -> str:
     """With each call replaced by its reference."""
-    if values and node.op == "term":
-        return values[node.text]
-    args = tuple(expanded(arg, functions, values) for arg in node.args)
-    if args and (function := functions.get(node.op)):
-        node = expanded(function.tree(), {}, dict(zip(function.args, args, strict=True)))
+    return _expanded(program, functions).text
+
+
+def _names(program: Epilogue) -> set[str]:
+    nodes = (
+        x for x in program.nodes() if x.is_operand or (x.op == "term" and x.text.startswith(("acc", "gate", "up")))
+    )
+    return {*map(str, nodes), *(f"a rotation of period {period}" for _, period in program.rotations)}
+
+
+def _expanded(program: Epilogue, functions: Mapping[str, Function]) -> Epilogue:
+    def replaced(node: Node) -> Node:
+        if node.op != "own":
+            return node
+        values = dict(zip(functions[node.text].args, node.args, strict=True))
+        node = functions[node.text].tree().rebuilt(lambda x: values[x.text] if x.op == "term" else x)
         if any(count > epilogue.MAX_NODES for count, _ in enumerate(node.walk())):
             raise ArgumentError(f"with its references, the expression is over the limit of {epilogue.MAX_NODES} terms.")
         return node
-    return node._replace(args=args)
+
+    return Epilogue(tuple(dataclasses.replace(x, value=x.value.rebuilt(replaced)) for x in program.statements))

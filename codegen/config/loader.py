@@ -13,6 +13,7 @@ from cutlass_codegen.runtime import epilogue
 from cutlass_codegen.runtime.core.archs import ARCHS, HOPPER
 from cutlass_codegen.runtime.core.errors import ArgumentError, suggestion
 from cutlass_codegen.runtime.core.files import with_lf
+from cutlass_codegen.runtime.epilogue import ProgramError
 
 from .. import render
 from ..errors import ConfigError, RuleError
@@ -67,9 +68,14 @@ class Place:
     item: Item
     subject: str = ""
 
-    def describe(self, keys: Sequence[str | int], message: str) -> str:
+    def describe(self, keys: Sequence[str | int], message: str, line: int = 0) -> str:
         named = ".".join(key[:80] for key in keys if isinstance(key, str))
-        return ": ".join(filter(None, (f"{self.path}:{self.item.line_of(keys)}", self.subject, named, message)))
+        return ": ".join(filter(None, (f"{self.path}:{line or self.item.line_of(keys)}", self.subject, named, message)))
+
+    def program_error(self, key: str, error: ProgramError) -> ConfigError:
+        """At the statement's own line of the file, if the program is a literal block."""
+        start = self.item.children[key].text_line
+        return ConfigError(self.describe([key], str(error), start and start + error.position.line - 1))
 
     def error(self, keys: Sequence[str | int], message: str) -> ConfigError:
         return ConfigError(self.describe(keys, message))
@@ -169,7 +175,7 @@ def _own(top: Place, file: File, headers: dict[str, Path]) -> Own:
     """Also fills in `headers`."""
     for name, function in file.functions.items():
         try:
-            if name in (*epilogue.FUNCTIONS, *epilogue.INDICES, *epilogue.PRECEDENCE, "term", "number"):
+            if name in epilogue.RESERVED_FUNCTIONS:
                 raise ArgumentError(f"'{name}' is taken. Choose another name.")
             function.tree()
         except ArgumentError as error:
@@ -226,7 +232,9 @@ def _members(
     key = operation.config.DIALECT.name
     try:
         if calls := functions.parse(data.get(key), operation.config.DIALECT, own.functions):
-            data[key] = str(functions.expanded(calls, own.functions))
+            data[key] = functions.expanded(calls, own.functions)
+    except ProgramError as error:
+        raise place.program_error(key, error) from None
     except ArgumentError as error:
         raise place.error([key], str(error)) from None
     base = place.validate(operation.config, data)

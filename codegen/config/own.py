@@ -6,14 +6,13 @@ import types
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from cutlass_codegen.runtime import epilogue
 from cutlass_codegen.runtime.core import manifest
-from cutlass_codegen.runtime.epilogue import Node
+from cutlass_codegen.runtime.epilogue import Epilogue
 
 from .. import render
 from ..errors import RuleError
-from ..language import cpp
 from ..render import Design
 from .fields import KernelConfig
 from .functions import Function
@@ -50,15 +49,14 @@ class Own:
     headers: Mapping[str, bytes]
     functions: Mapping[str, Function]
 
-    def apply(self, design: Design, config: KernelConfig, calls: Node | None) -> Design:
-        """`calls` is the kernel's expression, if it uses the config's functions."""
-        context, kernel, path = design.context | {"params": types.SimpleNamespace(**config.params)}, design.kernel, None
+    def apply(self, design: Design, config: KernelConfig, calls: Epilogue | None) -> Design:
+        """`calls` is the kernel's program, if it uses the config's functions."""
+        context: dict[str, Any] = design.context | {"params": types.SimpleNamespace(**config.params)}
+        kernel, path = design.kernel, None
         if calls:
-            text = cpp.expression(epilogue.Epilogue(calls, "", (), False), sixteen_bit_output=False)
-            out_dtype = "" if isinstance(dtype := kernel.spec["dtype"], str) else dtype["out"]
-            used = {node.op for node in calls.walk() if node.args}
+            used = {node.text for node in calls.nodes() if node.op == "own"}
             context["functions"] = {name: function for name, function in self.functions.items() if name in used}
-            context["expression"] = cpp.stored(text, out_dtype)
+            context |= context["written_as"](calls)
         if config.params and not config.template:
             raise RuleError("params", "these are for a template, and there is none.")
         if config.template:

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy
 
-from cutlass_codegen.runtime.epilogue import Epilogue, Node
+from cutlass_codegen.runtime.epilogue import Epilogue, Node, rotation_of
 
-from ..checks.estimate import FP32, Array, Estimate, namespace
+from ..checks.estimate import FP32, ROUNDING, Array, Estimate, namespace, wide
+from .integers import Integers
 
 _LEAST_NORMAL = 2.0**-126  # of fp32
 
@@ -35,7 +36,13 @@ def _functions(xp: Any) -> dict[str, Callable[..., Array]]:
         **{symbol: comparison(test) for symbol, test in {**tests, "!=": operator.ne}.items()},
         **{"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv, "**": operator.pow},
         **{"neg": operator.neg, "min": xp.minimum, "max": xp.maximum, "sigmoid": sigmoid},
-        **{name: getattr(xp, name) for name in ("tanh", "exp", "log", "sqrt", "abs")},
+        **{
+            name: getattr(xp, name)
+            for name in ("tanh", "exp", "log", "sqrt", "abs", "exp2", "sin", "cos", "round", "floor")
+        },
+        **{"//": operator.floordiv, "%": operator.mod, "erf": erf},
+        "rsqrt": lambda x: 1 / xp.sqrt(x),
+        "softplus": lambda x: xp.clip(x, 0, None) + xp.log1p(xp.exp(-xp.abs(x))),
         "relu": lambda x: xp.clip(x, 0, None),
         "relu6": lambda x: xp.clip(x, 0, 6),
         "leaky_relu": lambda x, slope: xp.where(x > 0, x, x * slope),
@@ -57,18 +64,36 @@ def constant(like: Array, value: Array) -> Array:
 
 
 class Evaluator:
-    def __init__(self, like: Array, epilogue: Epilogue, leaves: Mapping[str, Estimate], sixteen_bit: bool) -> None:
-        self._like, self._epilogue, self._leaves, self._sixteen_bit = like, epilogue, leaves, sixteen_bit
-        self._xp = namespace(like)
+    """`leaves` has the terms, the locals so far, and the operands at their own places, by their names.
+
+    Those have the output's axes, with `n` last. `arrays` has the operands that are read at computed indices.
+    """
+
+    def __init__(
+        self,
+        like: Array,
+        program: Epilogue,
+        leaves: Mapping[str, Estimate],
+        sixteen_bit: bool = False,
+        operand_types: Mapping[str, str] | None = None,
+        arrays: Mapping[str, Array] | None = None,
+    ) -> None:
+        self._like, self._program, self._leaves, self._sixteen_bit = like, program, leaves, sixteen_bit
+        self._types, self._arrays = operand_types or {}, arrays or {}
+        self._xp, self.integers = namespace(like), Integers(program, self._types)
         self._functions = _functions(self._xp)
 
     def evaluate(self, node: Node) -> Estimate:
         xp = self._xp
         if node.op == "number":
             return Estimate(constant(self._like, float(node.text)), None)
-        if not node.args:
-            return self._leaves[node.text]
-        scaled = self._epilogue.scale_of(node)
+        if not node.args or node.op in ("indexed", "block") or self.integers.compute(node):
+            if not (self.integers.holds(node) or self.integers.compute(node)):
+                return Estimate(self._gather(node), None) if node.op == "indexed" else self._leaves[node.text]
+            return Estimate(wide(xp.asarray(self.exactly(node), dtype=xp.float32)), None)
+        if rotation := rotation_of(node):
+            return self._rotated(self.spread(self.evaluate(node.args[0])), *rotation)
+        scaled = self._program.scale_of(node)
         function = self._functions["scaled" if scaled else node.op]
         args = [self.evaluate(arg) for arg in scaled or node.args]
         values = [arg.value for arg in args]
@@ -83,7 +108,9 @@ class Evaluator:
                 error = error + xp.nan_to_num(xp.fmax(*(xp.abs(end - value) for end in ends)))
         if node.op == "gelu":
             error = error + 4 * FP32 * xp.abs(values[0])
-        elif node.op == "gelu_tanh" and node is self._epilogue.tree and self._sixteen_bit:
+        elif node.op in ("sin", "cos"):  # the angle is reduced in turns, and a wide error may pass a peak
+            error = error + FP32 * (8 + 4 * FP32 * xp.abs(values[0])) + (0 if args[0].error is None else args[0].error)
+        elif node.op == "gelu_tanh" and node is self._program.tree and self._sixteen_bit:
             error = error + xp.abs(values[0]) / 4096
         elif node.op in ("gelu_tanh", "silu", "sigmoid"):
             # The exponent is rounded before it is raised, which shows where it is negative. A sigmoid that is below
@@ -92,3 +119,40 @@ class Evaluator:
             flushed = _LEAST_NORMAL * 2 * (1 if node.op == "sigmoid" else xp.clip(xp.abs(values[0]), 0, 128))
             error = error + FP32 * xp.abs(value) * 6 * xp.clip(-exponent, 0, 128) + flushed
         return Estimate(value, error)
+
+    def exactly(self, node: Node) -> Array:
+        """An integer, or a comparison of two. float64 holds those up to 2^53."""
+        if node.op == "number":
+            return constant(self._like, 0) + float(node.text)
+        if node.op == "indexed":
+            return self._gather(node)
+        return self._functions[node.op](*map(self.exactly, node.args)) if node.args else self._leaves[node.text].value
+
+    def spread(self, x: Estimate) -> Estimate:
+        """With a value and an error for every element."""
+        zeros = self._xp.zeros_like(self._like)
+        return Estimate(x.value + zeros, zeros if x.error is None else x.error + zeros)
+
+    def locate(self, node: Node, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        """The places in a flattened array of this shape that `node` indexes, and which of them are in range."""
+        xp, rank = self._xp, len(node.args)
+        place = xp.arange(math.prod(shape[:-rank]), device=self._like.device).reshape(*shape[:-rank], 1, 1)
+        inside = place >= 0
+        for index, extent in zip(map(self.exactly, node.args), shape[-rank:], strict=True):
+            place, inside = place * extent + index, inside & (index >= 0) & (index < extent)
+        return xp.asarray(xp.where(inside, place, 0), dtype=xp.int64), inside
+
+    def _gather(self, node: Node) -> Array:
+        array = self._arrays[node.text]
+        place, inside = self.locate(node, tuple(array.shape))
+        is_float = self._types.get(node.text, "fp32") in ROUNDING.keys() - {"int8", "int32"}
+        missing = math.nan if is_float and not self.integers.holds(node) else 0.0
+        return self._xp.where(inside, array.reshape(-1)[place] if math.prod(array.shape) else wide(place), missing)
+
+    def _rotated(self, x: Estimate, width: int, period: int) -> Estimate:
+        xp = self._xp
+        n = xp.arange(x.value.shape[-1], device=self._like.device)
+        first, inside = n % period < width // 2, n % period < width
+        partner = xp.where(inside, xp.where(first, n + width // 2, n - width // 2), n)
+        value, error = (xp.where(inside, part[..., partner], 0.0) for part in x)
+        return Estimate(xp.where(first, -value, value), error)

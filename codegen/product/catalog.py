@@ -17,7 +17,7 @@ from ..designing import arch_tag, formula_tag
 from ..errors import RuleError
 from ..render import Design
 from ..targets import target_for
-from ..targets.product import Choices, tile_depth, times
+from ..targets.product import Choices, tile_depth, times, widths_for
 from .config import SkeletonConfig
 
 PER_LAYER = 8
@@ -37,9 +37,13 @@ def candidates(
 ) -> list[Design]:
     """The kernels that serve a request and pass the rules. `usual` is as `Target.pool` takes it."""
     types, layout = request.types, dict(request.layout)
-    b_layout, pool = target_for(arch).pool(types.format, layout.get("b", "col"), types.sums == 2, usual)
+    b_layout, pool = target_for(arch).pool(types.format, layout.get("b", "col"), types.formula.b_parts, usual)
     orders = tuple((layout | {"b": b_layout} if layout else {}).items())
-    scaled = (x._replace(tile=(*x.tile[:2], tile_depth(types.format, x.tile[2]))) for x in pool)
+    scaled = dict.fromkeys(
+        x._replace(tile=(x.tile[0], width, tile_depth(types.format, x.tile[2])))
+        for x in pool
+        for width in widths_for(types.formula, x.tile[1])
+    )
     found = (_design(model, design, request.op, types, orders, arch, x) for x in scaled if math.prod(x.cluster) <= sms)
     return [x for x in found if x]
 
@@ -100,5 +104,5 @@ def kernel_name(model: type[SkeletonConfig], types: Types, arch: str, *choices: 
     """Reads well in a profiler. The epilogue, which could be long, appears as a hash."""
     words = [model.PREFIX, types.format.name, *choices]
     words += [f"to_{types.out}"] if types.out != types.format.default_out else []
-    words += [formula_tag(types.epilogue, dict(types.operands))] if types.epilogue != "acc" else []
+    words += [formula_tag(types.epilogue, dict(types.operands + types.outputs))] if types.epilogue != "acc" else []
     return "_".join(filter(None, [*words, arch_tag(arch)]))

@@ -13,7 +13,7 @@ from cutlass_codegen.runtime.quantized.layout import GROUP_SIZES
 
 from ..abi import Signature
 from ..config import fields
-from ..config.fields import Count, Expression, Flag, KernelConfig, OperandTypes, Stages
+from ..config.fields import Count, Expression, Flag, KernelConfig, OperandTypes, OutputTypes, Stages
 from ..targets.product import Gather, Geometry
 
 _DTYPE_KEYS = ("a", "b", "out")
@@ -37,6 +37,8 @@ class SkeletonConfig(KernelConfig):
     # The groups of parameters that say how its work is divided, and those that it adds if it can share tiles along K.
     SCHEDULE: ClassVar[tuple[type, ...]] = (bind.Raster, bind.Depth)
     SHARING: ClassVar[type] = bind.Sharing
+    GROUPED: ClassVar = False  # its strips start at any row
+    SIDE_BY_SIDE: ClassVar = False  # its batches are groups of the output's columns
 
     dtype: Annotated[
         dict[str, str],
@@ -71,9 +73,11 @@ class SkeletonConfig(KernelConfig):
     raster: Annotated[str, PlainValidator(fields.choice(RASTERS)), WithJsonSchema({"enum": list(RASTERS)})] = "auto"
     """The axis along which consecutive tiles lie."""
     epilogue: Expression | None = None
-    """An expression over acc, or over gate and up, such as gelu(acc + bias[n])."""
+    """A program over acc, or over gate and up, such as gelu(acc + bias[n])."""
     operands: OperandTypes = {}
-    """The types of the epilogue's arrays. The default is the output's."""
+    """The types of the epilogue's arrays. The default is the output's, and int32 for an index."""
+    outputs: OutputTypes = {}
+    """The types of the epilogue's named outputs. The default is the main output's, and fp32 for a reduction."""
 
     def orders(self) -> dict[str, str]:
         """The layouts of A and B."""

@@ -1,41 +1,40 @@
 """Applies the rules to the config of a kernel on the GEMM skeleton, fills in its defaults, and describes the kernel."""
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from cutlass_codegen.runtime import epilogue
-from cutlass_codegen.runtime.core.errors import ArgumentError, ArgumentTypeError
+from cutlass_codegen.runtime.core.errors import ArgumentError, ArgumentTypeError, suggestion
 from cutlass_codegen.runtime.core.manifest import Entry, Kernel
-from cutlass_codegen.runtime.dtypes import DTYPES
-from cutlass_codegen.runtime.epilogue import Epilogue
+from cutlass_codegen.runtime.dtypes import DTYPES, FLOATS, INTEGERS
+from cutlass_codegen.runtime.epilogue import MAIN, Epilogue
 from cutlass_codegen.runtime.formats import Format
 from cutlass_codegen.runtime.product import bind, weights
 from cutlass_codegen.runtime.product.schedule import choice_of
+from cutlass_codegen.runtime.product.spec import Types
 from cutlass_codegen.runtime.quantized.layout import STAGE
 
 from .. import designing
 from ..abi import Signature
 from ..errors import RuleError
-from ..language import cpp
-from ..render import CPP_TYPES, Design
+from ..render import Design
 from ..targets import target_for
-from ..targets.product import MAX_STAGES, Budget, Geometry
+from ..targets.product import MAX_STAGES, Budget, Geometry, widths_for
+from . import ports
+from .calls import formula_of
 from .config import SkeletonConfig
 
 
 def design_product(config: SkeletonConfig, family: str, op: str, keys: dict[str, Any]) -> Design:
     """`keys` are the operation's own, and go into the spec too."""
     geometry, budget = _fit(config)
-    formula = geometry.epilogue
+    types, strip = geometry.types, geometry.strip
     schedule = _schedule(config) if geometry.shares_tiles else "data_parallel"
     spec = {
-        "dtype": {"a": geometry.format.a.dtype, "b": geometry.format.b.dtype, "out": geometry.out_dtype},
-        "precision": config.precision,
-        **({"group_size": geometry.format.b.block} if geometry.format.quantized else {}),
+        **type_keys(types),
         "layout": config.orders(),
         "tile": geometry.tile,
         "warps": geometry.warps,
@@ -45,11 +44,12 @@ def design_product(config: SkeletonConfig, family: str, op: str, keys: dict[str,
         "schedule": schedule,
         "splits": config.splits,
         "raster": config.raster,
-        "epilogue": formula.text,
-        "operands": geometry.operands,
+        **({"strip": tuple(strip)} if types.outputs else {}),
         **keys,
     }
-    signature = _signature(config, geometry)
+    ways = budget.lookahead, config.GROUPED, config.SIDE_BY_SIDE
+    joining = ports.Joining(types, strip.columns, geometry.add_map, *ways)
+    signature = _signature(config, geometry, joining)
     sizes = budget.threads, math.prod(geometry.cluster), budget.shared_bytes
     entry = Entry(f"{op}_{config.name}", *sizes, tuple(signature.parameters), budget.resident)
     context = {
@@ -57,8 +57,7 @@ def design_product(config: SkeletonConfig, family: str, op: str, keys: dict[str,
         "geometry": geometry,
         "budget": budget,
         "folder": geometry.skeleton,
-        "stored_type": _stored_type(geometry.out_dtype),
-        **epilogue_context(formula, geometry.format, geometry.out_dtype),
+        **ports.program_context(signature, joining),
     }
     kernel = Kernel(config.name, family, op, config.target, spec, entry, config.TEMPLATE, geometry.skeleton)
     return Design(kernel, signature, context)
@@ -76,7 +75,8 @@ def advice(config: SkeletonConfig, key: str) -> str:
 
 
 def helpers(spec: dict[str, Any]) -> list[str]:
-    return ["repack", "quantize", "reorder"] if spec.get("group_size") else ["repack"]
+    reduces = any(x.reduction and x.kind != "block" for x in formula_of(spec).statements)
+    return ["repack", *("quantize", "reorder") * bool(spec.get("group_size")), *["total"] * reduces]
 
 
 def tunings(config: SkeletonConfig) -> list[dict[str, Any]]:
@@ -85,22 +85,10 @@ def tunings(config: SkeletonConfig) -> list[dict[str, Any]]:
 
 def geometry_of(config: SkeletonConfig) -> Geometry:
     """With what the config gives, which the rules have not seen."""
-    form, out_dtype, formula, operands = types_of(config)
-    target = target_for(config.target)
+    types, target = types_of(config), target_for(config.target)
     kind, k_major = target.product, (config.orders()["a"] == "row", config.orders()["b"] == "col")
     tiling = config.tile, config.warps, config.cluster or kind.CLUSTER, config.stages, config.pingpong
-    return kind(
-        config.target,
-        target.name,
-        *tiling,
-        form,
-        out_dtype,
-        *k_major,
-        formula,
-        operands,
-        False,
-        config.GATHERS.get(target.name),
-    )
+    return kind(config.target, target.name, *tiling, types, *k_major, False, config.GATHERS.get(target.name))
 
 
 def _fit(config: SkeletonConfig) -> tuple[Geometry, Budget]:
@@ -108,7 +96,8 @@ def _fit(config: SkeletonConfig) -> tuple[Geometry, Budget]:
     given = geometry_of(config)
     # With auto, a tile that leaves no registers for the reduction is data-parallel.
     sharing = {"auto": (True, False), "data_parallel": (False,)}.get(_schedule(config), (True,))
-    tiled = [given] if config.tile else [dataclasses.replace(given, tile=tile) for tile in given.default_tiles()]
+    defaults = ((m, width, k) for m, n, k in given.default_tiles() for width in widths_for(given.epilogue, n))
+    tiled = [given] if config.tile else [dataclasses.replace(given, tile=tile) for tile in dict.fromkeys(defaults)]
     roomy = [x for x in tiled if x.may_hold_stages()]
     curable = ("tile", "warps", "stages") if roomy else ("tile", "warps")
     geometries = (
@@ -126,8 +115,8 @@ def _schedule(config: SkeletonConfig) -> str:
         raise RuleError("splits", str(error)) from None
 
 
-def types_of(config: SkeletonConfig) -> tuple[Format, str, Epilogue, dict[str, str]]:
-    """Those of the inputs and the output, the epilogue, and those of its operands."""
+def types_of(config: SkeletonConfig) -> Types:
+    """With every default filled in."""
     given, formula = config.dtype, epilogue.parse(config.epilogue, config.DIALECT)
     if not (a := given.get("a", given.get("b"))):
         raise RuleError("dtype", "the type of a and b is not given.")
@@ -137,48 +126,54 @@ def types_of(config: SkeletonConfig) -> tuple[Format, str, Epilogue, dict[str, s
         raise RuleError("precision" if isinstance(error, ArgumentError) else "dtype", str(error)) from None
     if config.group_size and not form.quantized:
         raise RuleError("group_size", "only a quantized b has groups: int4 or int8, beside an a of fp16 or bf16.")
-    if (out_dtype := given.get("out", form.default_out)) not in DTYPES:
-        raise RuleError("dtype", f"only b can be {out_dtype}.")
-    default = "fp32" if DTYPES[out_dtype].size == 1 else out_dtype
-    return form, out_dtype, formula, designing.operand_types(formula, config.DIALECT, config.operands, default)
+    if (out := given.get("out", config.outputs.get(MAIN, form.default_out))) not in DTYPES:
+        raise RuleError("dtype", f"only b can be {out}.")
+    operands, outputs = _operand_types(config, formula, out), _output_types(config, formula, out)
+    out = out if MAIN in formula.outputs else form.default_out
+    return Types(form, out, formula.text, tuple(operands.items()), tuple(outputs.items()))
 
 
-def epilogue_context(formula: Epilogue, form: Format, out_dtype: str) -> dict[str, Any]:
-    """What a template needs to write the epilogue. A bare int32 sum is `exact`."""
-    expression = cpp.expression(formula, DTYPES[out_dtype].size < 4)
-    exact = form.integer and (out_dtype, formula.text) == ("int32", "acc")
-    expression = expression if exact else cpp.stored(expression, out_dtype)
-    needed = functools.partial(cpp.needed, formula)
-    return {"formula": formula, "expression": expression, "exact": exact, "needed": needed}
+def type_keys(types: Types) -> dict[str, Any]:
+    """For a spec, which leaves out those that the kernel has no use for."""
+    return {key: x for key, x in types.keys().items() if x or key not in ("group_size", "outputs")}
 
 
-def _stored_type(out_dtype: str) -> str:
-    return CPP_TYPES["fp32" if out_dtype == "int32" else out_dtype]
+def _operand_types(config: SkeletonConfig, formula: Epilogue, out: str) -> dict[str, str]:
+    """An index is int32 by default, and so is what is compared with `m` or `n` themselves."""
+    comparisons = (x.args for x in formula.nodes() if x.op in epilogue.COMPARISONS)
+    compared = {x.text for sides in comparisons if {"m", "n"} & {*map(str, sides)} for x in sides}
+    given = dict.fromkeys({*formula.integers, *compared} & {*formula.arrays}, "int32") | config.operands
+    operands = designing.operand_types(formula, config.DIALECT, given, "fp32" if DTYPES[out].size == 1 else out)
+    for name in sorted(name for name in formula.integers if operands[name] not in INTEGERS):
+        reason = f"{name} is {operands[name]}. In an index, or under // or %, it must be int32 or int64."
+        raise RuleError("operands", reason)
+    return operands
 
 
-def _signature(config: SkeletonConfig, geometry: Geometry) -> Signature:
+def _output_types(config: SkeletonConfig, formula: Epilogue, out: str) -> dict[str, str]:
+    for name, dtype in config.outputs.items():
+        if name not in formula.outputs:
+            reason = f"'{name}' is not an output of the epilogue. {suggestion(name, formula.outputs)}"
+            raise RuleError("outputs", reason)
+        if name == MAIN and dtype != out:
+            raise RuleError("outputs", f"out is {dtype} here, and {out} in dtype.")
+        if formula.outputs[name].reduction and dtype not in FLOATS:
+            raise RuleError("outputs", f"{name} is {dtype}, and a reduction must be fp16, bf16 or fp32.")
+    return {x.name: config.outputs.get(x.name, "fp32" if x.reduction else out) for x in formula.named_outputs}
+
+
+def _signature(config: SkeletonConfig, geometry: Geometry, joining: ports.Joining) -> Signature:
     signature = Signature()
     geometry.add_input(signature, "a")
     config.add_loads(signature, geometry)
-    for prefix in bind.B_PARTS[: geometry.sums]:
+    for prefix in bind.B_PARTS[: geometry.b_parts]:
         geometry.add_input(signature, prefix)
     if geometry.format.quantized:
         signature.add(weights.WeightShape)
     config.add_mainloop(signature, geometry)
-    geometry.add_store(signature)
-    signature.add(bind.Output, element=_stored_type(geometry.out_dtype), same_line=True)
+    ports.add_main_output(signature, joining)
     signature.add(bind.Sizes).add(*config.SCHEDULE)
     if geometry.shares_tiles:
         signature.add(config.SHARING).add(bind.Scratch)
-    add_operands(signature, geometry.epilogue, geometry.operands, bind.OperandStride, bind.OperandBatches)
+    ports.add_ports(signature, joining)
     return signature
-
-
-def add_operands(signature: Signature, formula: Epilogue, dtypes: dict[str, str], *strides: type) -> None:
-    for name, kind in formula.operands:
-        if kind == "scalar":
-            signature.add(bind.ScalarOperand, prefix=name)
-        elif kind == "device_scalar":  # the kernel loads it into a variable of the usual name
-            signature.add(bind.OperandData, prefix=name, element=CPP_TYPES[dtypes[name]], renamed=f"address_{name}")
-        else:
-            signature.add(bind.OperandData, *strides, prefix=name, element=CPP_TYPES[dtypes[name]])

@@ -8,13 +8,15 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from cutlass_codegen.runtime.core.archs import facts
 from cutlass_codegen.runtime.dtypes import DTYPES
-from cutlass_codegen.runtime.epilogue import Epilogue
+from cutlass_codegen.runtime.epilogue import FRAGMENT_COLUMNS, Epilogue
 from cutlass_codegen.runtime.formats import Format
-from cutlass_codegen.runtime.integers import ceil_div, round_up
+from cutlass_codegen.runtime.integers import round_up
+from cutlass_codegen.runtime.product.spec import Strip, Types
 from cutlass_codegen.runtime.quantized.layout import STAGE, TERMS
 
 from ..abi import Signature
 from ..errors import RuleError
+from .epilogue import port_registers
 
 MAX_STAGES = 100  # more than the smallest tile has room for
 STORE_ROWS = 16
@@ -28,6 +30,10 @@ class Box(NamedTuple):
     inner: int  # contiguous elements
     outer: int
     element_bytes: int
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self)
 
     @property
     def swizzle(self) -> Any:
@@ -56,9 +62,9 @@ class Choices(NamedTuple):
 class Target(NamedTuple):
     name: str
     product: "type[Geometry]"
-    # Takes the format, B's layout, whether the epilogue is gated, and the operation's pool for Hopper's usual product.
+    # Takes the format, B's layout, how many matrices it is, and the operation's pool for Hopper's usual product.
     # It returns the layout of B that its kernels can have, and the tilings that the JIT may choose among.
-    pool: Callable[[Format, str, bool, Sequence[Choices]], tuple[str, Sequence[Choices]]]
+    pool: Callable[[Format, str, int, Sequence[Choices]], tuple[str, Sequence[Choices]]]
     has_clusters: bool
 
 
@@ -74,7 +80,7 @@ class Budget:
     registers: int  # of a thread that multiplies
     accumulators: int
     lookahead: int  # the fragments of each [m, n] operand that wait in registers
-    store: Box
+    store: Box  # the largest that an output has
 
 
 @dataclass(frozen=True)
@@ -90,12 +96,9 @@ class Geometry(abc.ABC):
     cluster: Extents
     stages: int | Literal["auto"]
     pingpong: bool
-    format: Format
-    out_dtype: str
+    types: Types
     a_k_major: bool
     b_k_major: bool
-    epilogue: Epilogue
-    operands: dict[str, str]
     shares_tiles: bool
     gather: Gather | None
 
@@ -120,8 +123,8 @@ class Geometry(abc.ABC):
         """The parameters of `a`, `b` or `b_up`."""
 
     @abc.abstractmethod
-    def add_store(self, signature: Signature) -> None:
-        """Those of the output that only this skeleton takes."""
+    def add_map(self, signature: Signature, group: type, prefix: str, dtype: str) -> bool:
+        """Adds an output's tensor map, and returns whether the skeleton has one."""
 
     @abc.abstractmethod
     def layout(self) -> dict[str, Any]:
@@ -138,14 +141,47 @@ class Geometry(abc.ABC):
         """The types of A and B in shared memory."""
 
     @property
-    def sums(self) -> int:
-        """For each element of the output."""
-        return 1 + self.epilogue.gated
+    def slice_stride(self) -> int:
+        """The rows from one of the slices that a warp multiplies to the next."""
+        return STORE_ROWS
 
     @property
-    def strip_columns(self) -> int:
-        """Of the output, for one warp."""
+    def format(self) -> Format:
+        return self.types.format
+
+    @property
+    def epilogue(self) -> Epilogue:
+        return self.types.formula
+
+    @property
+    def sums(self) -> int:
+        """For each element of the output."""
+        return self.epilogue.sums
+
+    @property
+    def b_parts(self) -> int:
+        return self.epilogue.b_parts
+
+    @property
+    def own_columns(self) -> int:
+        """Of the output, that one warp multiplies."""
         return self.tile[1] // self.warps[1] // self.sums
+
+    @property
+    def trades(self) -> bool:
+        """Whether the warps must trade sums, to have the columns that the epilogue needs together."""
+        return self.own_columns % self.epilogue.columns != 0
+
+    @property
+    def strip(self) -> Strip:
+        """What a warp finishes. Traded strips are as low as the number of warps allows."""
+        if not self.trades:
+            return Strip(self.mma_m, self.slice_stride, self.own_columns)
+        slices, across = self.tile[0] // STORE_ROWS, self.tile[1] // self.sums // self.epilogue.columns
+        each = next(
+            x for x in range(1, slices + 1) if slices % x == 0 and slices // x * across <= math.prod(self.warps)
+        )
+        return Strip(each, STORE_ROWS, self.epilogue.columns)
 
     @property
     def mma_m(self) -> int:
@@ -163,12 +199,7 @@ class Geometry(abc.ABC):
         return self.stages == "auto" or self.stages * stage_bytes <= self.shared_limit
 
     def store_box(self) -> Box:
-        size = DTYPES[self.out_dtype].size
-        if self.strip_columns * size % 16:
-            raise RuleError(
-                "tile", f"a warp would have {self.strip_columns} columns, and 8-bit outputs need a multiple of 16."
-            )
-        return Box(widest(self.strip_columns, size), STORE_ROWS, size)
+        return largest_box(self.types, self.strip.columns)
 
     def check_layouts(self) -> None:
         if self.format.quantized and not (self.a_k_major and self.b_k_major):
@@ -179,23 +210,33 @@ class Geometry(abc.ABC):
     def codes_stage(self) -> tuple[Box, int]:
         """A quantized B's factors, which are columns by groups in three planes, and all its bytes."""
         (_, tile_n, tile_k), form = self.tile, self.format
-        box = Box(run := tile_n // self.sums, tile_k // (form.b.block or tile_k), form.size)
-        return box, self.sums * (run * tile_k * form.b.bits // 8 + round_up(len(TERMS) * math.prod(box), 128))
+        box = Box(run := tile_n // self.b_parts, tile_k // (form.b.block or tile_k), form.size)
+        return box, self.b_parts * (run * tile_k * form.b.bits // 8 + round_up(len(TERMS) * math.prod(box), 128))
 
-    def operand_registers(self) -> tuple[int, int]:
-        """Those that the epilogue's operands need, and those of one more fragment of its [m, n] operands."""
-        per_column = ceil_div(self.strip_columns, 32) + 2
-        costs = {
-            "column": per_column,
-            "group_column": per_column,
-            "group": 3,
-            "row": 2 * self.mma_m,
-            "device_scalar": 1,
-        }
-        costs["element"] = 12 * self.mma_m  # the addresses of its rows
-        # A fragment of an operand takes as many registers as its element has bytes.
-        fragment = sum(DTYPES[self.operands[x]].size for x, kind in self.epilogue.operands if kind == "element")
-        return sum(costs.get(kind, 0) for _, kind in self.epilogue.operands) + 2 * fragment, fragment
+    def port_registers(self) -> tuple[int, int]:
+        return port_registers(self.epilogue, dict(self.types.operands), self.strip)
+
+    def trading_registers(self) -> int:
+        """The most that hold sums while warps trade them: the new strip, and all that has yet to be offered."""
+        if not self.trades:
+            return 0
+        own, rounds = self.mma_m * self.own_columns * self.sums // 2, self.mma_m * self.sums
+        return self.strip.slices * self.strip.columns * self.sums // 2 + own - own // rounds
+
+    @property
+    def trading_bytes(self) -> int:
+        return self.trades * math.prod(self.warps) * STORE_ROWS * self.own_columns * 4
+
+    def check_columns(self) -> None:
+        """Whether its warps can be given the columns that the epilogue needs together."""
+        if not self.trades:
+            return
+        columns, needed = self.epilogue.columns, self.epilogue.columns * self.sums
+        need = f"the epilogue needs {columns} columns of the output together"
+        if self.tile[1] % needed:
+            raise RuleError("tile", f"{need}, so tile N must be a multiple of {needed}, and it is {self.tile[1]}.")
+        if self.pingpong or self.tile[1] // needed > math.prod(self.warps):
+            raise RuleError("warps", f"{need}, and each warp has {self.own_columns}.")
 
     def too_many_registers(self, accumulators: int, others: int, limit: int) -> RuleError:
         teams = " in each of two teams" * self.pingpong
@@ -216,6 +257,27 @@ class Geometry(abc.ABC):
                 f" of shared memory and the epilogue {needed - stages * stage_bytes:,} more, and {self.arch} has"
                 f" {self.shared_limit:,}.",
             )
+
+
+def output_box(dtype: str, columns: int) -> Box:
+    """For a strip of this many columns."""
+    if columns * (size := DTYPES[dtype].size) % 16:
+        raise RuleError("tile", f"a warp would have {columns} columns, and 8-bit outputs need a multiple of 16.")
+    return Box(widest(columns, size), STORE_ROWS, size)
+
+
+def largest_box(types: Types, columns: int) -> Box:
+    """All the outputs go through buffers of this size. A program with only reductions gets the smallest."""
+    boxes = (output_box(types.dtype_of(name), columns) for name, x in types.formula.outputs.items() if not x.reduction)
+    return max(boxes, key=lambda box: box.bytes, default=Box(8, STORE_ROWS, 2))
+
+
+def widths_for(formula: Epilogue, tile_n: int) -> list[int]:
+    """The values of tile N near this one that hold whole groups of the columns that the epilogue needs together."""
+    if formula.columns == FRAGMENT_COLUMNS or tile_n % (needed := formula.columns * formula.sums) == 0:
+        return [tile_n]
+    steps = needed, math.lcm(needed, 16), math.lcm(needed, 64)  # some products and layouts need the rounder ones
+    return [*dict.fromkeys(x for step in steps for x in (tile_n // step * step, round_up(tile_n, step)) if x)]
 
 
 def times(values: Sequence[int]) -> str:

@@ -80,6 +80,11 @@ def packed_copy(planner: Planner, view: View) -> View:
 
 
 def copy(planner: Planner, source: View, target: View) -> None:
+    if source.size == 8:  # the kernel moves words of up to 4 bytes
+        source, target = (
+            x._replace(shape=(*x.shape, 2), strides=(*(2 * step for step in x.strides), 1), dtype="int32")
+            for x in (source, target)
+        )
     axes = _axes(source, target)
     if len(axes) > _AXES:  # the shortest axis is walked here, a launch at a time
         axis = min((axis for axis, extent in enumerate(source.shape) if extent > 1), key=source.shape.__getitem__)

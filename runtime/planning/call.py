@@ -1,12 +1,12 @@
 """A call as `infer` sees it: the shapes, strides and types of its arrays, and its options."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 from ..core.errors import ArgumentError, ArgumentTypeError, suggestion
 from ..core.manifest import Kernel
-from ..epilogue import INDICES, Dialect, Epilogue, parse
+from ..epilogue import MAIN, Dialect, Epilogue, parse
 from .arguments import HostScalar
 from .views import View, dense_strides
 
@@ -24,20 +24,24 @@ class Call(Generic[Options]):
     outputs: list[View]  # the caller's, and then those that `infer` adds
     name: str | None  # of the kernel or family that the user has chosen
     named: Sequence[Kernel]  # the kernels of that name
+    declared: list[str] = field(default_factory=list)  # the names of the results, in the order that they are returned
+    result_type: Callable[..., Any] | None = None  # the named tuple that they are returned in
+    labels: dict[str, str] = field(default_factory=dict)  # what an error calls them, if there is more than a name
 
-    @property
-    def out(self) -> View | None:
-        return self.outputs[0] if self.outputs else None
+    def given(self, name: str) -> View | None:
+        """The output of this name, if there is one so far."""
+        return next((view for view in self.outputs if view.name == name), None)
 
-    def output(self, shape: tuple[int, ...], dtype: str, index: int = 0, order: Sequence[int] | None = None) -> View:
+    def output(self, shape: tuple[int, ...], dtype: str, name: str = MAIN, order: Sequence[int] | None = None) -> View:
         """Declares a result. It is the caller's array, checked, or a new one that is dense with its axes in `order`."""
-        if index == len(self.outputs):
+        self.declared.append(name)
+        if not (out := self.given(name)):
             order = order or range(len(shape))
             dense = dense_strides([shape[axis] for axis in order])
             strides = tuple(dense[order.index(axis)] for axis in range(len(shape)))
-            self.outputs.append(View("out", len(self.arrays) + len(self.operands) + index, 0, shape, strides, dtype, 0))
-            return self.outputs[index]
-        out = self.outputs[index]
+            slot = len(self.arrays) + len(self.operands) + len(self.outputs)
+            self.outputs.append(View(name, slot, 0, shape, strides, dtype, 0))
+            return self.outputs[-1]
         if out.shape != shape:
             raise ArgumentError(f"{out.name} has shape {list(out.shape)}, and the result has {list(shape)}.")
         if out.dtype != dtype:
@@ -45,6 +49,13 @@ class Call(Generic[Options]):
         if out.elements and out.overlaps_itself():
             raise ArgumentError(f"{out.name} has strides {list(out.strides)}, so its elements may overlap each other.")
         return out
+
+    def check_outputs(self) -> None:
+        """Once all the results have been declared."""
+        for name in (view.name for view in self.outputs if view.name not in self.declared):
+            if name == MAIN:
+                raise ArgumentError(f"there is no main output, so out must be a dict of: {', '.join(self.declared)}.")
+            raise ArgumentError(f"out has '{name}', which is no output. {suggestion(name, self.declared)}")
 
 
 def read_formula(dialect: Dialect, source: object, given: Operands) -> Epilogue:
@@ -57,6 +68,9 @@ def read_formula(dialect: Dialect, source: object, given: Operands) -> Epilogue:
         raise ArgumentError(f"{dialect.name}: {error}") from None
     kinds = dict(formula.operands)
     for name in given:
+        if name in formula.outputs:
+            where = f"{formula.outputs[name].position} of the {dialect.name}"
+            raise ArgumentError(f"'{name}' is an output, at {where}, and not an operand. Pass out={{'{name}': ...}}.")
         if name not in kinds:
             hint = suggestion(name, [*kinds, *(x for x in dialect.reserved if len(x) > 1)])
             raise ArgumentTypeError(
@@ -67,7 +81,7 @@ def read_formula(dialect: Dialect, source: object, given: Operands) -> Epilogue:
             raise ArgumentTypeError(f"the {dialect.name} '{formula.text}' needs the operand '{name}'.")
         if isinstance(operand, HostScalar):
             if kind != "scalar":
-                reads = f"the {dialect.name} reads {name}{INDICES[kind]}"
+                reads = f"the {dialect.name} reads {formula.written(name)}"
                 raise ArgumentTypeError(f"{name} must be an array, because {reads}.")
         elif kind == "scalar":
             raise ArgumentTypeError(f"{name} must be a Python number. For a scalar on the device, write {name}[()].")

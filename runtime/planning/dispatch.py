@@ -34,7 +34,8 @@ MAX_KINDS = 1024  # of call: those of one kind differ only in their sizes and st
 # A recogniser costs as much as it saves on about eight calls. It is made again, ever more rarely, while it misses,
 # as it does when inference_mode follows a warm-up.
 _RECOGNISE_AFTER = frozenset(2**power for power in range(3, 32))
-_SEQUENCES = (tuple, list)
+_COLLECTIONS = (dict, tuple, list)
+_LONE = ("out",)
 
 T = TypeVar("T")
 
@@ -47,12 +48,11 @@ class Asked(NamedTuple):
     options: Any
     keywords: tuple[str, ...]
     sms: int | None
-    arguments: int
+    outputs: tuple[str, ...]  # those that the caller has given
 
     def names(self) -> tuple[str, ...]:
         """Of its arguments."""
-        outputs = self.arguments - len(self.op.arrays) - len(self.keywords)
-        return (*self.op.arrays, *self.keywords, *(self.op.outputs if outputs > 1 else ("out",) * outputs))
+        return (*self.op.arrays, *self.keywords, *self.outputs)
 
 
 Key = tuple[
@@ -104,15 +104,16 @@ class Dispatcher:
             keywords = tuple(named)
             values += tuple(named.values())
         outs: tuple[Any, ...] = ()
+        outputs: tuple[str, ...] = ()
         if out is not None:
-            outs = tuple(out) if type(out) in _SEQUENCES and len(out) == len(op.outputs) > 1 else (out,)
+            outputs, outs = given_outputs(op, out) if isinstance(out, _COLLECTIONS) else (_LONE, (out,))
             values += outs
         if sms is not None:
             sms = _checked_sms(sms)
         if stream is not None:
             stream = stream_handle(stream)
 
-        asked = op, name, options, keywords, sms, len(values)
+        asked = op, name, options, keywords, sms, outputs
         try:
             known = self._last.next.get(asked)
         except TypeError:
@@ -124,17 +125,19 @@ class Dispatcher:
             known, slots = self._find(asked, values, stream, known)
         self._last, framework = known, known.key[1]
 
-        device, steps, results, scratch_bytes, hazards, _ = known.plan
+        device, steps, results, scratch_bytes, hazards, _, pack = known.plan
         on_device = driver.current_device() == device  # before allocating, because it also notices a fork
         if stream is None:
             stream = framework.current_stream(device)
-        for out_slot, slot, low, high, may_be_same in hazards:
+        for out_slot, slot, low, high, may_be_same, fault in hazards:
             if low < (distance := slots[out_slot] - slots[slot]) < high and not (may_be_same and distance == 0):
-                _check_apart(known.key, slots, out_slot, slot)
+                _check_apart(known.key, slots, out_slot, slot, fault)
+        made = outs
         for shape, strides, dtype in results:
             result, address = framework.empty(values[0], device, shape, strides, dtype, stream)
             slots.append(address)
-            out = result if out is None else (out, result)
+            made += (result,)
+        out = pack(made) if pack else made[0]
         if scratch_bytes:
             _held_until_return, address = framework.scratch(device, scratch_bytes, stream)
             slots.append(address)
@@ -224,6 +227,17 @@ def merged(operands: Mapping[str, Any], named: dict[str, Any]) -> dict[str, Any]
     return {**operands, **named}
 
 
+def given_outputs(op: Operation, out: Any) -> tuple[tuple[str, ...], tuple[Any, ...]]:
+    """The names and the arrays in `out=`: a dict, an earlier call's result, or all of an operation's outputs."""
+    if isinstance(out, dict) or hasattr(out, "_fields"):
+        pairs = out.items() if isinstance(out, dict) else zip(out._fields, out, strict=True)
+        given = {name: array for name, array in pairs if array is not None}
+        if not all(isinstance(name, str) for name in given):
+            raise ArgumentTypeError(f"out must map the names of outputs to arrays, and has the keys {[*given]}.")
+        return tuple(given), tuple(given.values())
+    return (op.outputs, tuple(out)) if len(out) == len(op.outputs) > 1 else (_LONE, (out,))
+
+
 def _checked_sms(sms: Any) -> int:
     if not is_whole(sms, 1):
         raise ArgumentError(f"sms must be a positive integer, not {sms!r}.")
@@ -239,14 +253,12 @@ def _checked_layouts(asked: Asked, values: tuple[Any, ...], stream: int | None) 
     return layouts[0].device, layouts
 
 
-def _check_apart(key: Key, slots: Sequence[Any], out_slot: int, slot: int) -> None:
+def _check_apart(key: Key, slots: Sequence[Any], out_slot: int, slot: int, fault: str) -> None:
     """For two arrays whose ranges of addresses meet. Their elements may still be interleaved."""
-    asked, framework, types, sizes = key
+    _, framework, types, sizes = key
     layouts = layouts_of(framework, sizes, types)
     out, other = layouts[out_slot], layouts[slot]
     if out and other and share_memory(other, slots[slot], out, slots[out_slot]):
-        names = Asked._make(asked).names()
         raise ArgumentError(
-            f"{names[out_slot]} overlaps {names[slot]}. An output must have its own memory, unless it is the very"
-            " same view as an [m, n] operand."
+            f"{fault}. An output must have its own memory, unless it is the very same view as an [m, n] operand."
         )

@@ -1,6 +1,7 @@
 """Takes a call through its operation's three steps, and turns the launches that they queue into a plan."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,9 +22,9 @@ _PARAMETER_TYPES = {Mapped: ["tensor_map"], View: ["pointer"], type(None): ["ten
 _PARAMETER_TYPES |= {HostScalar: ["float32"], float: ["float32"]}
 
 Result = tuple[tuple[int, ...], tuple[int, ...], str]  # the shape, strides and dtype of an array to allocate
-# An output's slot and another array's, the distances between their addresses at which the two may overlap, and
-# whether they may be the very same view.
-Hazard = tuple[int, int, int, int, bool]
+# An output's slot and another array's, the distances between their addresses at which the two may overlap, whether
+# they may be the very same view, and what to say if they do overlap.
+Hazard = tuple[int, int, int, int, bool, str]
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Plan(NamedTuple):
     scratch_bytes: int
     hazards: Sequence[Hazard]
     repacking: str  # says what is copied, if anything is
+    pack: Callable[[Sequence[Any]], Any] | None  # makes what is returned of the outputs, unless there is a lone one
 
 
 def call_of(
@@ -90,7 +92,9 @@ def call_of(
 
 def run_steps(op: Operation, call: Call[Any], planner: Planner) -> Outcome:
     """Leaves the launches in the planner."""
-    chosen = op.choose(planner, op.infer(call))
+    checked = op.infer(call)
+    call.check_outputs()
+    chosen = op.choose(planner, checked)
     return Outcome(None, 0, schedule=None) if chosen is None else op.bind(planner, chosen)
 
 
@@ -121,7 +125,16 @@ def make_plan(op: Operation, call: Call[Any], planner: Planner, may_repack: bool
     steps = tuple(_step(planner.store.launcher(x.kernel, planner.device), x) for x in planner.launches)
     results = tuple((view.shape, view.strides, view.dtype) for view in call.outputs[given:])
     hazards = _hazards(call, given, planner.in_place)
-    return Plan(planner.device.index, steps, results, planner.scratch_bytes, hazards, repacking)
+    pack = _packer(call.result_type, tuple(map([view.name for view in call.outputs].index, call.declared)))
+    return Plan(planner.device.index, steps, results, planner.scratch_bytes, hazards, repacking, pack)
+
+
+@functools.lru_cache(maxsize=1024)
+def _packer(kind: Any, order: tuple[int, ...]) -> Callable[[Sequence[Any]], Any] | None:
+    """`order` has the place of each result among the caller's outputs and the new ones."""
+    if kind is None and len(order) == 1:
+        return None
+    return lambda outputs: tuple.__new__(kind or tuple, map(outputs.__getitem__, order))
 
 
 def _step(launcher: Launcher, launch: Launch) -> Step:
@@ -148,7 +161,7 @@ def _step(launcher: Launcher, launch: Launch) -> Step:
     return launcher, launch.blocks, opaque(launcher.pack)(*packed), tuple(patches)
 
 
-def _hazards(call: Call[Any], given: int, in_place: Sequence[str]) -> tuple[Hazard, ...]:
+def _hazards(call: Call[Any], given: int, in_place: Sequence[tuple[str, str]]) -> tuple[Hazard, ...]:
     hazards = []
     inputs = [view for view in (*call.arrays.values(), *call.operands.values()) if isinstance(view, View)]
     for index, out in enumerate(call.outputs[:given]):
@@ -156,6 +169,7 @@ def _hazards(call: Call[Any], given: int, in_place: Sequence[str]) -> tuple[Haza
         for view in (*inputs, *call.outputs[:index]):
             if view.elements and out.elements:
                 first, last = view.span()
-                may_be_same = view.name in in_place and view is call.operands.get(view.name)
-                hazards.append((out.slot, view.slot, first - high, last - low, may_be_same))
+                may_be_same = (out.name, view.name) in in_place and view is call.operands.get(view.name)
+                fault = " overlaps ".join(call.labels.get(x.name, x.name) for x in (out, view))
+                hazards.append((out.slot, view.slot, first - high, last - low, may_be_same, fault))
     return tuple(hazards)

@@ -41,7 +41,7 @@ class Planner:
     may_load: bool = True  # a plan that is only described must not compile anything
     launches: list[Launch] = field(default_factory=list)
     repacks: list[str] = field(default_factory=list)  # the names of the arguments that are copied
-    in_place: list[str] = field(default_factory=list)  # those of the operands that the output may be the very same as
+    in_place: list[tuple[str, str]] = field(default_factory=list)  # an output, and an operand that it may be
     scratch_bytes: int = 0
 
     def selector(self, request: Request) -> Selector:

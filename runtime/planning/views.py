@@ -65,6 +65,10 @@ class View(NamedTuple):
         misalignment = (self.misalignment + step) % ALIGNMENT
         return self._replace(offset=self.offset + step, shape=tuple(shape), misalignment=misalignment)
 
+    def at(self, index: int) -> "View":
+        """One place along the first axis, without that axis."""
+        return self.narrowed(0, index, 1).reshaped(self.shape[1:], self.strides[1:])
+
     def broadcast(self, shape: tuple[int, ...]) -> "View":
         """Axes of extent 1 get stride 0, so that a stride only matters where it is used."""
         strides = tuple(0 if extent == 1 else stride for extent, stride in zip(self.shape, self.strides, strict=True))

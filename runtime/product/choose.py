@@ -8,6 +8,7 @@ from typing import Any
 from ..core.driver import Device
 from ..core.errors import ArgumentError, ArgumentTypeError, Error, no_kernel
 from ..core.manifest import Kernel
+from ..epilogue import Epilogue
 from ..integers import gcd
 from ..planning.select import Estimate, Request
 from ..planning.views import View, merged_stride
@@ -93,6 +94,12 @@ def layout_of(view: View, k_major: str, other: str) -> str:
     return other if view.strides[-2] == 1 and view.strides[-1] != 1 else k_major
 
 
+def b_parts(b: View, formula: Epilogue) -> tuple[View, ...]:
+    """`[..., N, K]`, or its gate and up halves."""
+    n = b.shape[-2] // formula.b_parts
+    return tuple(b.narrowed(-2, part * n, n) for part in range(formula.b_parts))
+
+
 def row_bytes(view: View) -> int:
     """A divisor of the distance between a matrix's rows, whichever axis they lie along."""
     return gcd(*(stride * view.size for stride in view.strides[-2:] if stride != 1))
@@ -110,6 +117,7 @@ def _refusal(wanted: Types, name: str, named: Sequence[Types]) -> Error:
         return ArgumentError(
             f"kernel '{name}' has the group_size {has['group_size']}, and this weight needs {needs['group_size']}."
         )
-    pairs = ((key, has[part].get(key), dtype) for part in ("dtype", "operands") for key, dtype in needs[part].items())
+    parts = "dtype", "operands", "outputs"
+    pairs = ((key, has[part].get(key), dtype) for part in parts for key, dtype in needs[part].items())
     key, takes, got = next((pair for pair in pairs if pair[1] != pair[2]), ("its operands", "others", "these"))
     return ArgumentTypeError(f"kernel '{name}' takes {key} as {takes}, not {got}.")

@@ -122,6 +122,7 @@ def best_strategy(
     model, whole = model_of(problem, tiling, device), data_parallel(count_tiles(problem, tiling), tiling, workers)
     strategies: dict[Schedule, Strategy] = {}
     for strategy in model.strategies(whole, workers, choice):
+        strategy = strategy._replace(spreads=tiling.spreads)
         strategies.setdefault(divide(whole, workers, strategy), strategy)
     us, schedule = min((model.estimate(schedule), schedule) for schedule in strategies)
     return us, strategies[schedule]
@@ -153,7 +154,7 @@ class Model:
     def __init__(self, problem: Problem, tiling: Tiling, device: Device, rates: Rates = RATES) -> None:
         self._problem, self._tiling, self._rates = problem, tiling, rates
         self._memory_bytes = rates.memory_share * device.bytes_per_us
-        (m, n, k), (cluster_m, cluster_n), sums = tiling.tile, tiling.cluster, 1 + tiling.gated
+        (m, n, k), (cluster_m, cluster_n), sums = tiling.tile, tiling.cluster, tiling.sums
         self._blocks, size, products = cluster_m * cluster_n, tiling.format.size, 1 + 2 * tiling.format.split
 
         self._iterations: dict[int, float] = {}
@@ -210,7 +211,7 @@ class Model:
         # The more clusters read a line, the likelier it is that they sit on both halves of L2.
         a, b = (1 + rates.both_halves * (1 - 2.0 ** (1 - readers)) for readers in (schedule.tiles_n, schedule.tiles_m))
         form = self._tiling.format
-        read = k * (form.size * m * a * a_share + form.b.bytes * n * b * (1 + self._tiling.gated))
+        read = k * (form.size * m * a * a_share + form.b.bytes * n * b * self._tiling.sums)
         memory = batch * (read + out_bytes * m * n) / self._memory_bytes
 
         reduction = 0.0

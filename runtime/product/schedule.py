@@ -60,11 +60,12 @@ class Tiling(NamedTuple):
     cluster: tuple[int, int]
     stages: int
     pingpong: bool
-    gated: bool
+    sums: int  # the columns of B that make one of the output
     raster: str
     format: Format = Format.of("bf16", "bf16")
     skeleton: str = HOPPER_SKELETON
     resident: int = 1  # the blocks that share an SM
+    spreads: bool = True  # the parts of a shared tile may each finish some of it
 
     def scratch_words(self, shared_tiles: int, slots: int) -> tuple[int, int]:
         """For a 64-bit counter for each warp of each shared tile, and for a tile of fp32 for each slot."""
@@ -87,6 +88,7 @@ class Strategy(NamedTuple):
     kind: str  # data_parallel, split_k or stream_k
     splits: int = 1
     tail_cost: float | None = None  # as `stream_k` takes it
+    spreads: bool = True  # as a `Tiling` says
 
 
 class Schedule(NamedTuple):
@@ -144,15 +146,17 @@ def checked_splits(splits: Any) -> int:
 
 def count_tiles(problem: Problem, tiling: Tiling) -> Tiles:
     (tile_m, tile_n, tile_k), (cluster_m, cluster_n) = tiling.tile, tiling.cluster
-    m, n = ceil_div(problem.m, tile_m * cluster_m), ceil_div(problem.n * (1 + tiling.gated), tile_n * cluster_n)
+    m, n = ceil_div(problem.m, tile_m * cluster_m), ceil_div(problem.n * tiling.sums, tile_n * cluster_n)
     return Tiles(m, n, problem.batch, maximum(ceil_div(problem.k, tile_k), 1))
 
 
 def divide(whole: Schedule, workers: int, strategy: Strategy) -> Schedule:
     """`whole` is the problem's data-parallel schedule."""
     if strategy.kind == "stream_k":
-        return stream_k(whole, workers, strategy.splits, strategy.tail_cost)
-    return split_k(whole, workers, strategy.splits)
+        schedule = stream_k(whole, workers, strategy.splits, strategy.tail_cost)
+    else:
+        schedule = split_k(whole, workers, strategy.splits)
+    return schedule if strategy.spreads else schedule._replace(finishers=1)
 
 
 def data_parallel(counts: Tiles, tiling: Tiling, workers: int) -> Schedule:

@@ -4,12 +4,13 @@ import functools
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from .. import epilogue
 from ..core import manifest
 from ..core.errors import ArgumentError, ArgumentTypeError
 from ..core.manifest import Kernel
-from ..dtypes import DTYPES
+from ..dtypes import ALL_DTYPES, DTYPES
+from ..epilogue import ANY, Epilogue, parse
 from ..formats import Format
+from ..integers import ceil_div
 from .schedule import Choice, Tiling
 
 
@@ -18,15 +19,26 @@ class Types(NamedTuple):
     out: str
     epilogue: str
     operands: tuple[tuple[str, str], ...]  # the name and dtype of each of the epilogue's arrays, sorted
+    outputs: tuple[tuple[str, str], ...] = ()  # the same for its named outputs
+
+    @property
+    def formula(self) -> Epilogue:
+        return parse(self.epilogue, ANY)
 
     @property
     def out_bytes(self) -> int:
-        return DTYPES[self.out].size
+        """All that is stored for one element. A computed index beside a whole matrix is taken to keep little of it."""
+        outputs = self.formula.outputs
+        whole = [name for name, x in outputs.items() if x.kind == "element"]
+        names = whole or [name for name, x in outputs.items() if x.kind == "indexed"][:1]
+        return sum(DTYPES[self.dtype_of(name)].size for name in names)
 
     @property
     def sums(self) -> int:
-        """How many columns of B make one of the output: 2 for `gate` and `up`."""
-        return 1 + epilogue.parse(self.epilogue, epilogue.ANY).gated
+        return self.formula.sums
+
+    def dtype_of(self, output: str) -> str:
+        return dict(self.outputs).get(output, self.out)
 
     def keys(self) -> dict[str, Any]:
         """As a config has them."""
@@ -36,6 +48,7 @@ class Types(NamedTuple):
             "group_size": self.format.b.block,
             "epilogue": self.epilogue,
             "operands": dict(self.operands),
+            "outputs": dict(self.outputs),
         }
 
 
@@ -46,6 +59,25 @@ class _TypeKeys:
     group_size: int | None
     epilogue: str
     operands: dict[str, str]
+    outputs: dict[str, str] | None
+
+
+class Strip(NamedTuple):
+    """The part of a tile that a warp finishes, as `strip.cuh` describes it."""
+
+    slices: int
+    stride: int  # in rows, from one slice to the next
+    columns: int
+
+    def count_down(self, rows: int) -> int:
+        """The strips that start within this many rows of the output."""
+        (whole, rest), interleaved = divmod(rows, self.slices * self.stride), self.stride // 16
+        return whole * interleaved + min(ceil_div(rest, 16), interleaved)
+
+
+@dataclass(frozen=True)
+class _StripKeys:
+    strip: tuple[int, int, int]
 
 
 @dataclass(frozen=True)
@@ -70,7 +102,10 @@ class Spec:
 @functools.lru_cache(maxsize=65536)
 def types_of(kernel: Kernel) -> Types:
     keys = manifest.decode(_TypeKeys, kernel.spec, f"the manifest's kernel '{kernel.name}'")
-    if keys.dtype.keys() != {"a", "b", "out"} or not {keys.dtype["out"], *keys.operands.values()} <= {*DTYPES}:
+    outputs = keys.outputs or {}
+    if keys.dtype.keys() != {"a", "b", "out"} or not {keys.dtype["out"], *outputs.values()} <= {*DTYPES}:
+        raise manifest.damaged(kernel)
+    if not {*keys.operands.values()} <= {*ALL_DTYPES}:
         raise manifest.damaged(kernel)
     try:
         form = Format.of(keys.dtype["a"], keys.dtype["b"], keys.precision, keys.group_size)
@@ -78,7 +113,13 @@ def types_of(kernel: Kernel) -> Types:
         raise manifest.damaged(kernel) from None
     if form.b.block != keys.group_size:
         raise manifest.damaged(kernel)
-    return Types(form, keys.dtype["out"], keys.epilogue, tuple(sorted(keys.operands.items())))
+    return Types(form, keys.dtype["out"], keys.epilogue, *(tuple(sorted(x.items())) for x in (keys.operands, outputs)))
+
+
+@functools.lru_cache(maxsize=65536)
+def strip_of(kernel: Kernel) -> Strip:
+    """Only a kernel whose epilogue has named outputs records it."""
+    return Strip(*manifest.decode(_StripKeys, kernel.spec, f"the manifest's kernel '{kernel.name}'").strip)
 
 
 @functools.lru_cache(maxsize=65536)
@@ -92,5 +133,7 @@ def spec_of(kernel: Kernel) -> Spec:
 @functools.lru_cache(maxsize=65536)
 def tiling_of(kernel: Kernel) -> Tiling:
     spec, types = spec_of(kernel), types_of(kernel)
-    choices = spec.tile, spec.warps, spec.cluster, spec.stages, spec.pingpong, types.sums == 2, spec.raster
-    return Tiling(*choices, types.format, kernel.skeleton, kernel.launch.resident or 1)
+    choices = spec.tile, spec.warps, spec.cluster, spec.stages, spec.pingpong, types.sums, spec.raster
+    return Tiling(
+        *choices, types.format, kernel.skeleton, kernel.launch.resident or 1, types.formula.finishes_fragments
+    )

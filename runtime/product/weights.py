@@ -125,10 +125,10 @@ class Quantized:
             )
         return f"int{self.layout.width}"
 
-    def bind(self, planner: Planner, kernel: Kernel, sums: int, repeat: int = 1) -> Values:
+    def bind(self, planner: Planner, kernel: Kernel, parts: int, repeat: int = 1) -> Values:
         """Each matrix serves `repeat` batches in turn."""
         layout, columns = self.layout, self.layout.shape[-1]
-        words, count, n = self.words, self.matrices, columns // sums
+        words, count, n = self.words, self.matrices, columns // parts
         factors = self.factors.reshaped(shape := (count, *layout.factors_shape[-3:]), dense_strides(shape))
         if not layout.slabs:  # the kernel reads the second stage, whose factors are out of bounds and so are zero
             words, count = planner.scratch("codes", (4 * columns * SLAB_WORDS,), (1,), "int32"), 1
@@ -136,7 +136,7 @@ class Quantized:
         shift = 0 if not layout.slabs else 30 if layout.group_size is None else layout.group_size // 256
         values = named(WeightShape(TERMS.index(layout.terms[0]), shift, columns, layout.slabs, repeat, count))
         values |= named(FactorCounts(len(layout.terms), layout.groups))
-        for index, prefix in enumerate(B_PARTS[:sums]):
+        for index, prefix in enumerate(B_PARTS[:parts]):
             part = factors.narrowed(-1, index * n, n)
             part = repack.packed_copy(planner, part) if part.misalignment else part
             values |= named(Codes(words._replace(offset=words.offset + index * n * SLAB_WORDS * 4)), prefix)

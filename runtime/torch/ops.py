@@ -6,16 +6,19 @@ from typing import Any
 
 import torch
 
+from .. import epilogue
 from ..core.errors import ArgumentError, ArgumentTypeError
 from ..dtypes import DTYPES, dtype_name
 from ..frameworks import describe
 from ..frameworks.torch import is_recording
 from ..library import Library
 from ..ops import OPERATIONS, Operations
-from ..planning.dispatch import merged
+from ..planning.dispatch import given_outputs, merged
 from ..planning.operation import Operation
 from ..planning.plan import call_of
 from ..planning.views import Layout
+from ..product.outputs import result_type
+from ..product.spec import types_of
 from . import registry
 from .schemas import Arguments, Schema
 
@@ -26,45 +29,52 @@ _NAMESPACE = "cutlass_codegen" if _HOME == "cutlass_codegen.runtime" else _HOME.
 
 
 class _CustomOps:
-    """An operation's two custom ops: one returns new results, and the other writes into the caller's."""
+    """An operation's custom ops: `new` returns new results, and `into` writes into the caller's.
+
+    torch cannot compile one that does both. So where a caller gives only some outputs, `rest` allocates the others.
+    """
 
     def __init__(self, op: Operation) -> None:
         self._op, self.schema = op, Schema(op)
         start, define = f"(str library, str kernel, {self.schema.parameters}", torch.library.custom_op
         name = f"{_NAMESPACE}::{op.name}"
         self.new = define(name, self._run, mutates_args=(), schema=f"{start}) -> Tensor[]")
-        self.new.register_fake(self._empty_results)
-        self.into = define(
-            f"{name}_into", self._run_into, mutates_args=("out",), schema=f"{start}, Tensor(a!)[] out) -> ()"
-        )
+        self.new.register_fake(lambda *arguments: self._rest(*arguments, [], ""))
+        schema = f"{start}, Tensor(a!)[] out, str outputs) -> ()"
+        self.into = define(f"{name}_into", self._run_into, mutates_args=("out",), schema=schema)
         self.into.register_fake(lambda *arguments: None)
+        schema = f"{start}, Tensor[] out, str outputs) -> Tensor[]"
+        self.rest = define(f"{name}_rest", self._rest, mutates_args=(), schema=schema)
+        self.rest.register_fake(self._rest)
 
     def _run(self, library: str, kernel: str, *flat: Any) -> list[Any]:
         if not self._op.prepares_weights:
             return self._launch(library, kernel, flat, None)
         # Their padding is never written, and a custom op must give the same bytes each time.
-        results = [x.zero_() for x in self._empty_results(library, kernel, *flat)]
-        return self._launch(library, kernel, flat, results)
+        results = [x.zero_() for x in self._rest(library, kernel, *flat, [], "")]
+        return self._launch(library, kernel, flat, dict(zip(self._op.outputs, results, strict=True)))
 
     def _run_into(self, library: str, kernel: str, *flat: Any) -> None:
-        self._launch(library, kernel, flat[:-1], flat[-1])
+        self._launch(library, kernel, flat[:-2], dict(zip(flat[-1].split(), flat[-2], strict=True)))
 
-    def _launch(self, library: str, kernel: str, flat: Sequence[Any], outs: Sequence[Any] | None) -> list[Any]:
-        (options, arrays, named, sms), out = self.schema.restored(flat), outs and (outs if len(outs) > 1 else outs[0])
+    def _launch(self, library: str, kernel: str, flat: Sequence[Any], out: Any) -> list[Any]:
+        options, arrays, named, sms = self.schema.restored(flat)
         with torch.no_grad():
             call = self._op, kernel or None, options, arrays, None, named, out, None, sms
             out = registry.serve(library, kernel, lambda x: x._call(*call))
         return [out] if isinstance(out, torch.Tensor) else list(out)
 
-    def _empty_results(self, library: str, kernel: str, *flat: Any) -> list[Any]:
-        """From the operation's own `infer`, on sizes that may be symbolic."""
-        (options, arrays, named, _), op = self.schema.restored(flat, lambda _: 1.0), self._op
-        layouts = [_layout(x) if isinstance(x, torch.Tensor) else None for x in (*arrays, *named.values())]
+    def _rest(self, library: str, kernel: str, *flat: Any) -> list[Any]:
+        """The results that are not given, from the operation's own `infer`, on sizes that may be symbolic."""
+        (options, arrays, named, _), op, outs = self.schema.restored(flat[:-2], lambda _: 1.0), self._op, flat[-2]
+        layouts = [_layout(x) if isinstance(x, torch.Tensor) else None for x in (*arrays, *named.values(), *outs)]
         kernels = registry.serve(library, kernel, lambda x: x._store.named(kernel)) if kernel else ()
-        op.infer(call := call_of(op, options, (*op.arrays, *named), layouts, len(layouts), kernel or None, kernels))
-        dtypes = [getattr(torch, DTYPES[view.dtype].array_name) for view in call.outputs]
+        names, inputs = (*op.arrays, *named, *flat[-1].split()), len(layouts) - len(outs)
+        op.infer(call := call_of(op, options, names, layouts, inputs, kernel or None, kernels))
+        call.check_outputs()
         return [
-            arrays[0].new_empty_strided(x.shape, x.strides, dtype=y) for x, y in zip(call.outputs, dtypes, strict=True)
+            arrays[0].new_empty_strided(x.shape, x.strides, dtype=getattr(torch, DTYPES[x.dtype].array_name))
+            for x in call.outputs[len(outs) :]
         ]
 
 
@@ -129,17 +139,36 @@ class Wrapped(Operations):
 
         custom = _CUSTOM_OPS[op.name]
         flat = self._key, name or "", *custom.schema.flattened(Arguments(options, arrays, named, sms))
+        source = options.epilogue if "epilogue" in op.options._fields else ""
+        kind = _result_type(self._key, name, source) if isinstance(source, str | None) else None
         if out is None:
             results = custom.new(*flat)
-            return results[0] if len(results) == 1 else tuple(results)
-        custom.into(*flat, [out] if isinstance(out, torch.Tensor) else list(out))
-        return out
+        else:
+            given, outs = (("out",), (out,)) if isinstance(out, torch.Tensor) else given_outputs(op, out)
+            outputs, wanted = dict(zip(given, outs, strict=True)), kind._fields if kind else given
+            if missing := [x for x in wanted if x not in outputs]:
+                outputs.update(zip(missing, custom.rest(*flat, list(outs), " ".join(given)), strict=True))
+            custom.into(*flat, list(outputs.values()), " ".join(outputs))
+            results = [outputs[x] for x in wanted]
+        return kind(*results) if kind else results[0] if len(results) == 1 else tuple(results)
 
     def _describe(self, array: Any) -> tuple[tuple[int, ...], str]:
         if not _is_traced(array):
             return describe(array)
         shape = map(int, array.shape) if torch.jit.is_tracing() else array.shape  # its sizes are tensors
         return tuple(shape), dtype_name(array.dtype)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _result_type(library: str, kernel: str | None, source: str | None) -> Any:
+    """The named tuple of an epilogue that has named outputs. If it has a fault, the custom op will say which."""
+    if source is None and kernel:
+        source = registry.serve(library, kernel, lambda x: types_of(x._store.named(kernel)[0]).epilogue)
+    try:
+        formula = epilogue.parse(source, epilogue.ANY)
+    except ArgumentError:
+        return None
+    return result_type(tuple(formula.outputs)) if formula.named_outputs else None
 
 
 def _is_traced(array: Any) -> bool:

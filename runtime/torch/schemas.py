@@ -25,12 +25,21 @@ class _Codec(NamedTuple):
     back: Callable[[Any], Any] = lambda value: value
 
 
+def _dtypes_as_text(value: Any) -> str:
+    """One type, or pairs of an output's name and its type."""
+    return " ".join([f"{name}={dtype}" for name, dtype in value]) if isinstance(value, tuple) else dtype_name(value)
+
+
+def _dtypes_of_text(text: str) -> object:
+    return tuple(tuple(pair.split("=", 1)) for pair in text.split()) if "=" in text else text
+
+
 _CODECS: dict[object, _Codec] = {
     bool: _Codec("bool"),
     int: _Codec("SymInt"),
     float: _Codec("float"),
     str: _Codec("str"),
-    DTypeLike: _Codec("str?", dtype_name),
+    DTypeLike: _Codec("str?", _dtypes_as_text, _dtypes_of_text),
     tuple[int, ...]: _Codec("SymInt[]", list, tuple),
     Layout: _Codec("SymInt[]", Layout.as_integers, Layout.from_integers),
     Packing: _Codec("SymInt[]", Packing.as_integers, Packing.from_integers),

@@ -35,7 +35,7 @@ TOO_MUCH = {
     "nested aliases": (nested_aliases, "limit is 16 levels"),
     "nested lists": (lambda: kernel("tile: " + "[" * 600 + "]" * 600), "limit is 16 levels"),
     "nested epilogue": (lambda: kernel("epilogue: " + "(" * 600 + "acc" + ")" * 600), "limit of 128 terms"),
-    "long epilogue": (lambda: kernel("epilogue: acc" + " + 1" * 5000), "limit is 2,000"),
+    "long epilogue": (lambda: kernel("epilogue: acc" + " + 1" * 5000), "limit is 16,000"),
     "long name": (lambda: kernel(name="k" * 300), "64 at most"),
     "sweep": (
         lambda: kernel(f"sweep: {{stages: {HUNDRED}, cluster: {[[1, n] for n in HUNDRED]}, tile: {HUNDRED}}}"),

@@ -68,7 +68,7 @@ MALFORMED = [
     (kernel("tile: [128, 0, 64]"), 5, "tile: expected a whole number from 1"),
     (kernel("pingpong: maybe"), 5, "pingpong: expected true or false"),
     (kernel("layout: {a: rwo}"), 5, "Did you mean 'row'?"),
-    (kernel("epilogue: gleu(acc)"), 5, "epilogue: unknown function 'gleu'. Did you mean 'gelu'?"),
+    (kernel("epilogue: gleu(acc)"), 5, "line 1, column 1: unknown function 'gleu'. Did you mean 'gelu'?"),
     (kernel(dtype="bf61"), 4, "Did you mean 'bf16'?"),
     (kernel().replace("gemm", "gem"), 3, "Did you mean 'gemm'?"),
     (kernel().replace("gemm", ""), 3, "op: there is no value"),
@@ -100,7 +100,7 @@ def test_a_malformed_config_is_refused_with_its_line(refusal, text, line, cause)
 
 @pytest.mark.parametrize("key", ["name", "epilogue"])
 @pytest.mark.parametrize(
-    "text", ["acc;", "acc */ x", "acc\nacc", "../x", "{{ 2+3 }}", "__import__", "__import__('os').mkdir('made')"]
+    "text", ["acc; }", "acc */ x", "acc\nacc", "../x", "{{ 2+3 }}", "__import__", "__import__('os').mkdir('made')"]
 )
 def test_code_in_a_name_or_epilogue_is_refused_and_nothing_is_written(command, here, key, text):
     entry = {"name": "k", "op": "gemm", "dtype": "bf16", key: text}

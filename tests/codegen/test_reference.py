@@ -34,6 +34,12 @@ EXPECTED = {
     "where(acc > 0, 3, -acc)": lambda x: 3 if x > 0 else -x,
     "(acc < 0) + 2 * (acc <= 0) + 4 * (acc >= 0)": lambda x: 3 if x < 0 else 4 if x else 6,
     "(acc == 0) - (acc != 0)": lambda x: -1 if x else 1,
+    "rsqrt(acc + 5)": lambda x: (x + 5) ** -0.5,
+    "exp2(acc)": lambda x: 2**x,
+    "erf(acc)": math.erf,
+    "sin(acc) - 2 * cos(acc)": lambda x: math.sin(x) - 2 * math.cos(x),
+    "softplus(acc)": lambda x: math.log(1 + math.exp(x)),
+    "round(acc) + 10 * floor(acc)": lambda x: round(x) + 10 * math.floor(x),
     "-acc ** 2 / 4": lambda x: -x * x / 4,
 }
 

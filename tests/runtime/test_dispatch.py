@@ -121,7 +121,7 @@ def test_the_yaml_in_a_no_kernel_error_serves_the_call(kernels, tmp_path):
         (ValueError, "unknown function", {"epilogue": "eval(acc)"}),
         (TypeError, "takes bias as fp32, not bf16", {"bias": Array(32)}),
         (TypeError, "takes out as bf16, not fp32", {"out_dtype": "float32"}),
-        (TypeError, "dtype int64", {"c": Array(16, 32, dtype="int64")}),
+        (TypeError, "takes c as bf16, not int64", {"c": Array(16, 32, dtype="int64")}),
         (TypeError, "unexpected argument 'bais'", {"bais": 1}),
         (TypeError, "write alpha[()]", {"alpha": Array(1)}),
         (TypeError, "c must be an array", {"c": 1.0}),

@@ -33,8 +33,11 @@ def test_operands_are_listed_once_with_their_kinds_in_order_of_use():
     assert formula.arrays == ("e", "c", "b", "a")
 
 
-def test_gate_and_up_make_an_epilogue_gated():
-    assert (parse("silu(gate) * up").gated, parse("silu(acc)").gated) == (True, False)
+@pytest.mark.parametrize(
+    ("source", "sums", "parts"), [("silu(acc)", 1, 1), ("silu(gate) * up", 2, 2), ("acc[2 * n] * acc[1 + n * 2]", 2, 1)]
+)
+def test_an_output_may_take_two_columns_of_b(source, sums, parts):
+    assert (parse(source).sums, parse(source).b_parts) == (sums, parts)
 
 
 @pytest.mark.parametrize(
@@ -78,11 +81,11 @@ def balanced(terms):
 REFUSED = [
     ("", "is not an expression"),
     ("acc +", "is not an expression"),
-    ("acc; acc", "';' cannot appear"),
+    ("acc; acc", "only the last statement"),
     ("acc\n+ 1", "on one line"),
-    ("acc # note", "'#' cannot appear"),
+    ("# acc", "is not an expression"),
     ("acc^2", "x ** 2"),
-    ("acc // 2", "FloorDiv"),
+    ("acc // 2", "'//' takes an integer"),
     ("acc.real", "Attribute"),
     ("acc if x else 0", "IfExp"),
     ("0 < acc < 1", "single comparisons"),
@@ -94,8 +97,8 @@ REFUSED = [
     ("sigmod(acc)", "Did you mean 'sigmoid'?"),
     ("clamp(acc, 1)", "takes 3 arguments, not 2"),
     ("acc + x[k]", "unknown index"),
-    ("acc + x[n, m]", "Write x[n], x[m], x[m, n] or x[()]"),
-    ("acc + x[0]", "unknown index"),
+    ("acc + x[m * n]", "Write x[n], x[m], x[m, n] or x[()]"),
+    ("acc + x[0.5]", "unknown index"),
     ("acc + x[n] + x[m]", "Use two names"),
     ("acc + out[m, n]", "'out' is reserved"),
     ("acc + relu", "'relu' is reserved"),

@@ -36,7 +36,7 @@ CALLS = {"grouped_gemm": (X, W, ENDS), "moe_gemm": (X, W, EXPERTS), "moe": LAYER
         ("grouped_gemm", (X, Array(5000, 64, 8), ints(5000)), {}, ValueError, "from 1 to 4,095"),
         ("grouped_gemm", (X, Array(4, 64, 32, dtype="fp16"), ENDS), {}, TypeError, "x is bf16 and w is fp16"),
         ("grouped_gemm", None, {"epilogue": "acc + b[e, n]", "b": Array(32)}, ValueError, "needs [4, 32]"),
-        ("grouped_gemm", None, {"epilogue": "acc * b[e]", "b": Array(4, dtype="bool")}, TypeError, "b has dtype bool"),
+        ("grouped_gemm", None, {"epilogue": "acc * (b[e] % 2)", "b": Array(4)}, TypeError, "must be int32 or int64"),
         ("moe_gemm", (X, W, ints(9)), {}, ValueError, "must be [10] or [10, top_k]"),
         ("moe_gemm", (X, Array(4, 64, 31), EXPERTS), {"epilogue": "gate * up"}, ValueError, "cannot halve"),
         ("moe_gemm", None, {"out": Array(10, 32)}, ValueError, "the result has [10, 2, 32]"),

@@ -33,7 +33,11 @@ EVERYTHING = ("codegen", "runtime", "templates", "examples", "tools", "docs", "t
 
 def recipe_of(kernel):
     """All that it takes to design the kernel again."""
-    keys = {key: value for key, value in kernel.spec.items() if key not in ("shapes", "tuned") and value is not None}
+    keys = {
+        key: value
+        for key, value in kernel.spec.items()
+        if key not in ("shapes", "tuned", "strip") and value is not None
+    }
     return json.dumps({"name": kernel.name, "op": kernel.op, "arch": kernel.arch, **keys, "family": kernel.family})
 
 

@@ -30,7 +30,7 @@ SPLITS = [2, 3, 7, 16]
 
 
 def tiling(tile, cluster=(1, 1), raster="auto"):
-    return Tiling(tile, (8, 1), cluster, 4, False, False, raster)
+    return Tiling(tile, (8, 1), cluster, 4, False, 1, raster)
 
 
 def chosen(problem, tiling, sms, choice):

@@ -6,13 +6,12 @@ from typing import Annotated, Any, ClassVar
 from pydantic import AfterValidator, PlainValidator, StrictStr, WithJsonSchema
 
 from cutlass_codegen.runtime import epilogue
-from cutlass_codegen.runtime.dtypes import ALL_DTYPES, dtype_name
 from cutlass_codegen.runtime.ops.attention.choose import MAX_EXTENT
 from cutlass_codegen.runtime.ops.attention.infer import MAX_HEAD_DIM
 from cutlass_codegen.runtime.ops.attention.spec import SCORE
 
 from ...config import fields
-from ...config.fields import Counts, KernelConfig, Section, Stages
+from ...config.fields import Counts, KernelConfig, OperandTypes, Section, Stages
 
 
 def _head_dim(value: object) -> int:
@@ -26,10 +25,6 @@ def _causal(value: object) -> bool | str:
         return fields.flag(value)
     word = fields.choice(("true", "false", "bottom_right", "top_left"))(value)
     return word == "bottom_right" or word
-
-
-def _operand_type(value: object) -> str:
-    return fields.choice(list(ALL_DTYPES))(dtype_name(value))
 
 
 HeadDim = Annotated[
@@ -81,11 +76,7 @@ class Config(KernelConfig):
     """The mask of a call by name that does not give its own."""
     score: Annotated[StrictStr, AfterValidator(lambda source: epilogue.parse(source, SCORE).text)] | None = None
     """An expression over the scaled score s, such as s + slope[h] * (j - i)."""
-    operands: Annotated[
-        dict[str, str],
-        PlainValidator(fields.by_key(None, _operand_type)),
-        WithJsonSchema({"type": "object", "additionalProperties": {"type": "string", "examples": list(ALL_DTYPES)}}),
-    ] = {}
+    operands: OperandTypes = {}
     """The types of the score's arrays. The default is dtype."""
     shapes: tuple[AttentionShapes, ...] = ()
     """The problems that `codegen verify` runs."""

@@ -15,7 +15,7 @@ from cutlass_codegen.runtime.ops.attention import bind
 from cutlass_codegen.runtime.ops.attention.choose import AttentionRequest
 from cutlass_codegen.runtime.ops.attention.schedule import Window
 from cutlass_codegen.runtime.ops.attention.spec import SCORE, SEQUENCE_ARRAYS
-from cutlass_codegen.runtime.product.bind import OperandData, ScalarOperand
+from cutlass_codegen.runtime.product.ports import OperandData, ScalarOperand
 
 from ... import designing
 from ...abi import Signature
@@ -55,7 +55,8 @@ def design(config: Config, family: str) -> Design:
         "geometry": geometry,
         "folder": skeleton_for(config.target),
         "score": score,
-        "expression": cpp.expression(score, sixteen_bit_output=False),
+        **_written_as(score),
+        "written_as": _written_as,
     }
     kernel = Kernel(config.name, family, "attention", config.target, spec, entry, "attention.cu.j2")
     return Design(kernel, signature, context)
@@ -115,6 +116,10 @@ def _fit(config: Config) -> tuple[Geometry, Budget]:
     choices = itertools.product(tiles, [config.warps] if config.warps else given.WARPS)
     geometries = (dataclasses.replace(given, tile=tile, warps=warps) for tile, warps in choices)
     return designing.first_legal(geometries, lambda x: x.budget(), chose_warps=bool(config.warps))
+
+
+def _written_as(score: Epilogue) -> dict[str, Any]:
+    return {"expression": cpp.Writer(score, {}).write(score.tree)}
 
 
 def _signature(geometry: Geometry, score: Epilogue, operands: dict[str, str]) -> Signature:

@@ -1,7 +1,7 @@
 """A convolution with a fused epilogue."""
 
 from ...operation import Operation
-from ...product.design import advice, tunings
+from ...product.design import advice, helpers, tunings
 from . import calls, config, design, explain, reference, workloads
 
 OPERATION = Operation(
@@ -12,7 +12,7 @@ OPERATION = Operation(
     design=design.design,
     advice=advice,
     fault=config.fault,
-    helpers=lambda spec: ["repack", "pad_channels"],
+    helpers=lambda spec: [*helpers(spec), "pad_channels"],
     candidates=design.candidates,
     tunings=tunings,
     peer=calls.peer,

@@ -10,11 +10,12 @@ import torch
 from cutlass_codegen.runtime.library import Library
 
 from ...bench.contest import Contest, Peers
+from ...bench.programs import PROGRAMS, ProgramContest
 from ...bench.workloads import Growing
 from ...errors import UsageError
 from ...product.calls import plain_spec
 from .calls import call
-from .workloads import ConvWorkload
+from .workloads import ConvWorkload, ProgramWorkload
 
 EPILOGUE = "relu(acc + bias[n])"
 
@@ -45,6 +46,25 @@ class ConvContest(Contest):
         inputs = self.inputs
         keywords = inputs.call.options | inputs.operands
         return convolve(inputs.arrays[0], self._packed, epilogue=EPILOGUE, out=inputs.outputs[0], **keywords)
+
+
+class ConvProgramContest(ProgramContest):
+    def __init__(self, library: Library, workload: ProgramWorkload) -> None:
+        w, planned = workload, call(PROGRAMS[workload.program].spec(workload.dtype), vars(workload))
+        flops = 2 * math.prod(planned.outputs["out"].shape) * math.prod(planned.arrays["w"].shape[1:])
+        super().__init__("conv2d", planned, flops, w.program)
+        self._library, self._options = library, planned.options
+
+    def product(self) -> tuple[Callable[..., Any], list[Any]]:
+        return _channels_last, [*self.inputs.arrays, *(self._options[key] for key in ("stride", "padding", "groups"))]
+
+    def plain(self) -> Callable[[], Any]:
+        return functools.partial(self._library.conv2d, *self.inputs.arrays, out=self.inputs.outputs[0], **self._options)
+
+
+def _channels_last(x: Any, w: Any, stride: int, padding: int, groups: int) -> Any:
+    x, w = x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2)
+    return torch.nn.functional.conv2d(x, w, None, stride, padding, 1, groups).permute(0, 2, 3, 1)
 
 
 def growing() -> Iterator[Growing]:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from cutlass_codegen.runtime.integers import ceil_div
+from cutlass_codegen.runtime.integers import ceil_div, round_up
 from cutlass_codegen.runtime.ops.conv2d.infer import Axis
 
 from ...checks.calls import Call, Case, shape_text
@@ -23,7 +23,7 @@ def axes_of(image: Sequence[int], size: int, stride: int) -> list[Axis]:
 def call(spec: dict[str, Any], shape: dict[str, int]) -> Call:
     batch, height, width, channels, filters, size, stride, groups = (shape[key] for key in _KEYS)
     pixels = (batch, *(axis.out for axis in axes_of((height, width), size, stride)))
-    out, taps = (*pixels, filters // (1 + product.formula_of(spec).gated)), (size, size, channels // groups)
+    out, taps = (*pixels, filters // product.formula_of(spec).sums), (size, size, channels // groups)
     # A kernel's layouts are those of its product, and not of these arrays.
     x, w = product.inputs(spec | {"layout": {}}, (batch, height, width, channels), (filters, *taps), math.prod(taps))
     extents = {"column": out[3:], "row": pixels, "element": out}
@@ -33,6 +33,9 @@ def call(spec: dict[str, Any], shape: dict[str, int]) -> Call:
 def awkward_cases(spec: dict[str, Any], sms: int) -> Iterator[Case]:
     for sizes in _depthwise_sizes(sms) if spec["depthwise"] else _awkward_sizes(spec, sms):
         shape = dict(zip(_KEYS, sizes, strict=True))
+        shape["filters"] = product.whole_columns(spec, shape["filters"])
+        if spec["depthwise"]:
+            shape["channels"] = shape["groups"] = shape["filters"]
         yield Case(shape_text(shape), call(spec, shape))
 
 
@@ -56,14 +59,15 @@ def _depthwise_sizes(sms: int) -> list[tuple[int, ...]]:
 
 def _awkward_sizes(spec: dict[str, Any], sms: int) -> list[tuple[int, ...]]:
     """Tiny; each way of loading; few tiles with a long K; groups; and over two tiles for each SM."""
-    (m, n, _), groups = spec["tile"], 1 if product.formula_of(spec).gated else 3
+    (m, n, _), formula = spec["tile"], product.formula_of(spec)
+    groups, filters = 1 if formula.b_parts > 1 else 3, round_up(24, formula.span * formula.sums)
     images = ceil_div(2 * sms * m, 400)
     return [
         (1, 2, 3, 1, 2, 3, 1, 1),
         (2, 23, 19, 3, n + 2, 7, 2, 1),
         (3, 10, 13, 72, n + 16, 1, 1, 1),
         (1, 7, 9, 640, n + 16, 3, 1, 1),
-        (2, 15, 12, 64 * groups, 24 * groups, 2, 2, groups),
+        (2, 15, 12, 64 * groups, filters * groups, 2, 2, groups),
         (images, 21, 20, 24, 16, 3, 1, 1),
         (images, 20, 21, 64, 16, 3, 1, 1),
     ]

@@ -7,10 +7,11 @@ from pydantic import AfterValidator, StrictStr
 from cutlass_codegen.runtime import epilogue
 from cutlass_codegen.runtime.core.archs import HOPPER_SKELETON, PORTABLE_SKELETON
 from cutlass_codegen.runtime.ops.conv2d import bind
-from cutlass_codegen.runtime.ops.conv2d.infer import CONV
+from cutlass_codegen.runtime.ops.conv2d.infer import CONV, filters_fault
 
 from ...abi import Signature
 from ...config.fields import Counts, Flag, Section
+from ...product import calls
 from ...product.config import SkeletonConfig
 from ...render import CPP_TYPES
 from ...targets.product import Gather, Geometry
@@ -37,6 +38,7 @@ class Config(SkeletonConfig):
     TEMPLATE: ClassVar = "conv2d.cu.j2"
     PREFIX: ClassVar = "conv"
     DIALECT: ClassVar = CONV
+    SIDE_BY_SIDE: ClassVar = True
     GATHERS: ClassVar = {
         HOPPER_SKELETON: Gather(row_bytes=16, rows=64),
         PORTABLE_SKELETON: Gather(row_bytes=16, registers=16),
@@ -45,7 +47,7 @@ class Config(SkeletonConfig):
     depthwise: Flag = False
     """A direct kernel, for convolutions with one filter for each channel. It has no tile."""
     epilogue: Annotated[StrictStr, AfterValidator(lambda x: epilogue.parse(x, CONV).text)] | None = None
-    """An expression over acc, such as relu(acc + bias[n]). n is the channel, and m the pixel."""
+    """A program over acc, such as relu(acc + bias[n]). n is the channel, and m the pixel."""
     shapes: tuple[ConvShapes, ...] = ()
     """The problems that `codegen verify` runs."""
 
@@ -68,6 +70,6 @@ def fault(spec: dict[str, Any], shape: dict[str, int]) -> str:
         return f"{groups} groups do not divide the channels and the filters."
     if spec["depthwise"] and not channels == filters == groups > 1:
         return "a depthwise kernel needs as many groups as there are channels and filters, and at least 2."
-    if epilogue.parse(spec["epilogue"]).gated and (groups > 1 or filters % 2):
-        return "'gate' and 'up' need an even number of filters, in one group."
-    return ""
+    return filters_fault(calls.formula_of(spec), filters, groups, channels * spec["depthwise"]) or calls.fault(
+        spec, filters
+    )

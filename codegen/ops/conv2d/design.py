@@ -1,23 +1,28 @@
 """A convolution's two kinds of kernel, and the JIT's candidates."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 from cutlass_codegen.runtime.core.manifest import Entry, Kernel
 from cutlass_codegen.runtime.dtypes import FLOATS
 from cutlass_codegen.runtime.ops.conv2d import bind
 from cutlass_codegen.runtime.ops.conv2d.choose import ConvRequest
-from cutlass_codegen.runtime.product.bind import OperandStride
+from cutlass_codegen.runtime.product.bind import Raster, Sizes
+from cutlass_codegen.runtime.product.ports import OperandStride
+from cutlass_codegen.runtime.product.spec import Types
 
 from ...abi import Signature
 from ...designing import problems, struct_name
 from ...errors import RuleError
-from ...product import catalog
-from ...product.design import add_operands, design_product, epilogue_context, types_of
+from ...product import catalog, ports
+from ...product.design import design_product, type_keys, types_of
 from ...render import CPP_TYPES, Design
-from ...targets.product import Choices
+from ...targets.product import Choices, largest_box
+from ...targets.sm80.product import WAITING_BYTES
 from .config import Config, add_image
 
 DEPTHWISE_THREADS = 128
+_STRIP_LOOKAHEAD = 4
 
 # The narrow tiles leave some of the SM's memory to L1, which a gather reads through.
 POOL = (
@@ -33,7 +38,7 @@ POOL = (
 
 
 def design(config: Config, family: str) -> Design:
-    if odd := {*config.dtype.values(), *config.operands.values()} - {*FLOATS}:
+    if odd := {config.dtype[key] for key in config.dtype.keys() - {"out"}} - {*FLOATS}:
         raise RuleError("dtype", f"a convolution takes fp16, bf16 and fp32, not {min(odd)}.")
     keys = {"depthwise": config.depthwise, "shapes": problems(config.shapes)}
     return _depthwise(config, family, keys) if config.depthwise else design_product(config, family, "conv2d", keys)
@@ -49,25 +54,45 @@ def candidates(request: ConvRequest, arch: str, sms: int) -> list[Design]:
 
 
 def _depthwise(config: Config, family: str, keys: dict[str, Any]) -> Design:
-    form, out_dtype, formula, operands = types_of(config)
-    dtype = form.a.dtype
-    if formula.gated:
+    types = types_of(config)
+    if types.sums > 1:
         raise RuleError("epilogue", "a depthwise kernel has one sum for each channel, so it has no 'gate' and 'up'.")
     if extra := [key for key in config.TILING if getattr(config, key) != Config.model_fields[key].default]:
         raise RuleError("depthwise", f"a depthwise kernel has no {extra[0]}. Remove one of the two keys.")
-    add_image(signature := Signature(), dtype)
-    signature.add(bind.DepthwiseFilter, element=CPP_TYPES[dtype]).add(
-        bind.DepthwiseOutput, element=CPP_TYPES[out_dtype]
-    )
-    add_operands(signature, formula, operands, OperandStride)
-    spec = {
-        "dtype": {"a": dtype, "b": dtype, "out": out_dtype},
-        "precision": config.precision,
-        "epilogue": formula.text,
-        "operands": operands,
-        **keys,
-    }
-    entry = Entry(f"conv2d_{config.name}", DEPTHWISE_THREADS, 1, 0, tuple(signature.parameters))
-    context = {"struct": struct_name(family, "Epilogue"), **epilogue_context(formula, form, out_dtype)}
-    kernel = Kernel(config.name, family, "conv2d", config.target, spec, entry, "depthwise.cu.j2")
-    return Design(kernel, signature, context)
+    add_image(signature := Signature(), types.format.a.dtype)
+    signature.add(bind.DepthwiseFilter, element=CPP_TYPES[types.format.a.dtype])
+    in_strips = not (types.formula.is_pointwise and {types.out, *dict(types.operands).values()} <= {*FLOATS})
+    own, shared_bytes, template, context = (_in_strips if in_strips else _pointwise)(types, signature)
+    entry = Entry(f"conv2d_{config.name}", DEPTHWISE_THREADS, 1, shared_bytes, tuple(signature.parameters))
+    kernel = Kernel(config.name, family, "conv2d", config.target, type_keys(types) | own | keys, entry, template)
+    return Design(kernel, signature, context | {"struct": struct_name(family, "Conv2d" if in_strips else "Epilogue")})
+
+
+class _Kind(NamedTuple):
+    """What differs between the two depthwise kernels."""
+
+    keys: dict[str, Any]
+    shared_bytes: int
+    template: str
+    context: dict[str, Any]
+
+
+def _pointwise(types: Types, signature: Signature) -> _Kind:
+    signature.add(bind.DepthwiseOutput, element=CPP_TYPES[types.out])
+    ports.add_operands(signature, types.formula, dict(types.operands), OperandStride)
+    written_as = functools.partial(ports.function_context, types)
+    return _Kind({}, 0, "depthwise.cu.j2", written_as(types.formula) | {"written_as": written_as})
+
+
+def _in_strips(types: Types, signature: Signature) -> _Kind:
+    """It has the epilogue of a product, for a program that needs more than one element at a time."""
+    together = types.formula.columns
+    columns = next((x for x in range(64, 257, 16) if x % together == 0), together)
+    joining = ports.Joining(types, columns, lambda *_: False, lookahead=_STRIP_LOOKAHEAD)
+    ports.add_main_output(signature, joining)
+    ports.add_ports(signature.add(Sizes).add(Raster), joining)
+    buffer_bytes = largest_box(types, columns).bytes
+    context = {"tile": (bind.DEPTHWISE_TILE_PIXELS, columns), "buffer_bytes": buffer_bytes}
+    shared_bytes = DEPTHWISE_THREADS // 32 * buffer_bytes + WAITING_BYTES
+    keys = {"strip": (1, 16, columns)}
+    return _Kind(keys, shared_bytes, "depthwise_strips.cu.j2", context | ports.program_context(signature, joining))

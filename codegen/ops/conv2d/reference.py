@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from cutlass_codegen.runtime.epilogue import Epilogue
+import numpy
+
+from cutlass_codegen.runtime.epilogue import MAIN
 from cutlass_codegen.runtime.formats import Format
 from cutlass_codegen.runtime.ops.conv2d.infer import Axis
+from cutlass_codegen.runtime.product.spec import Types
 
-from ...checks.estimate import Array, Estimate, Mismatch, namespace, wide, worst
+from ...checks.estimate import Array, Estimate, Mismatch, namespace, product, wide
 from ...checks.inputs import Values
-from ...product.calls import format_of, formula_of
-from ...product.reference import gemm
+from ...product.calls import indexed_shapes, types_in
+from ...product.reference import Reference, described
 from .calls import axes_of
 
 _ELEMENTS_AT_ONCE = 1 << 26
@@ -21,12 +25,39 @@ def conv2d(
     w: Array,
     axes: Sequence[Axis],
     groups: int,
-    epilogue: Epilogue,
-    operands: Mapping[str, Array],
-    dtype: str,
-    form: Format | None = None,
-) -> Estimate:
-    """`x [N, H, W, C]` by `w [K, R, S, C / groups]`, in float64. The operands have the axes of the output."""
+    types: Types,
+    operands: Mapping[str, Any],
+    indexed: Mapping[str, Sequence[int]] | None = None,
+) -> Reference:
+    """`x [N, H, W, C]` by `w [K, R, S, C / groups]`, a few images at a time. Operands have the axes of the output."""
+    xp, w, pixels = namespace(x), wide(w), (x.shape[0], *(axis.out for axis in axes))
+    shape, flat = (math.prod(pixels), w.shape[0] // types.sums), dict(operands)
+    for name, kind in types.formula.plain_arrays:
+        if kind == "row" and tuple(operands[name].shape) != shape[:1]:
+            flat[name] = xp.broadcast_to(operands[name], pixels).reshape(shape[0])
+        elif kind == "element":
+            flat[name] = xp.broadcast_to(operands[name], (*pixels, shape[1])).reshape(shape)
+    reference, per_image = Reference(types, flat, shape, w, indexed), math.prod(pixels[1:])
+    step = max(1, _ELEMENTS_AT_ONCE // (per_image * max(w.shape[0], x.shape[3] * w.shape[1] * w.shape[2], 1)))
+    for start in range(0, x.shape[0], step):
+        sums = _sums(wide(x[start : start + step]), w, axes, groups, types.format)
+        reference.add(sums, start * per_image + xp.arange(len(sums.value), device=x.device))
+    return reference
+
+
+def compare(values: Values) -> tuple[Mismatch, str]:
+    (x, w), call = values.arrays, values.call
+    axes = axes_of(x.shape[1:3], w.shape[1], call.options["stride"])
+    reference = conv2d(x, w, axes, call.options["groups"], types_in(call.spec), values.operands, indexed_shapes(call))
+    mismatch, name = reference.worst(values.outputs)
+    if name == MAIN:
+        pixel = numpy.unravel_index(mismatch.at[0], (x.shape[0], *(axis.out for axis in axes)))
+        mismatch = mismatch._replace(at=(*map(int, pixel), mismatch.at[1]))
+    return described((mismatch, name))
+
+
+def _sums(x: Array, w: Array, axes: Sequence[Axis], groups: int, form: Format) -> Estimate:
+    """`[pixel, filter]`."""
     xp, (height, width), (batch, _, _, channels) = namespace(x), axes, x.shape
     padded = xp.zeros((batch, height.padded, width.padded, channels), dtype=x.dtype, device=x.device)
     padded[:, height.padding : height.padding + height.size, width.padding : width.padding + width.size] = x
@@ -34,36 +65,8 @@ def conv2d(
         [slice(tap * a.dilation, tap * a.dilation + (a.out - 1) * a.stride + 1, a.stride) for tap in range(a.taps)]
         for a in axes
     )
-    pixels = (batch, height.out, width.out)
-    count, filters = batch * height.out * width.out, w.shape[0] // (1 + epilogue.gated)
-
-    def by_groups(array: Array) -> Array:
-        return array.reshape(count, groups, array.shape[-1] // groups).swapaxes(0, 1)
-
-    a = xp.concatenate([by_groups(padded[:, row, column]) for row in rows for column in columns], -1)
+    count = batch * height.out * width.out
+    taps = (padded[:, row, column].reshape(count, groups, channels // groups) for row in rows for column in columns)
+    a = xp.concatenate([tap.swapaxes(0, 1) for tap in taps], -1)
     b = w.reshape(groups, w.shape[0] // groups, a.shape[-1]).mT
-    spread = dict(operands)
-    for name, kind in epilogue.operands:
-        if kind == "column":
-            spread[name] = operands[name].reshape(groups, -1)
-        elif kind == "row":
-            spread[name] = xp.broadcast_to(operands[name], pixels).reshape(count)
-        elif kind == "element":
-            spread[name] = by_groups(xp.broadcast_to(operands[name], (*pixels, filters)))
-    return Estimate(*(y.swapaxes(0, 1).reshape(*pixels, filters) for y in gemm(a, b, epilogue, spread, dtype, form)))
-
-
-def compare(values: Values) -> tuple[Mismatch, str]:
-    """It takes a few images at a time, so that their patches fit in memory."""
-    (x, w), (got,), spec, options = values.arrays, values.outputs, values.call.spec, values.call.options
-    formula, dtype, axes = formula_of(spec), spec["dtype"]["out"], axes_of(x.shape[1:3], w.shape[1], options["stride"])
-    per_image = math.prod(got.shape[1:3]) * max(w.shape[0], x.shape[3] * w.shape[1] * w.shape[2])
-    step, found = max(1, _ELEMENTS_AT_ONCE // per_image), []
-    for start in range(0, x.shape[0], step):
-        images, operands = slice(start, start + step), dict(values.operands)
-        for name, kind in formula.operands:
-            if kind != "scalar":
-                operands[name] = wide(operands[name][images] if kind in ("row", "element") else operands[name])
-        expected = conv2d(wide(x[images]), wide(w), axes, options["groups"], formula, operands, dtype, format_of(spec))
-        found.append(worst(wide(got[images]), expected, dtype).moved(0, start))
-    return max(found, key=lambda mismatch: mismatch.ratio), ""
+    return Estimate(*(y.swapaxes(0, 1).reshape(count, w.shape[0]) for y in product(a, b, form)))

@@ -37,11 +37,31 @@ class ConvWorkload(Workload):
         return _bench().ConvContest(library, self)
 
 
+@dataclass(frozen=True)
+class ProgramWorkload(ConvWorkload):
+    """With one of `bench/programs.py` in place of the bias and the ReLU."""
+
+    KIND: ClassVar = "program"
+
+    program: str = ""
+
+    @property
+    def label(self) -> str:
+        return f"{super().label} {self.program}"
+
+    def contest(self, library: Library) -> Any:
+        return _bench().ConvProgramContest(library, self)
+
+
 def _of_shape(sizes: dict[str, Any], options: ShapeOptions) -> Workload:
     return ConvWorkload("conv2d shapes", dtype=options.dtype, **sizes)
 
 
 _bench = functools.partial(importlib.import_module, ".bench", __package__)  # it imports torch
 BENCHMARKS = Benchmarks(
-    Path(__file__).with_name("suites.yaml"), (ConvWorkload,), "conv", _of_shape, lambda: _bench().growing()
+    Path(__file__).with_name("suites.yaml"),
+    (ConvWorkload, ProgramWorkload),
+    "conv",
+    _of_shape,
+    lambda: _bench().growing(),
 )

@@ -8,13 +8,15 @@ from typing import Any
 import torch
 
 from cutlass_codegen.runtime.integers import round_up
+from cutlass_codegen.runtime.library import Library
 
 from ...bench.contest import Contest, Peers
+from ...bench.programs import PROGRAMS, ProgramContest
 from ...bench.workloads import Growing
 from ...checks.calls import Call
 from ...product.calls import plain_spec
 from .calls import call
-from .workloads import GemmWorkload, QuantizedWorkload
+from .workloads import GemmWorkload, ProgramWorkload, QuantizedWorkload
 
 _INT4PACK_ROWS = 256  # beyond which torch's kernel takes too long to be worth timing
 _PADDED = 64  # elements, which make a line
@@ -122,6 +124,20 @@ class QuantizedContest(GemmContest):
         layer.load_from_unquantized(weight.dequantize().T.contiguous())
         layer.transform()
         return functools.partial(layer, a)
+
+
+class GemmProgramContest(ProgramContest):
+    def __init__(self, library: Library, workload: ProgramWorkload) -> None:
+        w = workload
+        super().__init__("gemm", call(PROGRAMS[w.program].spec(w.dtype), vars(w)), 2 * w.m * w.n * w.k, w.program)
+        self._library = library
+
+    def product(self) -> tuple[Callable[..., Any], list[Any]]:
+        return torch.matmul, self.inputs.arrays
+
+    def plain(self) -> Callable[[], Any]:
+        a, b = self.inputs.arrays
+        return functools.partial(self._library.gemm, a, b, out=a.new_empty(len(a), b.shape[1]))
 
 
 def growing() -> Iterator[Growing]:

@@ -16,11 +16,10 @@ def shape_text(shape: dict[str, int]) -> str:
 
 def call(spec: dict[str, Any], shape: dict[str, int]) -> Call:
     batch = (shape["batch"],) if shape["batch"] > 1 else ()
-    m, k, n = shape["m"], shape["k"], shape["n"] // (1 + product.formula_of(spec).gated)
+    m, k, n = shape["m"], shape["k"], shape["n"] // product.formula_of(spec).sums
     a, b = product.inputs(spec, (*batch, m, k), (*batch, k, shape["n"]), k)
-    return product.call(
-        spec, {"a": a, "b": b}, (*batch, m, n), {"column": (n,), "row": (m,), "element": (*batch, m, n)}
-    )
+    extents = {"column": (n,), "row": (m,), "element": (*batch, m, n)}
+    return product.call(spec, {"a": a, "b": b}, (*batch, m, n), extents, len(batch))
 
 
 def awkward_cases(spec: dict[str, Any], sms: int) -> Iterator[Case]:
@@ -28,8 +27,9 @@ def awkward_cases(spec: dict[str, Any], sms: int) -> Iterator[Case]:
     (m, n, k), side = spec["tile"], math.isqrt(2 * sms) + 1
     sizes = [(3, 10, 7, 1), (m + 1, 2 * n + 2, 3 * k + 1, 1), (m + 8, n + 16, k + 8, 3), (m + 8, n + 16, 8200, 1)]
     sizes.append((side * m - 24, side * n - 16, (spec["stages"] + 1) * k + 8, 1))
-    for size in sizes:
-        shape = dict(zip(("m", "n", "k", "batch"), size, strict=True))
+    sizes += [(m + 8, columns, k, 1) for columns in product.columns_past_constants(spec)]
+    for rows, columns, depth, batch in sizes:
+        shape = {"m": rows, "n": product.whole_columns(spec, columns), "k": depth, "batch": batch}
         yield Case(shape_text(shape), call(spec, shape))
 
 

@@ -7,7 +7,7 @@ from pydantic import PlainValidator, WithJsonSchema
 from ...config import fields
 from ...config.fields import Counts, Section
 from ...designing import problems
-from ...product.calls import formula_of
+from ...product import calls
 from ...product.config import SkeletonConfig
 from ...product.design import design_product
 from ...render import Design
@@ -61,5 +61,4 @@ def design(config: Config, family: str) -> Design:
 
 
 def fault(spec: dict[str, Any], shape: dict[str, int]) -> str:
-    odd = formula_of(spec).gated and shape["n"] % 2
-    return f"N is {shape['n']}, which 'gate' and 'up' cannot halve." if odd else ""
+    return calls.fault(spec, shape["n"])

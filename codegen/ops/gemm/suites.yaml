@@ -56,3 +56,9 @@ quantized:
       - [256, 4096, 4096]
       - [2048, 4096, 4096]
   - {<<: *int4, bits: 8}
+programs:
+  - {kind: program, program: residual, shapes: [[4096, 4096, 4096], [4096, 4096, 14336], [32, 4096, 14336]]}
+  - {kind: program, program: rope, shapes: &qkv [[4096, 6144, 4096], [32, 6144, 4096]]}
+  - {kind: program, program: head-norm, shapes: *qkv}
+  - {kind: program, program: swiglu-to-fp8, shapes: [[4096, 28672, 4096]]}
+  - {kind: program, program: loss, shapes: [[8192, 128256, 4096]]}

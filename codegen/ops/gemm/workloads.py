@@ -54,6 +54,22 @@ class QuantizedWorkload(GemmWorkload):
         return _bench().QuantizedContest(self)
 
 
+@dataclass(frozen=True)
+class ProgramWorkload(GemmWorkload):
+    """One of `bench/programs.py`."""
+
+    KIND: ClassVar = "program"
+
+    program: str = ""
+
+    @property
+    def label(self) -> str:
+        return f"{super().label} {self.program}"
+
+    def contest(self, library: Library) -> Any:
+        return _bench().GemmProgramContest(library, self)
+
+
 def _of_shape(sizes: dict[str, Any], options: ShapeOptions) -> Workload:
     keys: dict[str, Any] = sizes | {"dtype": options.dtype, "layout": options.layout, "epilogue": options.epilogue}
     return (
@@ -66,7 +82,7 @@ def _of_shape(sizes: dict[str, Any], options: ShapeOptions) -> Workload:
 _bench = functools.partial(importlib.import_module, ".bench", __package__)  # it imports torch
 BENCHMARKS = Benchmarks(
     Path(__file__).with_name("suites.yaml"),
-    (GemmWorkload, QuantizedWorkload),
+    (GemmWorkload, QuantizedWorkload, ProgramWorkload),
     "dense",
     _of_shape,
     lambda: _bench().growing(),

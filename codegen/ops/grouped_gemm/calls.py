@@ -35,7 +35,7 @@ def call(spec: dict[str, Any], shape: dict[str, int], routing: Routing = uniform
 def with_indices(spec: dict[str, Any], shape: dict[str, int], name: str, indices: Array) -> Call:
     tokens, experts, k, columns = (shape[key] for key in _KEYS)
     n, (x, w) = (
-        columns // (1 + product.formula_of(spec).gated),
+        columns // product.formula_of(spec).sums,
         product.inputs(spec, (tokens, k), (experts, k, columns), k),
     )
     extents = {
@@ -53,8 +53,9 @@ def awkward_cases(make: Callable[..., Call], spec: dict[str, Any], sms: int) -> 
     m, n, k = spec["tile"]
     sizes = [(3, 2, 7, 10), (2 * m + 1, 3, 3 * k + 1, 2 * n + 2), (40, 300, k, 32), (23 * m, 3, k + 16, n + 32)]
     sizes += [(m + 9, 2, 2048, n + 16), (20, 3, 8192, 48), (12 * sms, sms, (spec["stages"] + 1) * k, 2 * n + 32)]
+    sizes += [(m + 9, 2, k, columns) for columns in product.columns_past_constants(spec)]
     for size in sizes:
-        shape = dict(zip(_KEYS, size, strict=True))
+        shape = dict(zip(_KEYS, (*size[:3], product.whole_columns(spec, size[3])), strict=True))
         yield Case(shape_text(shape), make(spec, shape, skewed_with_gaps))
 
 

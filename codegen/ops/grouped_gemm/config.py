@@ -54,6 +54,7 @@ class Config(SkeletonConfig):
     GATHERS: ClassVar = {HOPPER_SKELETON: Gather(row_bytes=8, rows=16), PORTABLE_SKELETON: Gather(registers_per_copy=2)}
     SCHEDULE: ClassVar = (bind.Walk,)
     SHARING: ClassVar = bind.Cutting
+    GROUPED: ClassVar = True
 
     layout: Annotated[
         dict[str, str],
@@ -64,7 +65,7 @@ class Config(SkeletonConfig):
     cluster: Annotated[tuple[int, ...], PlainValidator(fields.extents((2, 1))), fields.extents_schema(2)] = (1, 1)
     """On sm_90a, the blocks along M and N that share their loads by multicast."""
     epilogue: Annotated[StrictStr, AfterValidator(lambda x: epilogue.parse(x, GROUPED).text)] | None = None
-    """An expression over acc, or over gate and up, such as acc * scale[e] + bias[e, n]."""
+    """A program over acc, or over gate and up, such as acc * scale[e] + bias[e, n]."""
     shapes: tuple[GroupedShapes, ...] = ()
     """The problems that `codegen verify` runs."""
 

@@ -16,7 +16,7 @@ POOL = (
 QUANTIZED_POOL = (*(Choices((m, 128, 64)) for m in (16, 32, 64, 128)), Choices((16, 64, 64)))
 
 
-def _pool(form: Format, b_layout: str, gated: bool, usual: Sequence[Choices]) -> tuple[str, Sequence[Choices]]:
+def _pool(form: Format, b_layout: str, b_parts: int, usual: Sequence[Choices]) -> tuple[str, Sequence[Choices]]:
     return b_layout if takes_row_major_b(form) else "col", QUANTIZED_POOL if form.quantized else POOL
 
 

@@ -22,7 +22,7 @@ MAX_TILE = 512
 _MAX_AUTO_STAGES = 5
 _MOST_RESIDENT = 2
 _FIRST_WITH_FP8 = (8, 9)
-_WAITING_BYTES = 128  # the scheduler and the tile
+WAITING_BYTES = 128  # the scheduler and the tile
 _LOOP_REGISTERS = 40  # the cursors over A and B, and their places in shared memory
 _READER_REGISTERS = 7  # for 8 quantized columns: their codes and factors
 # K is for 16-bit elements, and is scaled for others.
@@ -82,9 +82,8 @@ class Geometry(shared.Geometry):
         if name == "b":  # the up half shares them
             signature.add(FactorCounts)
 
-    def add_store(self, signature: Signature) -> None:
-        """It takes none, so the output's other parameters start the line."""
-        signature.add()
+    def add_map(self, signature: Signature, group: type, prefix: str, dtype: str) -> bool:
+        return False
 
     def layout(self) -> dict[str, Any]:
         (rows, columns), places = self.warp_tile, itertools.product(*map(range, self.warps[::-1]))
@@ -101,6 +100,7 @@ class Geometry(shared.Geometry):
     def budget(self) -> Budget:
         self._check_arch()
         self._check_shape()
+        self.check_columns()
         (tile_m, tile_n, tile_k), warps, store = self.tile, math.prod(self.warps), self.store_box()
         accumulators, others = self._registers()
         if accumulators + others > register_limit(warps):
@@ -111,7 +111,7 @@ class Geometry(shared.Geometry):
         def shared_bytes(stages: int) -> int:
             """The epilogue's boxes take the stages' place."""
             row_notes = self.gather.row_bytes * tile_m if self.gather else 0
-            return max(stages * stage_bytes + row_notes, warps * math.prod(store)) + _WAITING_BYTES
+            return max(stages * stage_bytes + row_notes, warps * store.bytes, self.trading_bytes) + WAITING_BYTES
 
         def fits(stages: int, resident: int) -> bool:
             in_registers = accumulators + others <= register_limit(warps, resident)
@@ -124,8 +124,10 @@ class Geometry(shared.Geometry):
         if stages == "auto":
             stages = max(n for n in range(2, _MAX_AUTO_STAGES + 1) if n == 2 or fits(n, resident))
         self.check_stages(stages, stage_bytes, shared_bytes(stages), shared_bytes(2))
-        limit, (operands, fragment) = register_limit(warps, resident), self.operand_registers()
-        ahead = shared.lookahead(limit - accumulators - operands - shared.WORKING_REGISTERS, fragment)
+        limit, (operands, fragment) = register_limit(warps, resident), self.port_registers()
+        ahead = shared.lookahead(
+            limit - max(accumulators, self.trading_registers()) - operands - shared.WORKING_REGISTERS, fragment
+        )
         return Budget(
             stages, stage_bytes, shared_bytes(stages), 32 * warps, resident, limit, accumulators, ahead, store
         )
@@ -165,7 +167,7 @@ class Geometry(shared.Geometry):
         """Every thread copies as many 16-byte vectors, and a warp takes 512 bytes at a time."""
         size, warps = self.format.size, math.prod(self.warps)
         layout = {"M": "a: col", "N": "b: row"}[axis]
-        if (not k_major or (axis == "N" and self.epilogue.gated)) and (extent.bit_count() > 1 or warps.bit_count() > 1):
+        if (not k_major or (axis == "N" and self.b_parts > 1)) and (extent.bit_count() > 1 or warps.bit_count() > 1):
             which = "gate and up" if k_major else layout
             raise RuleError(
                 "tile", f"tile {axis} is {extent} on {warps} warps. With {which}, both must be powers of two."
@@ -191,5 +193,5 @@ class Geometry(shared.Geometry):
         loop += _LOOP_REGISTERS + (
             self.gather.registers + copies * self.gather.registers_per_copy if self.gather else 0
         )
-        after = shared.WORKING_REGISTERS + self.operand_registers()[0] + shared.REDUCTION_REGISTERS * self.shares_tiles
-        return accumulators, max(loop, after)
+        after = shared.WORKING_REGISTERS + self.port_registers()[0] + shared.REDUCTION_REGISTERS * self.shares_tiles
+        return accumulators, max(loop, after + max(self.trading_registers() - accumulators, 0))

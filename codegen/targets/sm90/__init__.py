@@ -22,11 +22,11 @@ QUANTIZED_POOL = (
 )
 
 
-def _pool(form: Format, b_layout: str, gated: bool, usual: Sequence[Choices]) -> tuple[str, Sequence[Choices]]:
+def _pool(form: Format, b_layout: str, b_parts: int, usual: Sequence[Choices]) -> tuple[str, Sequence[Choices]]:
     """Leaves out the tiles that would load a row-major B in narrow boxes."""
     if product_for(form, b_layout == "col") in TURNED:
         return b_layout, QUANTIZED_POOL if form.quantized else TURNED_POOL
-    return b_layout, [x for x in usual if x.tile[1] % ((64 if b_layout == "row" else 16) * (1 + gated)) == 0]
+    return b_layout, [x for x in usual if x.tile[1] % ((64 if b_layout == "row" else 16) * b_parts) == 0]
 
 
 TARGET = Target(HOPPER_SKELETON, Geometry, _pool, has_clusters=True)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from cutlass_codegen.runtime.formats import Format
 from cutlass_codegen.runtime.integers import round_up
-from cutlass_codegen.runtime.product.bind import MappedMatrix, OutputMap
+from cutlass_codegen.runtime.product.bind import MappedMatrix
 from cutlass_codegen.runtime.product.weights import Codes, MappedFactors
 from cutlass_codegen.runtime.quantized.layout import TERMS
 
@@ -75,6 +75,10 @@ class Geometry(shared.Geometry):
         return self.product in TURNED
 
     @property
+    def slice_stride(self) -> int:
+        return shared.STORE_ROWS * self.warps[0]
+
+    @property
     def consumer_groups(self) -> int:
         return math.prod(self.warps) // 4 * (1 + self.pingpong)
 
@@ -120,8 +124,9 @@ class Geometry(shared.Geometry):
             dtype = "fp32" if self.format.split else self.elements[name != "a"]
             signature.add(MappedMatrix, prefix=name, maps=[_map_format(dtype, box)] * 2)
 
-    def add_store(self, signature: Signature) -> None:
-        signature.add(OutputMap, maps=[_map_format(self.out_dtype, self.store_box())])
+    def add_map(self, signature: Signature, group: type, prefix: str, dtype: str) -> bool:
+        signature.add(group, prefix=prefix, maps=[_map_format(dtype, shared.output_box(dtype, self.strip.columns))])
+        return True
 
     def layout(self) -> dict[str, Any]:
         count = math.prod(self.warps) // 4
@@ -139,6 +144,7 @@ class Geometry(shared.Geometry):
 
     def budget(self) -> Budget:
         _check_shape(self)
+        self.check_columns()
         producer_registers, registers = (GATHER_REGISTERS if self.gather else REGISTERS)[self.consumer_groups]
         store, (accumulators, lookahead), (b_box, b_bytes) = (
             self.store_box(),
@@ -146,16 +152,18 @@ class Geometry(shared.Geometry):
             _b_stage(self),
         )
         a_bytes = self.tile[0] * self.tile[2] * self.format.size
-        buffer_bytes = 4 * self.consumer_groups * math.prod(store)  # one for every warp
+        buffer_bytes = 4 * self.consumer_groups * store.bytes  # one for every warp
 
         def shared_bytes(stages: int, buffers: int) -> int:
             # Each stage has two barriers and the teams have two more. With the scheduler, they are padded to 128 bytes.
             rest = round_up(16 * (stages + 1) + SCHEDULER_BYTES, 128)
             rest += self.tile[0] * self.gather.row_bytes if self.gather else 0
             rest += 2 * a_bytes * self.format.split  # A's remainders
-            return buffers * buffer_bytes + stages * (a_bytes + b_bytes) + rest
+            return buffers * buffer_bytes + self.trading_bytes + stages * (a_bytes + b_bytes) + rest
 
-        boxes, stages, limit = self.mma_m * self.strip_columns // store.inner, self.stages, self.shared_limit
+        matrices = sum(not x.reduction for x in self.epilogue.outputs.values())
+        boxes = max(matrices * self.strip.slices * self.strip.columns // store.inner, 1)
+        stages, limit = self.stages, self.shared_limit
         if stages == "auto":  # two buffers let a warp fill one while TMA reads the other
             most = min(max(CODE_BYTES_IN_FLIGHT // b_bytes, 4), 7) if self.format.quantized else MAX_AUTO_STAGES
             stages = max(n for n in range(2, most + 1) if n == 2 or shared_bytes(n, min(2, boxes)) <= limit)
@@ -181,8 +189,8 @@ def _b_stage(geometry: Geometry) -> tuple[Box, int]:
     if geometry.format.quantized:
         return geometry.codes_stage()
     (_, tile_n, tile_k), size = geometry.tile, geometry.format.size
-    by_warps = not geometry.turned and (geometry.epilogue.gated or not geometry.b_k_major)
-    run = geometry.strip_columns if by_warps else tile_n // geometry.sums
+    by_warps = not geometry.turned and (geometry.b_parts > 1 or not geometry.b_k_major)
+    run = tile_n // geometry.b_parts // (geometry.warps[1] if by_warps else 1)
     return _load_box(geometry.b_k_major, tile_n, run, tile_k, size, geometry.cluster[0]), tile_n * tile_k * size
 
 
@@ -226,9 +234,9 @@ def _check_warps(geometry: Geometry) -> None:
         raise RuleError("warps", reason)
     if tile_m % (16 * warps_m):
         raise RuleError("warps", f"{warps_m} warps cover {16 * warps_m} rows at a time, and tile M is {tile_m}.")
-    step = 8 * warps_n * (1 + geometry.epilogue.gated)
+    step = 8 * warps_n * geometry.sums
     if tile_n % step:
-        halves = ", half for gate and half for up" * geometry.epilogue.gated
+        halves = ", half for gate and half for up" * (geometry.b_parts > 1)
         reason = f"tile N is {tile_n}, and must be a multiple of {step} for {warps_n} warp(s) along N{halves}."
         raise RuleError("tile", reason)
 
@@ -241,10 +249,10 @@ def _check_turned_warps(geometry: Geometry) -> None:
     if geometry.pingpong:
         raise RuleError("pingpong", f"this {name} kernel feeds B through registers, and has one team.")
     size = geometry.format.size
-    step = 16 * warps_n * (1 + (geometry.epilogue.gated and size == 1))  # bytes are read 16 adjacent columns at a time
+    step = 16 * warps_n * (geometry.b_parts if size == 1 else 1)  # bytes are read 16 adjacent columns at a time
     if tile_n % step:
         raise RuleError("warps", f"{warps_n} warps cover {step} columns at a time, and tile N is {tile_n}.")
-    if geometry.format.quantized and tile_n > (most := MAX_BOX * (1 + geometry.epilogue.gated)):
+    if geometry.format.quantized and tile_n > (most := MAX_BOX * geometry.b_parts):
         raise RuleError("tile", f"tile N is {tile_n}, and for a quantized kernel is at most {most}.")
     if tile_k != (depth := tile_depth(geometry.format)):
         raise RuleError("tile", f"tile K is {tile_k}, and must be {depth} when B goes through registers.")
@@ -258,7 +266,8 @@ def _registers(geometry: Geometry, limit: int) -> tuple[int, int]:
     if geometry.turned:  # B
         columns = geometry.tile[1] // geometry.warps[1]
         accumulators += columns // 16 * QUANTIZED_SLICE_REGISTERS if form.quantized else columns * (1 + form.split)
-    others, fragment = geometry.operand_registers()
+    accumulators = max(accumulators, geometry.trading_registers())
+    others, fragment = geometry.port_registers()
     others += shared.WORKING_REGISTERS
     others += shared.REDUCTION_REGISTERS * (geometry.shares_tiles and not (form.promotes or form.quantized))
     if accumulators + others > limit:

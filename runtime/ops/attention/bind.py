@@ -26,7 +26,7 @@ from ...planning.arguments import (
 )
 from ...planning.planner import Outcome, Planner
 from ...planning.views import ALIGNMENT, dense_strides
-from ...product.bind import OperandData, ScalarOperand
+from ...product.ports import OperandData, ScalarOperand
 from ...tracing import fixed
 from .choose import Chosen, tiling_of, usable
 from .cost import best_strategy

@@ -72,9 +72,9 @@ def infer(call: Call[Options]) -> Checked:
         out = _repeated(call.output((queries, heads, shape[3]), q.dtype).permuted(1, 0, 2), batches)
     else:
         out = _with_four_axes(call.output(tuple(shape[x] for x in out_axes if x in has), q.dtype), out_axes)
-    if not options.return_lse and len(call.outputs) > 1:
+    if not options.return_lse and call.given("lse"):
         raise ArgumentError("out is a pair, which needs return_lse=True.")
-    lse = call.output(shape[has[0] : 3], "fp32", 1) if options.return_lse else None
+    lse = call.output(shape[has[0] : 3], "fp32", "lse") if options.return_lse else None
     lse = lse and (_repeated(lse, batches) if packed else _with_leading_axes(lse, 3))
 
     named = [spec_of(kernel) for kernel in call.named]

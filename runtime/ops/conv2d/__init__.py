@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...dtypes import FLOATS
+from ...dtypes import ALL_DTYPES
 from ...planning.operation import Caller, Operation
+from ...product.infer import checked_out_dtype
 from ...product.schedule import checked_splits
 from ..pack_filter import PackedFilter
 from . import bind, choose, infer
@@ -14,7 +15,7 @@ OPERATION = Operation(
     name="conv2d",
     arrays=("x", "w"),
     options=Options,
-    dtypes=FLOATS,
+    dtypes=ALL_DTYPES,
     infer=infer.infer,
     choose=choose.choose,
     bind=bind.bind,
@@ -53,7 +54,7 @@ def conv2d(
         checked_groups(groups),
         layout,
         epilogue,
-        out_dtype,
+        out_dtype if out_dtype is None else checked_out_dtype(out_dtype),
         precision,
         schedule,
         splits if splits is None else checked_splits(splits),

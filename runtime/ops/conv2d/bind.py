@@ -5,6 +5,7 @@ from typing import Annotated, NamedTuple
 
 from ...core.errors import ArgumentError
 from ...core.manifest import Kernel
+from ...epilogue import MAIN
 from ...helpers import pad_channels, repack
 from ...integers import ceil_div
 from ...planning.arguments import Elements, HostScalar, Int32, Int64, Mapped, Named, OutputElements, Values, named
@@ -12,12 +13,20 @@ from ...planning.call import Operands
 from ...planning.planner import Outcome, Planner
 from ...planning.views import ALIGNMENT, SCRATCH, View, dense_strides, merged_stride
 from ...product import bind as product
+from ...product import ports
+from ...product.choose import b_parts
 from ...product.cost import copy_us
+from ...product.reductions import Reductions
+from ...product.schedule import Schedule, Tiles, Tiling, data_parallel
+from ...product.spec import strip_of
+from ...tracing import opaque
 from ..pack_filter.packing import Packing, by_taps
 from .choose import STAGE_BYTES, WIDE, Chosen, Gemm, Loader, filters_fit, loadable
 from .infer import Checked
 
 _DEPTHWISE_PIXELS, _DEPTHWISE_CHANNELS = 4, 8  # of one thread
+DEPTHWISE_TILE_PIXELS = 64  # of a kernel that works in strips
+_STRIP_BLOCKS = 4  # of that kernel, for each SM
 
 
 class Image(NamedTuple):
@@ -69,38 +78,28 @@ class DepthwiseOutput(NamedTuple):
 def bind(planner: Planner, chosen: Chosen) -> Outcome:
     """From here on the pixels are one axis, and each group is a batch."""
     checked, kernel, gemm = chosen
-    product.allow_in_place(planner, checked.formula, checked.operands, checked.out)
-    direct, groups = repack.is_rows(checked.out, contiguous=True), checked.groups if gemm else 1
-    staged = checked.out if direct else repack.packed_like(planner, checked.out)
-    out, operands = _by_groups(repack.as_rows(planner, staged), groups), dict(checked.operands)
-    for name, kind in checked.formula.operands:
-        if isinstance(view := operands[name], View) and kind != "device_scalar":
-            operands[name] = _by_groups(repack.as_rows(planner, view, contiguous=kind == "element"), groups)
-    if gemm:
-        outcome = _bind_gemm(planner, checked, gemm, out, operands)
-    else:
-        outcome = _bind_depthwise(planner, checked, kernel, out, operands)
-    if not direct:
-        repack.copy(planner, staged, checked.out)
-    return outcome
+    ports.allow_in_place(planner, checked.formula, checked.operands, checked.outputs)
+    groups, operands = checked.groups if gemm else 1, dict(checked.operands)
+    for name, kind in checked.formula.plain_arrays:
+        if isinstance(view := operands[name], View):
+            operands[name] = ports.by_groups(repack.as_rows(planner, view, contiguous=kind == "element"), groups)
+    return _bind_gemm(planner, checked, gemm, operands) if gemm else _bind_depthwise(planner, checked, kernel, operands)
 
 
-def _bind_gemm(planner: Planner, checked: Checked, gemm: Gemm, out: View, operands: Operands) -> Outcome:
+def _bind_gemm(planner: Planner, checked: Checked, gemm: Gemm, operands: Operands) -> Outcome:
     x, b = _filled(planner, checked.x, gemm.image, checked.groups), _filters(planner, checked)
-    n = out.shape[2]
-    parts = tuple(b.narrowed(1, part * n, n) for part in range(checked.types.sums))
     own = _image(checked, x, checked.groups) | named(Loading(int(gemm.loader)))
     if gemm.loader is Loader.TILED:
-        x = _by_groups(repack.as_rows(planner, x), checked.groups)
+        x = ports.by_groups(repack.as_rows(planner, x), checked.groups)
     else:
         own |= named(product.MappedMatrix(Mapped(x, walk=gemm.walk) if gemm.walk else None, None, 0), "a")
         own |= named(product.StridedMatrix.of(x), "a")
-    arrays = product.Product(x, parts, out, checked.formula, operands)
+    arrays = product.Product(x, b_parts(b, checked.formula), checked.outputs, checked.formula, operands, checked.groups)
     return product.launch(planner, arrays, gemm.problem, gemm.selection, checked.asked, own)
 
 
-def _bind_depthwise(planner: Planner, checked: Checked, kernel: Kernel, out: View, operands: Operands) -> Outcome:
-    packing, lines = Packing.of(checked.w.shape, "ohwi", checked.w.dtype), math.prod(checked.out.shape[:2])
+def _bind_depthwise(planner: Planner, checked: Checked, kernel: Kernel, operands: Operands) -> Outcome:
+    packing, lines = Packing.of(checked.w.shape, "ohwi", checked.w.dtype), math.prod(checked.outputs.shape[:2])
     vectors = ceil_div(packing.outputs, _DEPTHWISE_CHANNELS)
     if (threads := lines * ceil_div(checked.width.out, _DEPTHWISE_PIXELS) * vectors) >= 2**31:
         raise ArgumentError("the output is too large for a depthwise kernel. Split the batch.")
@@ -114,22 +113,48 @@ def _bind_depthwise(planner: Planner, checked: Checked, kernel: Kernel, out: Vie
         pad_channels.copy(planner, source, taps)
 
     values = _image(checked, x, 1) | named(DepthwiseFilter(taps, merged_stride(taps.shape[:2], taps.strides[:2]) or 0))
-    values |= named(DepthwiseOutput(out, out.strides[1], lines, packing.outputs, out.aligned(ALIGNMENT)))
-    for name, kind in checked.formula.operands:
-        if isinstance(operand := operands[name], HostScalar) or kind == "device_scalar":
-            values |= product.operand(planner, name, kind, operand)
-        else:
-            values |= named(product.OperandData(operand), name)
-            values |= named(product.OperandStride(operand.strides[2 if kind == "column" else 1]), name)
-    planner.launch(kernel, planner.looping_blocks(ceil_div(threads, kernel.launch.block)), values)
-    return Outcome(kernel, planner.sms, copy_us((x.elements * x.size + out.elements * out.size) // 2, planner.device))
+    targets = ports.Targets(planner, checked.formula, checked.outputs)
+    if "strip" in kernel.spec:
+        _launch_strips(planner, checked, kernel, targets, operands, values)
+    else:
+        out = targets.matrices[MAIN]
+        values |= named(DepthwiseOutput(out, out.strides[1], lines, packing.outputs, out.aligned(ALIGNMENT)))
+        for name, kind in checked.formula.operands:
+            if isinstance(operand := operands[name], HostScalar) or kind == "device_scalar":
+                values |= ports.operand(planner, name, kind, operand)
+            else:
+                values |= named(ports.OperandData(operand), name)
+                values |= named(ports.OperandStride(operand.strides[2 if kind == "column" else 1]), name)
+        planner.launch(kernel, planner.looping_blocks(ceil_div(threads, kernel.launch.block)), values)
+    targets.copy_out()
+    moved = x.elements * x.size + checked.outputs.elements * checked.types.out_bytes
+    return Outcome(kernel, planner.sms, copy_us(moved // 2, planner.device))
 
 
-def _by_groups(rows: View, groups: int) -> View:
-    """`[pixel, channel]` as `[group, pixel, channel]`."""
-    (pixels, channels), (stride, step) = rows.shape, rows.strides
-    shape = (groups, pixels, channels // groups)
-    return rows._replace(shape=shape, strides=(shape[2] * step, stride, step)).broadcast(shape)
+def _launch_strips(
+    planner: Planner, checked: Checked, kernel: Kernel, targets: ports.Targets, operands: Operands, values: Values
+) -> None:
+    """The depthwise kernel whose epilogue is a product's. Its tiles go along the channels, as the image does."""
+    (*pixels, n), columns = checked.outputs.shape, strip_of(kernel).columns
+    m, tiling = math.prod(pixels), Tiling((DEPTHWISE_TILE_PIXELS, columns, 1), (4, 1), (1, 1), 1, False, 1, "along_n")
+    tiles = Tiles(ceil_div(m, DEPTHWISE_TILE_PIXELS), ceil_div(n, columns), 1, 1)
+    schedule = _row_by_row(tiles, tiling, planner.sms * (_STRIP_BLOCKS if planner.sms == planner.device.sms else 1))
+    reductions = Reductions(planner, checked.formula, targets)
+    planner.launch(
+        kernel,
+        schedule.workers,
+        values | targets.values() | reductions.values(kernel, (1, m, n), (schedule, tiling)),
+        ports.operands_of(planner, checked.formula, operands, checked.outputs),
+        named(product.Sizes(m, n, 0)),
+        named(product.Raster(*schedule[1:6])),
+    )
+    reductions.finish()
+
+
+@opaque
+def _row_by_row(tiles: Tiles, tiling: Tiling, blocks: int) -> Schedule:
+    """With a multiple of the tiles along a row for its blocks, each keeps to the same channels."""
+    return data_parallel(tiles, tiling, blocks // tiles.n * tiles.n or blocks)._replace(band=tiles.n)
 
 
 def _filled(planner: Planner, x: View, image: View, groups: int) -> View:

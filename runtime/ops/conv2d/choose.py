@@ -17,6 +17,7 @@ from ...planning.select import Selection
 from ...planning.views import ALIGNMENT, View, dense_strides, merged_stride
 from ...product.bind import MAX_EXTENT
 from ...product.choose import ProductRequest
+from ...product.reductions import reduce_nothing
 from ...product.schedule import Problem
 from ...tracing import opaque
 from ..pack_filter import Packing
@@ -47,10 +48,12 @@ class ConvRequest(ProductRequest):
         kernels = self.with_types(kernels, name)
         if self.depthwise and (direct := [kernel for kernel in kernels if is_depthwise(kernel)]):
             return direct[:1]
-        if products := [kernel for kernel in kernels if not is_depthwise(kernel)]:
+        # To a product, each channel of a depthwise convolution is a group, with no neighbours.
+        needs_direct = self.depthwise and self.types.formula.span > 1
+        if products := [kernel for kernel in kernels if not (needs_direct or is_depthwise(kernel))]:
             return self.with_schedule(products)
         reason = f"kernel '{name}' is depthwise, and needs as many groups as there are channels and filters, 2 or more."
-        raise ArgumentError(reason) if name else no_kernel(self.config())
+        raise ArgumentError(reason) if name and not needs_direct else no_kernel(self.config())
 
     def follows_tuning(self, kernel: Kernel) -> bool:
         return not is_depthwise(kernel) and super().follows_tuning(kernel)
@@ -78,10 +81,11 @@ def is_depthwise(kernel: Kernel) -> bool:
 
 def choose(planner: Planner, checked: Checked) -> Chosen | None:
     checked = _broadcast(checked)
-    x, w, out = checked.x, checked.w, checked.out
+    x, w, out = checked.x, checked.w, checked.outputs
     depthwise = bool(checked.groups > 1 and checked.groups == x.shape[3] == w.shape[0] == out.shape[3])
     selector = planner.selector(ConvRequest("conv2d", checked.types, (), checked.asked, depthwise))
     if not out.elements:
+        reduce_nothing(planner, checked.formula, out)
         return None
     if is_depthwise(selector.kernels[0]):
         return Chosen(checked, selector.kernels[0], None)
@@ -114,7 +118,7 @@ def filters_fit(checked: Checked) -> bool:
 
 
 def _broadcast(checked: Checked) -> Checked:
-    x, w, out = (view.broadcast(view.shape) for view in (checked.x, checked.w, checked.out))
+    (x, w), out = (view.broadcast(view.shape) for view in (checked.x, checked.w)), checked.outputs
     if any(axis.padded > MAX_REACH for axis in (checked.height, checked.width)):
         raise ArgumentError("x's height and width, with their padding, may each be at most 2^28.")
     if any(
@@ -124,16 +128,16 @@ def _broadcast(checked: Checked) -> Checked:
             f"the pixels and channels may each number {MAX_EXTENT:,}, and a filter's elements an eighth of that."
         )
     operands = dict(checked.operands)
-    for name, kind in checked.formula.operands:
-        if isinstance(operand := operands[name], View) and kind != "device_scalar":
+    for name, _ in checked.formula.plain_arrays:
+        if isinstance(operand := operands[name], View):
             operands[name] = operand.broadcast(out.shape)
-    return dataclasses.replace(checked, x=x, w=w, out=out, operands=operands)
+    return dataclasses.replace(checked, x=x, w=w, operands=operands)
 
 
 def _loading(checked: Checked) -> tuple[View, Loader, Im2col | None]:
     channels, axes = pad_channels.padded(checked.w.shape[3], checked.w.size), (checked.width, checked.height)
     if not channels:  # K is 0, so nothing is read
-        return checked.out.reshaped((*checked.out.shape[:3], 0), (0,) * 4), Loader.TILED, None
+        return checked.x.reshaped((*checked.outputs.shape[:3], 0), (0,) * 4), Loader.TILED, None
     x = loadable(checked.x, checked.groups, channels)
     repeats = any(extent > 1 and not stride for extent, stride in zip(x.shape, x.strides, strict=True))
     if repeats or not x.elements or channels * x.size % ALIGNMENT or not x.addressable():
@@ -150,12 +154,15 @@ def _loading(checked: Checked) -> tuple[View, Loader, Im2col | None]:
 
 def _problem(checked: Checked, image: View, loader: Loader) -> Problem:
     """Each pixel of the output is a row, and each group a batch. A pitch of 0 stands for rows that start on lines."""
-    w, out, height, width = checked.w, checked.out, checked.height, checked.width
+    w, shape, height, width = checked.w, checked.outputs.shape, checked.height, checked.width
     k = Packing.of(w.shape, "ohwi", w.dtype).depth
     filter_pitch = w.strides[0] if filters_fit(checked) and w.shape[0] > checked.groups else 0
-    out_pitch = (merged_stride(out.shape[:3], out.strides[:3]) or 0) if repack.is_rows(out, contiguous=True) else 0
-    pitches = gcd(*image.strides[:3]) * image.size, filter_pitch * w.size, out_pitch * out.size
-    problem = Problem.of(math.prod(out.shape[:3]), out.shape[3] // checked.groups, k, checked.groups, out.size, pitches)
+    out, out_pitch = checked.outputs.first_matrix(checked.formula), 0
+    if out and repack.is_rows(out, contiguous=True):
+        out_pitch = (merged_stride(shape[:3], out.strides[:3]) or 0) * out.size
+    pitches = gcd(*image.strides[:3]) * image.size, filter_pitch * w.size, out_pitch
+    sizes = math.prod(shape[:3]), shape[3] // checked.groups, k, checked.groups
+    problem = Problem.of(*sizes, checked.types.out_bytes, pitches)
     reuse = _reuse(height.taps * width.taps, height.stride * width.stride)
     return problem._replace(a_share=reuse, gathered=loader is Loader.GATHER)
 

@@ -13,6 +13,7 @@ from ...planning.call import Call, Operands
 from ...planning.operation import DTypeLike
 from ...planning.views import View, broadcasts_to, dense_strides
 from ...product.infer import asked_schedule, infer_types, read_epilogue, wrong_shape
+from ...product.outputs import Axes, Outputs, declare_outputs, with_indexed_operands
 from ...product.schedule import Choice
 from ...product.spec import Types
 from ..pack_filter import Packing
@@ -62,7 +63,7 @@ class Checked:
     x: View
     w: View  # (filter, row, column, channel of the group)
     flat: View | None  # all of a packed filter
-    out: View
+    outputs: Outputs
     height: Axis
     width: Axis
     groups: int
@@ -74,14 +75,14 @@ class Checked:
 
 def infer(call: Call[Options]) -> Checked:
     options, x, w = call.options, call.arrays["x"], call.arrays["w"]
+    if x.dtype not in FLOATS:
+        raise ArgumentTypeError(f"x has dtype {x.dtype}, and must be one of {', '.join(FLOATS)}.")
     if x.dtype != w.dtype:
         raise ArgumentTypeError(
             f"x is {x.dtype} and w is {w.dtype}, and they must agree. pack_filter converts a filter."
         )
     formula = read_epilogue(call, CONV, options.epilogue)
     types = infer_types(call, x, w, formula, options.precision, options.out_dtype)
-    if types.out not in FLOATS:
-        raise ArgumentTypeError(f"out_dtype is {options.out_dtype}, and must be fp16, bf16 or fp32.")
     if not isinstance(options.layout, str) or options.layout not in LAYOUTS:
         raise ArgumentError(f"layout must be 'nhwc' or 'nchw', not {options.layout!r}.")
     order, flat = LAYOUTS[options.layout], w if options.packing else None
@@ -92,19 +93,18 @@ def infer(call: Call[Options]) -> Checked:
             wanted = ", ".join(names[order.index(axis)] for axis in range(4))
             raise ArgumentError(f"{view.name} has shape {list(view.shape)}, and must be [{wanted}].")
     x, w = x.permuted(*order), options.packing.filters(w) if options.packing else w.permuted(*order)
-    _check_groups(options.groups, x, w, formula.gated)
+    _check_groups(options.groups, x, w, formula)
     height, width = (_axis(index, x, w, options) for index in range(2))
 
     shape = (x.shape[0], height.out, width.out, w.shape[0] // types.sums)
     given = tuple(shape[order.index(axis)] for axis in range(4))
     # As in torch, the result lies in memory as the input does.
     channels_last = x.strides[3] == 1 and height.size * width.size > 1
-    in_memory = [axis - unbatched for axis in order[unbatched:]] if channels_last else None
-    out = call.output(given[unbatched:], types.out, order=in_memory)
-    out = (out.unsqueezed(0) if unbatched else out).permuted(*order)
-    operands = {name: _with_four_axes(call.operands[name], kind, given, order) for name, kind in formula.operands}
+    axes = Axes(shape, 0, tuple(map(order.index, range(unbatched, 4))), bool(channels_last))
+    outputs, operands = declare_outputs(call, formula, types, axes), with_indexed_operands(call.operands, formula, axes)
+    operands |= {name: _with_four_axes(operands[name], kind, given, order) for name, kind in formula.plain_arrays}
     asked = asked_schedule(options.schedule, options.splits)
-    return Checked(x, w, flat, out, height, width, options.groups, formula, operands, types, asked)
+    return Checked(x, w, flat, outputs, height, width, options.groups, formula, operands, types, asked)
 
 
 def checked_pair(name: str, value: Any, least: int) -> tuple[int, ...]:
@@ -132,7 +132,7 @@ def checked_groups(groups: Any) -> int:
     return int(groups)
 
 
-def _check_groups(groups: int, x: View, w: View, gated: bool) -> None:
+def _check_groups(groups: int, x: View, w: View, formula: Epilogue) -> None:
     if x.shape[3] != groups * w.shape[3]:
         raise ArgumentError(
             f"x has {x.shape[3]} channels, and w has {w.shape[3]} for each of {groups} group(s). Check layout= if these"
@@ -140,8 +140,22 @@ def _check_groups(groups: int, x: View, w: View, gated: bool) -> None:
         )
     if w.shape[0] % groups:
         raise ArgumentError(f"w has {w.shape[0]} filters, which do not make {groups} groups.")
-    if gated and (groups > 1 or w.shape[0] % 2):
-        raise ArgumentError("'gate' and 'up' need an even number of filters, in one group.")
+    if fault := filters_fault(formula, w.shape[0], groups, x.shape[3]):
+        raise ArgumentError(fault)
+
+
+def filters_fault(formula: Epilogue, filters: int, groups: int, channels: int) -> str:
+    """Why the epilogue cannot take these filters, or nothing."""
+    if formula.b_parts > 1 and (groups > 1 or filters % 2):
+        return "'gate' and 'up' need an even number of filters, in one group."
+    if filters // groups % formula.sums:
+        return "acc[2 * n] and acc[2 * n + 1] need an even number of filters in each group."
+    if groups > 1 and not groups == channels == filters and filters // groups // formula.sums % formula.span:
+        return (
+            f"the epilogue's blocks and periods span {formula.span} channels, and each group must give a multiple of"
+            " that, unless the convolution is depthwise."
+        )
+    return ""
 
 
 def _axis(index: int, x: View, w: View, options: Options) -> Axis:
@@ -165,7 +179,7 @@ def _with_four_axes(
     operand: View | HostScalar, kind: str, given: tuple[int, ...], order: tuple[int, ...]
 ) -> View | HostScalar:
     """Checks an operand against the output's shape as the caller has it. `order` takes those axes to ours."""
-    if isinstance(operand, HostScalar) or kind == "device_scalar":
+    if isinstance(operand, HostScalar):
         return operand
     *pixels, channels = (given[axis] for axis in order)
     wanted = {"column": (channels,), "row": tuple(pixels), "element": given}[kind]

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ...dtypes import DTYPES
+from ...dtypes import ALL_DTYPES
 from ...planning.operation import Caller, Operation
+from ...product.infer import checked_out_dtype
 from ...product.schedule import checked_splits
 from ...product.weights import other_arrays, unwrap
 from ...quantized.weight import QuantizedWeight
@@ -16,7 +17,7 @@ OPERATION = Operation(
     arrays=("a", "b"),
     optional_arrays=other_arrays("b"),
     options=Options,
-    dtypes=DTYPES,
+    dtypes=ALL_DTYPES,
     infer=infer.infer,
     choose=choose.choose,
     bind=bind.bind,
@@ -45,6 +46,7 @@ def gemm(
     packing = None
     if isinstance(b, QuantizedWeight):
         b, packing = unwrap(b, "b", named)
+    out_dtype = out_dtype if out_dtype is None else checked_out_dtype(out_dtype)
     options = Options(
         epilogue, out_dtype, precision, schedule, splits if splits is None else checked_splits(splits), packing
     )

@@ -17,7 +17,7 @@ def bind(planner: Planner, chosen: Chosen) -> Outcome:
     (checked, product, problem, selection), own = chosen, {}
     if quantized := checked.quantized:
         repeat = _repeat(product.b[0])
-        own = quantized.bind(planner, selection.kernel, checked.types.sums, repeat)
+        own = quantized.bind(planner, selection.kernel, product.formula.b_parts, repeat)
         if quantized.order:
             a, rows = product.a, repack.as_rows(planner, product.a)
             owners = Owners(None, None, 1, rows.shape[0], a.shape[-2] * repeat, quantized.matrices)

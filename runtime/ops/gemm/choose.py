@@ -11,8 +11,11 @@ from ...planning.arguments import HostScalar
 from ...planning.planner import Planner
 from ...planning.select import Estimate, Selection
 from ...planning.views import View, merged_stride
-from ...product.bind import MAX_EXTENT, Product, allow_in_place
-from ...product.choose import ProductRequest, layout_of, row_bytes, usable_layouts, with_copy
+from ...product.bind import MAX_EXTENT, Product
+from ...product.choose import ProductRequest, b_parts, layout_of, row_bytes, usable_layouts, with_copy
+from ...product.outputs import Outputs
+from ...product.ports import allow_in_place
+from ...product.reductions import reduce_nothing
 from ...product.schedule import Problem
 from ...product.spec import spec_of
 from .infer import Checked
@@ -42,9 +45,9 @@ class Chosen(NamedTuple):
 
 def choose(planner: Planner, checked: Checked) -> Chosen | None:
     product = _broadcast(checked)
-    allow_in_place(planner, product.formula, product.operands, product.out)
+    allow_in_place(planner, product.formula, product.operands, product.outputs)
     product = _folded(product)
-    a, b, out = product.a, product.b, product.out
+    a, b, outputs = product.a, product.b, product.outputs
 
     # Only 16-bit elements may lie along M, and only beside others.
     layout = (
@@ -53,23 +56,24 @@ def choose(planner: Planner, checked: Checked) -> Chosen | None:
     )
     as_they_are = usable_layouts([a], "row", "col"), usable_layouts(b, "col", "row")
     selector = planner.selector(GemmRequest("gemm", checked.types, layout, checked.asked, *as_they_are))
-    if not out.elements:
+    if not outputs.elements:
+        reduce_nothing(planner, product.formula, outputs)
         return None
-    *batch, m, n = out.shape
-    problem = Problem.of(m, n, a.shape[-1], math.prod(batch), out.size, [row_bytes(x) for x in (a, b[0], out)])
+    *batch, m, n = outputs.shape
+    pitches = [row_bytes(x) if x else 0 for x in (a, b[0], outputs.first_matrix(product.formula))]
+    problem = Problem.of(m, n, a.shape[-1], math.prod(batch), checked.types.out_bytes, pitches)
     return Chosen(checked, product, problem, selector.select(problem.bucket(), problem[:4]))
 
 
 def _broadcast(checked: Checked) -> Product:
-    a, b, shape = checked.a, checked.b, checked.out.shape
-    (*batch, m, n), k = shape, a.shape[-1]
+    a, b, shape = checked.a, checked.b, checked.outputs.shape
+    (*batch, m, _), k = shape, a.shape[-1]
     if any(size > MAX_EXTENT for size in (m, b.shape[-1], k, math.prod(batch))):
         raise ArgumentError(f"M, N, K and the number of batches must each be at most {MAX_EXTENT:,}.")
-    parts = (b.transposed().narrowed(-2, part * n, n) for part in range(checked.types.sums))
     return Product(
         a.broadcast((*batch, m, k)),
-        tuple(part.broadcast((*batch, n, k)) for part in parts),
-        checked.out.broadcast(shape),
+        tuple(x.broadcast((*batch, *x.shape[-2:])) for x in b_parts(b.transposed(), checked.formula)),
+        checked.outputs,
         checked.formula,
         {name: _spread(checked.operands[name], kind, shape) for name, kind in checked.formula.operands},
     )
@@ -77,7 +81,7 @@ def _broadcast(checked: Checked) -> Product:
 
 def _spread(operand: View | HostScalar, kind: str, shape: tuple[int, ...]) -> View | HostScalar:
     """Gives a vector or a matrix the output's axes."""
-    if isinstance(operand, HostScalar) or kind == "device_scalar":
+    if isinstance(operand, HostScalar) or kind in ("device_scalar", "indexed"):
         return operand
     if kind != "element":
         operand = operand.reshaped((*operand.shape, 1), (*operand.strides, 0))
@@ -86,19 +90,22 @@ def _spread(operand: View | HostScalar, kind: str, shape: tuple[int, ...]) -> Vi
 
 def _folded(product: Product) -> Product:
     """Batches that share B, and whose rows follow on from each other, are more rows of one product."""
-    *batch, m, _ = product.out.shape
+    (*batch, m, n), formula = product.outputs.shape, product.formula
     if not batch or batch[-1] * m > MAX_EXTENT or any(part.strides[-3] for part in product.b):
         return product
-    kinds = dict(product.formula.operands)
-    spread = {name: x for name, x in product.operands.items() if isinstance(x, View) and kinds[name] != "device_scalar"}
-    if any(kinds[name] == "column" and view.strides[-3] for name, view in spread.items()):
+    kinds, arrays = dict(formula.plain_arrays), product.operands | product.outputs.views
+    named = {name: x for name, x in arrays.items() if isinstance(x, View)}
+    if formula.knows_its_rows or any(len(named[name].shape) > len(x[0].args) for name, x in formula.indexed.items()):
         return product
-    views = []
-    for view in (product.a, product.out, *spread.values()):
+    if any(kind == "column" and named[name].strides[-3] for name, kind in kinds.items()):
+        return product
+    names, views = [*kinds, *(name for name in formula.outputs if name not in formula.indexed)], []
+    for view in (product.a, *(named[name] for name in names)):
         if (stride := merged_stride(view.shape[-3:-1], view.strides[-3:-1])) is None:
             return product
         shape = (*batch[:-1], batch[-1] * m, view.shape[-1])
         views.append(view.reshaped(shape, (*view.strides[:-3], stride, view.strides[-1])))
     b = tuple(x.reshaped(x.shape[:-3] + x.shape[-2:], x.strides[:-3] + x.strides[-2:]) for x in product.b)
-    operands = product.operands | dict(zip(spread, views[2:], strict=True))
-    return _folded(Product(views[0], b, views[1], product.formula, operands))
+    named |= zip(names, views[1:], strict=True)
+    outputs = Outputs((*views[0].shape[:-1], n), len(batch) - 1, {name: named[name] for name in formula.outputs})
+    return _folded(Product(views[0], b, outputs, formula, product.operands | {name: named[name] for name in kinds}))

@@ -8,7 +8,8 @@ from ...epilogue import EPILOGUE, Epilogue
 from ...planning.call import Call, Operands
 from ...planning.operation import DTypeLike
 from ...planning.views import View, broadcasts_to
-from ...product.infer import asked_schedule, infer_types, read_epilogue, wrong_shape
+from ...product.infer import asked_schedule, columns_of, infer_types, read_epilogue, wrong_shape
+from ...product.outputs import Axes, Outputs, declare_outputs, with_indexed_operands
 from ...product.schedule import Choice
 from ...product.spec import Types
 from ...product.weights import Quantized, weight_of
@@ -28,7 +29,7 @@ class Checked(NamedTuple):
     a: View  # [..., M, K]
     b: View  # [..., K, N]
     quantized: Quantized | None
-    out: View
+    outputs: Outputs
     formula: Epilogue
     operands: Operands
     types: Types
@@ -38,9 +39,9 @@ class Checked(NamedTuple):
 def infer(call: Call[Options]) -> Checked:
     options, a = call.options, call.arrays["a"]
     b, quantized = weight_of(call, "b", options.packing)
-    for view, axes in ((a, "[..., M, K]"), (b, "[..., K, N]")):
+    for view, letters in ((a, "[..., M, K]"), (b, "[..., K, N]")):
         if not view.shape:
-            raise ArgumentError(f"{view.name} has shape [], and must be {axes} or [K].")
+            raise ArgumentError(f"{view.name} has shape [], and must be {letters} or [K].")
     # As in torch, a vector is one row of A or one column of B, and the result lacks that axis.
     has_m, has_n = len(a.shape) > 1, len(b.shape) > 1
     a, b = a if has_m else a.unsqueezed(0), b if has_n else b.unsqueezed(1)
@@ -49,21 +50,21 @@ def infer(call: Call[Options]) -> Checked:
         raise ArgumentError(f"a is {list(a.shape)} and b is {list(b.shape)}, so they disagree about K.{hint}")
     formula = read_epilogue(call, EPILOGUE, options.epilogue)
     types = infer_types(call, a, quantized or b, formula, options.precision, options.out_dtype)
-    if formula.gated and b.shape[-1] % 2:
-        raise ArgumentError(f"b has {b.shape[-1]} columns, which 'gate' and 'up' cannot halve.")
 
     def as_matrices(view: View) -> View:
         view = view if has_n else view.unsqueezed(-1)
         return view if has_m else view.unsqueezed(-2)
 
-    batch, m, n = _batch(a, b), a.shape[-2], b.shape[-1] // types.sums
-    out, operands = call.output(batch + (m,) * has_m + (n,) * has_n, types.out), dict(call.operands)
-    for name, kind in formula.operands:
-        if isinstance(operand := operands[name], View) and kind != "device_scalar":
-            _check_operand(operand, kind, {"element": out.shape, "row": (*batch, m), "column": (*batch, n)}[kind])
+    batch, m, n = _batch(a, b), a.shape[-2], columns_of(b, b.shape[-1], formula)
+    axes = Axes((*batch, m, n), len(batch), (*range(len(batch)), *[len(batch)] * has_m, *[len(batch) + 1] * has_n))
+    outputs, operands = declare_outputs(call, formula, types, axes), with_indexed_operands(call.operands, formula, axes)
+    wanted = {"element": batch + (m,) * has_m + (n,) * has_n, "row": (*batch, m), "column": (*batch, n)}
+    for name, kind in formula.plain_arrays:
+        if isinstance(operand := operands[name], View):
+            _check_operand(operand, kind, wanted[kind])
             operands[name] = as_matrices(operand) if kind == "element" and operand.shape else operand
     asked = asked_schedule(options.schedule, options.splits)
-    return Checked(a, b, quantized, as_matrices(out), formula, operands, types, asked)
+    return Checked(a, b, quantized, outputs, formula, operands, types, asked)
 
 
 def _batch(a: View, b: View) -> tuple[int, ...]:

@@ -7,10 +7,11 @@ from ...core.errors import ArgumentError
 from ...dtypes import ALL_DTYPES
 from ...planning.call import Call
 from ...planning.operation import Caller, Operation
+from ...product.infer import checked_out_dtype
 from ...product.weights import other_arrays, unwrap
 from .bind import bind_alone
 from .choose import REPACK_ADVICE, choose_alone
-from .infer import Alone, Options, check_indices, check_operands, infer_product
+from .infer import Alone, Options, check_indices, infer_alone, infer_product
 
 
 def _infer(call: Call[Options]) -> Alone:
@@ -22,8 +23,7 @@ def _infer(call: Call[Options]) -> Alone:
         raise ArgumentError(
             f"ends has shape {list(ends.shape)}, and must be [{product.w.shape[0]}]: where each group ends."
         )
-    check_operands(product)
-    return Alone(product, x, ends, call.output(product.shape, product.types.out))
+    return infer_alone(call, product, x, ends)
 
 
 OPERATION = Operation(
@@ -57,5 +57,5 @@ def grouped_gemm(
 ) -> Any:
     """Multiplies the rows of `x [T, K]` from `ends[e - 1]` to `ends[e]` by `w[e]`. Any later rows give zeros."""
     w, packing = unwrap(w, "w", named)
-    options = Options(epilogue, out_dtype, precision, packing)
+    options = Options(epilogue, out_dtype if out_dtype is None else checked_out_dtype(out_dtype), precision, packing)
     return self._call(OPERATION, self._name, options, (x, w, ends), operands, named, out, stream, sms)

@@ -15,6 +15,9 @@ from ...planning.views import View
 from ...product import bind as dense
 from ...product import cost
 from ...product.choose import usable
+from ...product.outputs import Outputs
+from ...product.ports import Targets, allow_in_place, operands_of
+from ...product.reductions import Reductions
 from ...product.schedule import Problem
 from ...product.spec import spec_of, tiling_of
 from .choose import parts_of
@@ -60,18 +63,18 @@ class Cutting(NamedTuple):
 
 
 def bind_alone(planner: Planner, chosen: tuple[Alone, Selection]) -> Outcome:
-    (product, x, indices, out, picks, repeats), selection = chosen
-    out, groups = out.broadcast(out.shape), product.w.shape[0]
+    (product, x, indices, outputs, picks, repeats), selection = chosen
+    groups = product.w.shape[0]
     order, (table,) = route(
         planner, indices, product.rows, groups, repeats if product.routed else None, [selection.kernel]
     )
-    dense.allow_in_place(planner, product.formula, _spread(product), out)
-    blocks = launch(planner, product, selection.kernel, table, x, out, Routing(order, picks, repeats, order))
+    allow_in_place(planner, product.formula, _spread(product), outputs)
+    blocks = launch(planner, product, selection.kernel, table, x, outputs, Routing(order, picks, repeats, order))
     return Outcome(selection.kernel, blocks, selection.us, "grouped", selection.sizes)
 
 
 def launch(
-    planner: Planner, product: Product, kernel: Kernel, table: TileTable, x: View, out: View, routing: Routing
+    planner: Planner, product: Product, kernel: Kernel, table: TileTable, x: View, outputs: Outputs, routing: Routing
 ) -> int:
     """Returns its count of blocks."""
     spec, rows, (groups, depth, columns) = spec_of(kernel), product.rows, product.w.shape
@@ -90,23 +93,24 @@ def launch(
     values = named(dense.MappedMatrix(None if routing.sources else Mapped(x), None, 0), "a")
     values |= named(dense.StridedMatrix.of(x), "a")  # which has the fields of `GatheredRows` too
     if quantized:
-        values |= quantized.bind(planner, kernel, product.types.sums)
+        values |= quantized.bind(planner, kernel, product.formula.b_parts)
     else:
         for prefix, part in zip(dense.B_PARTS, parts_of(product), strict=False):
             values |= dense.matrix(planner, kernel, prefix, part, k_major=spec.layout["b"] == "col")
     operands = _spread(product)
     for name, kind in product.formula.operands:
         if isinstance(operand := operands[name], View) and kind in ("row", "element"):
-            operand = repack.as_rows(planner, operand, contiguous=kind == "element")
-        values |= dense.operand(planner, name, "column" if "group" in kind else kind, operand)
-    direct = repack.is_rows(out, contiguous=True)
-    staged = out if direct else repack.packed_like(planner, out)
-    values |= dense.output(repack.as_rows(planner, staged))
+            operands[name] = repack.as_rows(planner, operand, contiguous=kind == "element")
+    values |= operands_of(planner, product.formula, operands, outputs)
+    reductions = Reductions(planner, product.formula, targets := Targets(planner, product.formula, outputs))
+    values |= targets.values() | reductions.values(kernel, (1, rows, product.shape[-1]), None)
 
     workers, tiling = dense.workers_of(planner, kernel), tiling_of(kernel)
     most_splits = 1
     if spec.schedule != "data_parallel" and not (is_sorted and 2 * ceil_div(rows, table.height) * tiles_n > workers):
-        most_splits = cost.most_splits(Problem(*spec.tile[:2], depth, 1, out.size), tiling, planner.device)
+        most_splits = cost.most_splits(
+            Problem(*spec.tile[:2], depth, 1, product.types.out_bytes), tiling, planner.device
+        )
     parts = minimum(workers, most_splits * most_tiles) if most_splits > 1 else 0  # one from each worker, at most
     planner.launch(
         kernel,
@@ -119,16 +123,16 @@ def launch(
         named(Cutting(most_splits, is_sorted)),
         dense.scratch(planner, tiling, parts, parts),
     )
-    if not direct:
-        repack.copy(planner, staged, out)
+    reductions.finish()
+    targets.copy_out()
     return workers * kernel.launch.cluster
 
 
 def _spread(product: Product) -> Operands:
     """Gives each operand that goes by row the output's axes, and each other array the axes `[E, 1, N]`."""
     operands, shape = dict(product.operands), product.shape
-    for name, kind in product.formula.operands:
-        if not isinstance(view := operands[name], View) or kind == "device_scalar":
+    for name, kind in product.formula.plain_arrays:
+        if not isinstance(view := operands[name], View):
             continue
         if kind == "element":
             operands[name] = view.broadcast(shape)

@@ -11,7 +11,8 @@ from ...planning.planner import Planner
 from ...planning.select import Estimate, Selection
 from ...planning.views import View
 from ...product import cost
-from ...product.choose import ProductRequest, estimate_product, layout_of, row_bytes, usable_layouts, with_copy
+from ...product.choose import ProductRequest, b_parts, estimate_product, layout_of, row_bytes, usable_layouts, with_copy
+from ...product.reductions import reduce_nothing
 from ...product.schedule import Problem, count_tiles
 from ...product.spec import spec_of, tiling_of
 from .infer import Alone, Product
@@ -57,10 +58,12 @@ def choose_product(planner: Planner, product: Product) -> Selection:
 
 def choose_alone(planner: Planner, alone: Alone) -> tuple[Alone, Selection] | None:
     selection = choose_product(planner, alone.product)
-    return (alone, selection) if alone.out.elements else None
+    if not alone.outputs.elements:
+        reduce_nothing(planner, alone.product.formula, alone.outputs)
+        return None
+    return alone, selection
 
 
-def parts_of(product: Product) -> list[View]:
+def parts_of(product: Product) -> tuple[View, ...]:
     """B, or its gate and up halves, as `[E, N, K]`."""
-    w, n = product.w.broadcast(product.w.shape), product.shape[-1]
-    return [w.narrowed(2, part * n, n).transposed() for part in range(product.types.sums)]
+    return b_parts(product.w.broadcast(product.w.shape).transposed(), product.formula)

@@ -8,7 +8,8 @@ from ...epilogue import ANY, EPILOGUE, Epilogue
 from ...planning.call import Call, Operands
 from ...planning.operation import DTypeLike
 from ...planning.views import View, broadcasts_to
-from ...product.infer import infer_types, read_epilogue, wrong_shape
+from ...product.infer import columns_of, infer_types, read_epilogue, wrong_shape
+from ...product.outputs import Axes, Outputs, declare_outputs, with_indexed_operands
 from ...product.spec import Types
 from ...product.weights import Quantized, weight_of
 from ...quantized.layout import Layout
@@ -46,7 +47,7 @@ class Alone(NamedTuple):
     product: Product
     x: View
     indices: View  # where each group ends, or each token's experts
-    out: View
+    outputs: Outputs
     picks: int = 1  # the experts of a token
     repeats: int = 1  # the rows of a token
 
@@ -72,17 +73,26 @@ def infer_product(
             f"{x.name} is {list(x.shape)} and {w.name} is {list(w.shape)}, so they disagree about K.{hint}"
         )
     formula = read_epilogue(call, GROUPED, options.epilogue)
-    if formula.gated and w.shape[2] % 2:
-        raise ArgumentError(f"{w.name} has {w.shape[2]} columns, which 'gate' and 'up' cannot halve.")
+    shape = (*leading, columns_of(w, w.shape[2], formula))
     types = infer_types(call, x, quantized or w, formula, options.precision, options.out_dtype)
-    return Product((*leading, w.shape[2] // types.sums), w, quantized, formula, call.operands, types, routed)
+    operands = with_indexed_operands(call.operands, formula, _axes(shape))
+    return Product(shape, w, quantized, formula, operands, types, routed)
+
+
+def infer_alone(call: Call[Any], product: Product, x: View, indices: View) -> Alone:
+    check_operands(product)
+    return Alone(product, x, indices, declare_outputs(call, product.formula, product.types, _axes(product.shape)))
+
+
+def _axes(shape: tuple[int, ...]) -> Axes:
+    return Axes(shape, 0, tuple(range(len(shape))))
 
 
 def check_operands(product: Product) -> None:
     groups, shape = product.w.shape[0], product.shape
     exact = {"column": shape[-1:], "group": (groups,), "group_column": (groups, shape[-1])}
-    for name, kind in product.formula.operands:
-        if isinstance(operand := product.operands[name], View) and kind != "device_scalar":
+    for name, kind in product.formula.plain_arrays:
+        if isinstance(operand := product.operands[name], View):
             wanted = exact.get(kind, shape if kind == "element" else shape[:-1])
             if not (operand.shape == wanted if kind in exact else broadcasts_to(operand.shape, wanted)):
                 raise wrong_shape(operand, kind, wanted)

@@ -5,6 +5,7 @@ from typing import Annotated, NamedTuple
 
 from ...core.errors import ArgumentError, ArgumentTypeError
 from ...dtypes import FLOATS
+from ...epilogue import MAIN
 from ...helpers import repack
 from ...integers import ceil_div
 from ...planning.arguments import Int32, Int64, Named, OutputBytes, named
@@ -12,6 +13,7 @@ from ...planning.call import Call
 from ...planning.planner import Outcome, Planner
 from ...planning.select import Selection
 from ...planning.views import View, dense_strides
+from ...product.outputs import Outputs
 from ...quantized.layout import Layout
 from ...tracing import opaque
 from ..grouped_gemm.bind import Routing, launch
@@ -81,6 +83,13 @@ def infer(call: Call[Options]) -> Checked:
             raise ArgumentError(
                 f"the activation cannot index {name} by m, because the hidden rows are in no fixed order."
             )
+    if first.formula.named_outputs or first.formula.knows_its_rows:
+        raise ArgumentError(
+            "the activation can have no named outputs and cannot use m, because the hidden rows are in no fixed order."
+            " Use moe_gemm for that product."
+        )
+    if any(first.shape[-1] % period for _, period in first.formula.rotations):
+        raise ArgumentError(f"the {first.shape[-1]} hidden columns are not whole periods of the activation's rotation.")
     check_operands(first)
     return Checked(x, experts, weights, call.output((x.shape[0], second.shape[1]), x.dtype), picks, first, second)
 
@@ -99,10 +108,14 @@ def bind(planner: Planner, chosen: tuple[Checked, Selection, Selection]) -> Outc
     if first.rows:
         order, tables = route(planner, experts, first.rows, first.w.shape[0], 1, [into.kernel, out_of.kernel])
         if hidden.elements:
-            launch(planner, first, into.kernel, tables[0], x, hidden, Routing(order, picks, 1, None))
-        blocks = launch(planner, second, out_of.kernel, tables[1], hidden, results, Routing(None, 1, 1, order))
+            launch(planner, first, into.kernel, tables[0], x, _lone(hidden), Routing(order, picks, 1, None))
+        blocks = launch(planner, second, out_of.kernel, tables[1], hidden, _lone(results), Routing(None, 1, 1, order))
     _combine(planner, results, weights, out.broadcast(out.shape), picks)
     return Outcome(into.kernel, blocks, _total(into.us, out_of.us), "grouped", out_of.sizes)
+
+
+def _lone(out: View) -> Outputs:
+    return Outputs(out.shape, 0, {MAIN: out})
 
 
 @opaque

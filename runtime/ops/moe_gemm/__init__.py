@@ -9,10 +9,11 @@ from ...dtypes import ALL_DTYPES
 from ...planning.call import Call
 from ...planning.operation import Caller, Operation
 from ...planning.views import View
+from ...product.infer import checked_out_dtype
 from ...product.weights import other_arrays, unwrap
 from ..grouped_gemm.bind import bind_alone
 from ..grouped_gemm.choose import REPACK_ADVICE, choose_alone
-from ..grouped_gemm.infer import Alone, Options, check_indices, check_operands, infer_product
+from ..grouped_gemm.infer import Alone, Options, check_indices, infer_alone, infer_product
 
 
 def picks_of(x: View, experts: View) -> int:
@@ -28,8 +29,7 @@ def infer(call: Call[Options]) -> Alone:
         raise ArgumentError(f"x has shape {list(x.shape)}, and must be [T, K] or [T, R, K].")
     picks, repeats = picks_of(x, experts), math.prod(x.shape[1:-1])
     product = infer_product(call, call.options, x, "w", (*experts.shape, *x.shape[1:-1]), routed=True)
-    check_operands(product)
-    return Alone(product, x, experts, call.output(product.shape, product.types.out), picks, repeats)
+    return infer_alone(call, product, x, experts)._replace(picks=picks, repeats=repeats)
 
 
 OPERATION = Operation(
@@ -63,5 +63,5 @@ def moe_gemm(
 ) -> Any:
     """Multiplies each token `x[t]` by `w[e]` for each `e` in `experts[t]`. An unknown expert gives zeros."""
     w, packing = unwrap(w, "w", named)
-    options = Options(epilogue, out_dtype, precision, packing)
+    options = Options(epilogue, out_dtype if out_dtype is None else checked_out_dtype(out_dtype), precision, packing)
     return self._call(OPERATION, self._name, options, (x, w, experts), operands, named, out, stream, sms)

@@ -59,7 +59,8 @@ def infer(call: Call[Options]) -> Checked:
     w, layout = call.arrays["w"], call.options.layout
     if w.dtype not in ("fp16", "bf16"):
         raise ArgumentTypeError("w must be fp16 or bf16, as the activations will be.")
-    words, factors = call.output(layout.words_shape, "int32"), call.output(layout.factors_shape, w.dtype, 1)
+    words = call.output(layout.words_shape, "int32", "out.codes")
+    factors = call.output(layout.factors_shape, w.dtype, "out.scales")
     check_packed("out", layout, words, factors)
     return Checked(w, layout, words, factors)
 

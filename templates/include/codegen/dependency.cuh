@@ -20,10 +20,10 @@ __device__ __forceinline__ void release_next_kernel() {
 }
 
 // An operand written x[()].
-template <class Element>
-__device__ __forceinline__ float load_scalar(const Element* data) {
+template <class Value = float, class Element>
+__device__ __forceinline__ Value load_scalar(const Element* data) {
   wait_for_inputs();
-  return float(*data);
+  return Value(*data);
 }
 
 }  // namespace codegen

@@ -21,6 +21,13 @@ __device__ __forceinline__ float gelu_cubic(float x, float scale) {
   return x * fmaf(x * x, scale * kCubic, scale * kLinear);
 }
 
+// x as a fraction of a half turn, from -1 to 1. sinf's own reduction is a long subroutine that uses local memory.
+__device__ __forceinline__ float half_turns(float x) {
+  constexpr float kHigh = 0.15915494f, kLow = 6.4206382e-09f;  // 1 / (2 pi)
+  const float whole = rintf(x * kHigh);
+  return 2.0f * fmaf(x, kLow, fmaf(x, kHigh, -whole));
+}
+
 }  // namespace detail
 
 __device__ __forceinline__ float infinity() { return __uint_as_float(0x7F800000); }
@@ -43,6 +50,20 @@ __device__ __forceinline__ float exp(float x) { return expf(x); }
 __device__ __forceinline__ float log(float x) { return logf(x); }
 __device__ __forceinline__ float pow(float x, float y) { return y == 2.0f ? x * x : powf(x, y); }
 __device__ __forceinline__ float tanh(float x) { return tanhf(x); }
+__device__ __forceinline__ float rsqrt(float x) { return rsqrtf(x); }
+__device__ __forceinline__ float exp2(float x) { return exp2f(x); }
+__device__ __forceinline__ float erf(float x) { return erff(x); }
+__device__ __forceinline__ float sin(float x) { return sinpif(detail::half_turns(x)); }
+__device__ __forceinline__ float cos(float x) { return cospif(detail::half_turns(x)); }
+__device__ __forceinline__ float round(float x) { return rintf(x); }
+__device__ __forceinline__ float floor(float x) { return floorf(x); }
+__device__ __forceinline__ float softplus(float x) { return max(x, 0.0f) + log1pf(expf(-fabsf(x))); }
+
+// Python's // and %, for a positive y.
+__device__ __forceinline__ long long quotient(long long x, unsigned long long y) { return x < 0 ? ~(~x / y) : x / y; }
+__device__ __forceinline__ long long remainder(long long x, unsigned long long y) {
+  return x < 0 ? y - 1 - ~x % y : x % y;
+}
 
 // IEEE division and square root call a subroutine, which costs registers; these are within 2 ulp.
 __device__ __forceinline__ float divide(float x, float y) {

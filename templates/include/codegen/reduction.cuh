@@ -4,7 +4,8 @@
 // to scratch and count themselves in. The first `finishers` parts then wait for the rest:
 //
 //   - A single finisher keeps its own sums in registers, adds the others, and goes on to the usual epilogue.
-//   - Several each take a share of the fragments, which spreads a long sum over many SMs.
+//   - Several each take a share of the fragments, which spreads a long sum over many SMs. An epilogue that needs
+//     columns together always has a single one.
 //
 // Progress never depends on that wait. A finisher that runs out of patience leaves, and the last part to arrive
 // then finishes the whole strip, with the same bits.
@@ -33,22 +34,29 @@ class Reduction {
 
   // Returns whether `sums` are now the whole tile's. If not, the warp must go on to contribute().
   __device__ bool collect(const SharedTile& tile, int part, Fragment* sums) const {
-    const Arrivals counter = arrivals(tile.index);
-    counter.open(seen_, tile.parts);
-    if (!collects(tile, part) || counter.wait(tile.parts - 1).count() != tile.parts - 1) return false;
-    counter.close();
+    if (!has_all_but_own(tile, part)) return false;
     add_others(tile, sums);
     return true;
   }
 
-  // `finish(one, sums)` is the epilogue of a strip of one fragment.
+  // In place of collect() and contribute(), for an epilogue that needs all of a strip. One warp gets true.
+  __device__ bool collect_whole(SharedTile tile, int part, Fragment* sums) const {
+    tile.finishers = 1;
+    if (!has_all_but_own(tile, part)) {
+      if (publish(tile, part, sums) == kNothing) return false;
+      const float4* first = partials(tile.slot(0));
+      CUTE_UNROLL
+      for (int i = 0; i < kSums; ++i) reinterpret_cast<float4&>(sums[i]) = __ldcg(first + 32 * i);
+    }
+    add_others(tile, sums);
+    return true;
+  }
+
+  // `finish(one, sums)` is the epilogue of a strip of one fragment, and `store(one, result)` takes what that returns.
   template <class Finish, class Store>
   __device__ void contribute(const SharedTile& tile, int part, const Fragment* sums, const Strip& strip, Finish finish,
                              const Store& store) const {
-    float4* own = partials(tile.slot(part));
-    CUTE_UNROLL
-    for (int i = 0; i < kSums; ++i) __stcg(own + 32 * i, reinterpret_cast<const float4&>(sums[i]));
-    const Duty duty = arrive(tile, part);
+    const Duty duty = publish(tile, part, sums);
     if (duty == kNothing) return;
 
     const int shares = duty == kAll ? 1 : tile.finishers, share = duty == kAll ? 0 : part;
@@ -75,7 +83,18 @@ class Reduction {
     return reinterpret_cast<float4*>(scratch_.partials) + (int64_t(slot) * Strips + strip_) * kSums * 32 + lane_index();
   }
 
-  __device__ Duty arrive(const SharedTile& tile, int part) const {
+  __device__ bool has_all_but_own(const SharedTile& tile, int part) const {
+    const Arrivals counter = arrivals(tile.index);
+    counter.open(seen_, tile.parts);
+    if (!collects(tile, part) || counter.wait(tile.parts - 1).count() != tile.parts - 1) return false;
+    counter.close();
+    return true;
+  }
+
+  __device__ Duty publish(const SharedTile& tile, int part, const Fragment* sums) const {
+    float4* own = partials(tile.slot(part));
+    CUTE_UNROLL
+    for (int i = 0; i < kSums; ++i) __stcg(own + 32 * i, reinterpret_cast<const float4&>(sums[i]));
     const Arrivals counter = arrivals(tile.index);
     const int parts = tile.parts;
     const bool gave_up = collects(tile, part), finishes = part < tile.finishers && !gave_up;
@@ -154,7 +173,7 @@ class Reduction {
       for (int i = 0; i < Fragments; ++i) results[i] = finish(strip.only(::min(first + i, last - 1)), sums + i * Sums);
       CUTE_UNROLL
       for (int i = 0; i < Fragments; ++i) {
-        if (first + i < last) store.write_one(strip.only(first + i), results[i]);
+        if (first + i < last) store(strip.only(first + i), results[i]);
       }
     }
   }

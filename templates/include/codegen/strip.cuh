@@ -6,8 +6,15 @@
 namespace codegen {
 
 // A lane's four values of a 16x8 block: two adjacent columns of one row, then of the row 8 below.
-struct alignas(16) Fragment {
-  float values[4];
+template <class T>
+struct alignas(16) Quad {
+  T values[4];
+};
+using Fragment = Quad<float>;
+
+// An element of the output. In a grouped product, the batch is its group.
+struct Position {
+  int batch, row, column;
 };
 
 __device__ __forceinline__ int fragment_row() { return lane_index() / 4; }
@@ -29,10 +36,24 @@ struct Strip {
   __device__ int first_column(int fragment) const { return column + fragment % kMmaN * 8; }
   __device__ bool outside() const { return row >= rows || column >= columns; }
 
+  // Of a lane's upper or lower half of a fragment, and of its left or right values.
+  __device__ int lane_row(int fragment, int half) const { return first_row(fragment) + 8 * half + fragment_row(); }
+  __device__ bool holds_column(int fragment, int right) const {
+    return fragment % kMmaN * 8 + right < columns - column - fragment_column();
+  }
+
+  // Where strips interleave, so that the next starts 16 rows on, this many share kMmaM * kMmaStride rows.
+  static constexpr int kInterleaved = MmaStride / 16;
+  // Numbers the strips down a column. This gives that of the one that holds `row`.
+  static __device__ int number_at(unsigned row) {
+    return row / (MmaM * MmaStride) * kInterleaved + row % MmaStride / 16;
+  }
+
+  static constexpr bool kGrouped = false, cleared = false;
   __device__ int output_batch() const { return batch; }
   __device__ int output_row(int row) const { return row; }
 
-  __device__ Strip<1, 0, 8> only(int fragment) const {
+  __device__ Strip<1, 16, 8> only(int fragment) const {
     return {batch, first_row(fragment), first_column(fragment), rows, columns};
   }
 };
@@ -40,12 +61,20 @@ struct Strip {
 // A strip of a grouped product. Its batch is its group, and `rows` is where that ends.
 template <class Plain>
 struct GroupStrip : Plain {
+  static constexpr bool kGrouped = true;
   const int* order;  // which row of the output each one is, unless they are in order
+  bool cleared;      // its rows belong to no group, and give zeros
 
   __device__ int output_batch() const { return 0; }
   __device__ int output_row(int row) const { return order ? order[row] : row; }
 
-  __device__ GroupStrip<Strip<1, 0, 8>> only(int fragment) const { return {Plain::only(fragment), order}; }
+  __device__ GroupStrip<Strip<1, 16, 8>> only(int fragment) const { return {Plain::only(fragment), order, cleared}; }
 };
+
+// A row beyond the output becomes its last one, so that it can be read. What comes of it is never stored.
+template <class Strip>
+__device__ Position position_in(const Strip& strip, int row, int column) {
+  return {strip.batch, strip.output_row(::min(row, strip.rows - 1)), column};
+}
 
 }  // namespace codegen

@@ -1,12 +1,14 @@
 // What every GEMM skeleton does on either side of its mainloop: finds a block's tile, and finishes a warp's sums.
 #pragma once
 
+#include <codegen/epilogue/operands.cuh>
+#include <codegen/epilogue/outputs.cuh>
+#include <codegen/epilogue/program.cuh>
+#include <codegen/epilogue/strips.cuh>
 #include <codegen/functions.cuh>
 #include <codegen/grouped.hpp>
-#include <codegen/operands.cuh>
 #include <codegen/reduction.cuh>
 #include <codegen/scheduler.hpp>
-#include <codegen/store.cuh>
 
 namespace codegen {
 
@@ -16,16 +18,23 @@ struct TileWork {
   int end;  // of the rows of its group, in a grouped product
 };
 
+// Of the output.
+struct Extents {
+  int rows, columns;
+  const int* order;  // of a grouped product's rows, if they are scattered
+};
+
 // A thread has Registers registers.
 template <class Kernel, int Registers>
 class Tiles {
   using Mainloop = typename Kernel::Mainloop;
   using Scheduler = typename Kernel::Scheduler;
   using Epilogue = typename Kernel::Epilogue;
-  using PlainStrip = typename Mainloop::WarpStrip;
+  using Strips = typename Kernel::Strips;
+  using PlainStrip = typename Strips::WarpStrip;
   static constexpr int kClusterM = Mainloop::kClusterM, kClusterN = Mainloop::kClusterN,
                        kBlocks = kClusterM * kClusterN;
-  static constexpr int kSums = Mainloop::kSums, kTileColumns = Mainloop::kTileN / kSums;
+  static constexpr int kSums = Epilogue::Columns::kSums, kTileColumns = Mainloop::kTileN / Mainloop::kSums;
   static constexpr bool kGrouped = Scheduler::kGrouped;
 
  public:
@@ -57,63 +66,76 @@ class Tiles {
     }
   }
 
-  template <class Element>
-  static __device__ WarpStrip strip_of(const TileWork& tile, int warp, const Output<Element>& output) {
-    const int row = Mainloop::strip_row(warp), column = Mainloop::strip_column(warp);
+  // A warp that has no strip gets one that is outside the output.
+  static __device__ WarpStrip strip_of(const TileWork& tile, int warp, const Extents& output) {
+    const int rows = kGrouped ? tile.end : output.rows, column = Strips::column(tile.column, warp);
+    const int row = Strips::kCount < Mainloop::kWarps && warp >= Strips::kCount ? rows : tile.row + Strips::row(warp);
     if constexpr (kGrouped) {
-      return {{::max(tile.batch, 0), tile.row + row, tile.column + column, tile.end, output.columns}, output.order};
+      return {{::max(tile.batch, 0), row, column, rows, output.columns}, output.order, tile.batch < 0};
     } else {
-      return {tile.batch, tile.row + row, tile.column + column, output.rows, output.columns};
+      return {tile.batch, row, column, rows, output.columns};
     }
   }
 
-  // Takes one warp's sums to the output, with those of the tile's other parts. It starts its loads when it is made.
-  template <class... Operands>
+  // Takes one warp's sums to the outputs, with those of the tile's other parts. It starts its loads when it is made.
+  template <class Out, class... Ports>
   class Finisher {
+    template <class Port, class Strip = WarpStrip>
+    using Reader = typename Port::template Reader<Strip>;
+    using Program = codegen::Program<Epilogue, Out, Ports...>;
+
    public:
-    __device__ Finisher(const Scheduler& scheduler, const Work& work, const TileWork& tile, const WarpStrip& strip,
-                        const Scratch& scratch, int warp)
+    __device__ Finisher(const Scheduler& scheduler, const Work& work, const WarpStrip& strip, const Scratch& scratch,
+                        int warp)
         : scheduler_(scheduler),
           work_(work),
           strip_(strip),
-          cleared_(kGrouped && tile.batch < 0),
           shared_(Scheduler::kSharesTiles && work.part >= 0 && !strip.outside()),
-          reduction_(scratch, blockIdx.x % kBlocks * Mainloop::kWarps + warp) {
+          reduction_(scratch, blockIdx.x % kBlocks * Strips::kCount + warp) {
       if constexpr (Scheduler::kSharesTiles) {
         if (shared_) reduction_.prepare(scheduler.shared_index(work.tile));
       }
     }
 
     template <class Store>
-    __device__ void operator()(Fragment* sums, Store& store, const Operands&... operands,
-                               typename Operands::template Reader<WarpStrip>&... readers) const {
+    __device__ void operator()(Fragment* sums, Store& store, const Out& out, const Ports&... ports,
+                               Reader<Out>& writer, Reader<Ports>&... readers) const {
       if constexpr (Scheduler::kSharesTiles) {
-        const auto finish = [&](const auto& one, const Fragment* sum) {
-          using One = cute::remove_cvref_t<decltype(one)>;
-          return apply_epilogue<Epilogue, kSums>(sum, 1, typename Operands::template Reader<One>(operands, one)(0)...);
-        };
-        if (shared_) {
-          const SharedTile parts = scheduler_.shared_tile(work_.tile);
-          if (!reduction_.collect(parts, work_.part, sums)) {
-            return reduction_.contribute(parts, work_.part, sums, strip_, finish, store);
-          }
-        }
+        if (shared_ && !collect(sums, out, ports...)) return;
       }
       if (strip_.outside()) return;
-      store.write(strip_, [&](int fragment) {
-        constexpr int kWidth = WarpStrip::kMmaN;
-        const Fragment* sum = sums + fragment / kWidth * kWidth * kSums + fragment % kWidth;
-        const Fragment result = apply_epilogue<Epilogue, kSums>(sum, kWidth, readers(fragment)...);
-        return cleared_ ? Fragment{} : result;
-      });
+      const auto write = [&](int fragment, const Fragment& result) { writer.take(fragment, result, store); };
+      Program::template run<WarpStrip>(sums, store, write, readers...);
     }
 
    private:
+    // Returns whether `sums` are now the whole tile's, and still to be finished.
+    __device__ bool collect(Fragment* sums, const Out& out, const Ports&... ports) const {
+      const SharedTile parts = scheduler_.shared_tile(work_.tile);
+      if constexpr (!Program::kFinishesFragments) {
+        return reduction_.collect_whole(parts, work_.part, sums);
+      } else {
+        if (reduction_.collect(parts, work_.part, sums)) return true;
+        using One = decltype(strip_.only(0));
+        DirectStore direct;
+        const auto finish = [&](const One& one, const Fragment* sum) {
+          Fragment result;
+          [&](auto&&... readers) {
+            Program::template run<One>(sum, direct, [&](int, const Fragment& main) { result = main; }, readers...);
+          }(Reader<Ports, One>(ports, one)...);
+          return result;
+        };
+        const auto store = [&](const One& one, const Fragment& main) { Reader<Out, One>(out, one).take(0, main, direct); };
+        reduction_.contribute(parts, work_.part, sums, strip_, finish, store);
+        return false;
+      }
+    }
+
     const Scheduler& scheduler_;
     const Work& work_;
     const WarpStrip& strip_;
-    bool cleared_, shared_;
-    Reduction<WarpStrip, kSums, kBlocks * Mainloop::kWarps, Registers, Mainloop::kIntegerSums> reduction_;
+    bool shared_;
+    Reduction<WarpStrip, kSums, kBlocks * Strips::kCount, Registers, Mainloop::kIntegerSums> reduction_;
   };
 };
 

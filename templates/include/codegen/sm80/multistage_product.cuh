@@ -93,8 +93,8 @@ struct Splitting : WarpProduct {
   }
 };
 
-template <class TileShape, class WarpLayout, class A_, class B_, int Stages, bool Gated, Summing How>
-struct MultistageProduct : Warps<TileShape, WarpLayout, Gated> {
+template <class TileShape, class WarpLayout, class A_, class B_, int Stages, int Matrices, Summing How>
+struct MultistageProduct : Warps<TileShape, WarpLayout, Matrices> {
   using A = A_;
   using B = B_;
   using Base = typename MultistageProduct::Warps;
@@ -133,7 +133,7 @@ struct MultistageProduct : Warps<TileShape, WarpLayout, Gated> {
   static __device__ void multiply(const CursorA& a, const Arguments& in, const TileWork& work, Storage& storage,
                                   typename Base::Sums& sums) {
     using ThreadMapB = typename Core::IteratorThreadMapB;
-    using CursorB = TiledCursor<B, ThreadMapB, Base::kTileK, Gated ? Base::WarpStrip::kColumns : 0>;
+    using CursorB = TiledCursor<B, ThreadMapB, Base::kTileK, (Matrices > 1) ? Base::WarpStrip::kColumns : 0>;
     using Mma = cutlass::gemm::threadblock::MmaMultistage<
         typename Core::Shape, AccessIterator<CursorA, typename A::Element, ThreadMapA>, typename Core::SmemIteratorA,
         cutlass::arch::kByCursor, AccessIterator<CursorB, typename B::Element, ThreadMapB>,

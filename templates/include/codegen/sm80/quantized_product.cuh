@@ -49,8 +49,8 @@ struct QuantizedOperand : Codes<Element, Bits, Group, Run> {
   }
 };
 
-template <class TileShape, class WarpLayout, class A_, class B_, int Stages, bool Gated>
-struct QuantizedProduct : Warps<TileShape, WarpLayout, Gated> {
+template <class TileShape, class WarpLayout, class A_, class B_, int Stages, int Matrices>
+struct QuantizedProduct : Warps<TileShape, WarpLayout, Matrices> {
   using A = A_;
   using B = B_;
   using Base = typename QuantizedProduct::Warps;

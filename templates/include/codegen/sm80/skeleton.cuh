@@ -1,7 +1,7 @@
 // The portable kernel, for any GPU from sm_80 on. It is persistent, and every warp both loads and multiplies. Where
 // several blocks fit on an SM, one's epilogue falls under the others' products.
 //
-// A Kernel names the parts: Mainloop, Scheduler, Epilogue and Store.
+// A Kernel names the parts: Mainloop, Scheduler, Strips, Epilogue and Store.
 #pragma once
 
 #include <codegen/sm80/store.cuh>
@@ -14,12 +14,13 @@ class Skeleton {
   using Mainloop = typename Kernel::Mainloop;
   using Scheduler = typename Kernel::Scheduler;
   using Store = typename Kernel::Store;
+  using Strips = typename Kernel::Strips;
   using Tiles = codegen::Tiles<Kernel, Kernel::kRegisters>;
 
   struct alignas(128) Shared {
     union {
       typename Mainloop::Storage stages;
-      char boxes[Mainloop::kWarps][Store::kBoxBytes];
+      char buffers[cute::max(Mainloop::kWarps * Store::kWarpBytes, Strips::kSharedBytes)];
     };
     // These wait here, because the mainloop needs the registers.
     Scheduler scheduler;
@@ -36,9 +37,9 @@ class Skeleton {
     return tile[0] == Mainloop::kTileM && tile[1] == Mainloop::kTileN && tile[2] == Mainloop::kTileK;
   }
 
-  template <class... Operands>
-  static __device__ void run(const typename Mainloop::Arguments& inputs, const typename Store::Arguments& output,
-                             const Scheduler& scheduler, const Scratch& scratch, const Operands&... operands) {
+  template <class... Ports>
+  static __device__ void run(const typename Mainloop::Arguments& inputs, const Extents& extents,
+                             const Scheduler& scheduler, const Scratch& scratch, const Ports&... ports) {
     extern __shared__ __align__(128) char memory[];
     auto& shared = *reinterpret_cast<Shared*>(memory);
     if (threadIdx.x == 0) shared.scheduler = scheduler;
@@ -55,24 +56,24 @@ class Skeleton {
 
       typename Mainloop::Sums sums;
       Mainloop::run(inputs, tile, shared.stages, sums);
-      finish(sums[0], shared, output, scratch, operands...);
+      const int warp = uniform(threadIdx.x / 32);
+      Strips::arrange(sums[0], shared.buffers, warp,
+                      [&](Fragment* own) { finish(own, warp, shared, extents, scratch, ports...); });
     }
   }
 
  private:
   // Operands are loaded only now, into the registers that held the fragments of A and B.
-  template <class... Operands>
-  static __device__ void finish(Fragment* sums, Shared& shared, const typename Store::Arguments& output,
-                                const Scratch& scratch, const Operands&... operands) {
-    const int warp = uniform(threadIdx.x / 32);
+  template <class... Ports>
+  static __device__ void finish(Fragment* sums, int warp, Shared& shared, const Extents& extents,
+                                const Scratch& scratch, const Ports&... ports) {
     const Work work = Tiles::uniform_work(shared.work);
-    const auto strip = Tiles::strip_of(shared.tile, warp, output);
-    const typename Tiles::template Finisher<Operands...> finish(shared.scheduler, work, shared.tile, strip, scratch,
-                                                                warp);
-    Store store(output, shared.boxes[warp]);
+    const auto strip = Tiles::strip_of(shared.tile, warp, extents);
+    const typename Tiles::template Finisher<Ports...> finish(shared.scheduler, work, strip, scratch, warp);
+    Store store(shared.buffers + warp * Store::kWarpBytes);
     [&](auto&&... readers) {
-      finish(sums, store, operands..., readers...);
-    }(typename Operands::template Reader<typename Tiles::WarpStrip>(operands, strip)...);
+      finish(sums, store, ports..., readers...);
+    }(typename Ports::template Reader<typename Tiles::WarpStrip>(ports, strip)...);
   }
 };
 

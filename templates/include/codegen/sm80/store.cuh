@@ -1,4 +1,4 @@
-// Writes a strip to the output, 16 bytes a lane where its rows allow. Each warp has its own box, so that warps never
+// Writes boxes to the outputs, 16 bytes a lane where their rows allow. Each warp has its own buffer, so that warps never
 // wait for each other in the epilogue.
 #pragma once
 
@@ -6,32 +6,31 @@
 
 namespace codegen::sm80 {
 
-template <class Element, int Columns>
-class VectorStore : public BoxStore<Element, Columns> {
-  using Base = BoxStore<Element, Columns>;
-
+template <int BufferBytes>
+class VectorStore {
  public:
-  struct Arguments : Output<Element> {};
+  static constexpr int kWarpBytes = BufferBytes;
 
-  __device__ VectorStore(const Arguments& output, char* buffer) : Base(output), buffer_(buffer) {}
+  __device__ explicit VectorStore(char* buffer) : buffer_(buffer) {}
 
-  // `compute(fragment)` is called for each fragment of the strip, in order.
-  template <class Strip, class Compute>
-  __device__ void write(const Strip& strip, Compute compute) const {
-    static_assert(Strip::kColumns % Columns == 0, "boxes must divide the strip");
-    CUTE_UNROLL
-    for (int first = 0; first < Strip::kFragments; first += Columns / 8) {
-      typename Base::Packed packed[Columns / 8];
-      Base::compute_box(packed, first, compute);
-      __syncwarp();
-      Base::stage_pairs(packed, buffer_);
-      __syncwarp();
-      if (this->output_.mapped) {
-        this->template scatter<uint4>(strip, buffer_, strip.first_row(first), strip.first_column(first));
+  template <class Element, class Box, class Strip>
+  __device__ void write(const Output<Element>& output, const Box& box, const Strip& strip, int row, int column) const {
+    stage(box, [&](char* buffer) {
+      if (output.mapped) {
+        Box::template scatter<uint4>(output, strip, buffer, row, column);
       } else {
-        this->template scatter<Element>(strip, buffer_, strip.first_row(first), strip.first_column(first));
+        Box::template scatter<Element>(output, strip, buffer, row, column);
       }
-    }
+    });
+  }
+
+  template <class Box, class Read>
+  __device__ void stage(const Box& box, const Read& read) const {
+    static_assert(Box::kBytes <= BufferBytes);
+    __syncwarp();
+    box.stage_pairs(buffer_);
+    __syncwarp();
+    read(buffer_);
   }
 
  private:

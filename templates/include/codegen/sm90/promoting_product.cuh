@@ -7,8 +7,8 @@
 namespace codegen::sm90 {
 
 // A warpgroup takes its slices of 64 rows one at a time, so only one slice's registers are doubled.
-template <class TileShape, class WarpLayout, class Instruction, class A, class B, int Stages, bool Gated>
-struct PromotingProduct : SharedProduct<TileShape, WarpLayout, Instruction, A, B, Stages, Gated> {
+template <class TileShape, class WarpLayout, class Instruction, class A, class B, int Stages, int Matrices>
+struct PromotingProduct : SharedProduct<TileShape, WarpLayout, Instruction, A, B, Stages, Matrices> {
   using Base = typename PromotingProduct::SharedProduct;
 
   template <class Accumulators>

@@ -7,8 +7,8 @@
 
 namespace codegen::sm90 {
 
-template <class TileShape, class WarpLayout, class Instruction, class A, class B, int Stages, bool Gated>
-struct QuantizedProduct : TurnedProduct<TileShape, WarpLayout, Instruction, A, B, Stages, Gated, false> {
+template <class TileShape, class WarpLayout, class Instruction, class A, class B, int Stages, int Matrices>
+struct QuantizedProduct : TurnedProduct<TileShape, WarpLayout, Instruction, A, B, Stages, Matrices, false> {
   using Base = typename QuantizedProduct::TurnedProduct;
   static constexpr int kMmaM = Base::kMmaM, kColumns = Base::WarpStrip::kColumns;
   // A chunk's parts of 32. Narrow instructions are short, so more of them go between two waits.

@@ -8,9 +8,9 @@
 
 namespace codegen::sm90 {
 
-template <class TileShape, class WarpLayout, class Instruction, class A, class B, int Stages, bool Gated, Summing How>
+template <class TileShape, class WarpLayout, class Instruction, class A, class B, int Stages, int Matrices, Summing How>
 struct RegisterProduct
-    : TurnedProduct<TileShape, WarpLayout, Instruction, A, B, Stages, Gated, sizeof(typename B::Element) == 1> {
+    : TurnedProduct<TileShape, WarpLayout, Instruction, A, B, Stages, Matrices, sizeof(typename B::Element) == 1> {
   using Base = typename RegisterProduct::TurnedProduct;
   using Pipeline = typename Base::Pipeline;
   using PipelineState = typename Base::PipelineState;

@@ -9,15 +9,15 @@
 
 namespace codegen::sm90 {
 
-// Gated splits each warpgroup's columns of B in two: `gate` columns, then the matching `up` columns.
-template <class TileShape, class WarpLayout, class Instruction, class A_, class B_, int Stages, bool Gated>
+// With two Matrices, each warpgroup has `gate` columns, then the matching `up` columns.
+template <class TileShape, class WarpLayout, class Instruction, class A_, class B_, int Stages, int Matrices>
 struct SharedProduct {
   using A = A_;
   using B = B_;
   static constexpr int kTileM = cute::get<0>(TileShape{}), kTileN = cute::get<1>(TileShape{});
   static constexpr int kTileK = cute::get<2>(TileShape{});
   static constexpr int kGroupsM = cute::size<0>(WarpLayout{}) / 4, kGroupsN = cute::size<1>(WarpLayout{});
-  static constexpr int kSums = Gated ? 2 : 1;             // for each element of the output
+  static constexpr int kSums = Matrices;             // for each element of the output
   static constexpr int kRun = kTileN / kGroupsN / kSums;  // adjacent columns of the tile that are adjacent in B
   static constexpr int kWarps = cute::size(WarpLayout{});
   using WarpStrip = Strip<kTileM / (64 * kGroupsM), 64 * kGroupsM, kRun>;

@@ -2,7 +2,7 @@
 // with one thread unless it gathers. The other warpgroups form one team that works on each tile together, or two teams
 // that take turns, so that one multiplies while the other runs its epilogue.
 //
-// A Kernel names the parts: Mainloop, Scheduler, Epilogue, Store and kTeams.
+// A Kernel names the parts: Mainloop, Scheduler, Strips, Epilogue, Store and kTeams.
 #pragma once
 
 #include <codegen/sm90/store.cuh>
@@ -18,6 +18,7 @@ class Skeleton {
   using Scheduler = typename Kernel::Scheduler;
   using Tiles = codegen::Tiles<Kernel, Kernel::kConsumerRegisters>;
   using Store = typename Kernel::Store;
+  using Strips = typename Kernel::Strips;
   using Pipeline = typename Mainloop::Pipeline;
   using Turns = cutlass::OrderedSequenceBarrier<1, 2>;
 
@@ -31,9 +32,11 @@ class Skeleton {
   static constexpr bool kGrouped = Scheduler::kGrouped;
   using WarpStrip = typename Tiles::WarpStrip;
 
+  static constexpr int kBoxBytes = 4 * kConsumerGroups * Store::kWarpBytes;
+
   // A swizzle is a function of the address, and repeats every 1024 bytes or fewer.
   struct Shared {
-    char boxes[4 * kConsumerGroups][Store::kWarpBytes];
+    char buffers[kBoxBytes + Strips::kSharedBytes];
     typename Mainloop::Storage stages;
     typename Pipeline::SharedStorage barriers;
     typename Turns::SharedStorage turns;
@@ -43,31 +46,32 @@ class Skeleton {
       char room_for_any_scheduler[48];
     };
   };
-  static_assert(sizeof(Shared::boxes) % 1024 == 0);
+  static_assert(sizeof(Shared::buffers) % 1024 == 0);
 
  public:
   static constexpr int kThreads = 128 * (1 + kConsumerGroups);
   static constexpr int kSharedBytes = sizeof(Shared);
 
   // The host divides the work and encodes the tensor maps by these numbers, so an edit must not change them.
-  static constexpr bool is_launched_as(const int (&tile)[3], const int (&cluster)[2], const int (&boxes)[5]) {
+  static constexpr bool is_launched_as(const int (&tile)[3], const int (&cluster)[2], const int (&boxes)[4]) {
     using A = typename Kernel::A;
     using B = typename Kernel::B;
     return tile[0] == Mainloop::kTileM && tile[1] == Mainloop::kTileN && tile[2] == Mainloop::kTileK &&
            cluster[0] == kClusterM && cluster[1] == kClusterN && boxes[0] == A::kInner && boxes[1] == A::kOuter &&
-           boxes[2] == B::kInner && boxes[3] == B::kOuter && boxes[4] == Store::kColumns;
+           boxes[2] == B::kInner && boxes[3] == B::kOuter;
   }
 
-  template <class... Operands>
-  static __device__ void run(const typename Mainloop::Arguments& inputs, const typename Store::Arguments& output,
-                             const Scheduler& scheduler, const Scratch& scratch, const Operands&... operands) {
+  template <class Out, class... Ports>
+  static __device__ void run(const typename Mainloop::Arguments& inputs, const Extents& extents,
+                             const Scheduler& scheduler, const Scratch& scratch, const Out& out,
+                             const Ports&... ports) {
     extern __shared__ __align__(1024) char memory[];
     auto& shared = *reinterpret_cast<Shared*>(memory);
     const int warp = cutlass::canonical_warp_idx_sync();
     if (threadIdx.x == 64) shared.scheduler = scheduler;
     if (threadIdx.x == 32) {
       inputs.prefetch();
-      if (output.mapped) cute::prefetch_tma_descriptor(output.map);
+      if (const void* map = out.tensor_map()) cute::prefetch_tma_descriptor(static_cast<const TensorMap*>(map));
     }
 
     auto params = pipeline_params();
@@ -90,7 +94,7 @@ class Skeleton {
       if (warp == 0 && cute::elect_one_sync()) produce<false>(inputs, shared);
     } else {
       if constexpr (kConsumerGroups > 1) cutlass::arch::warpgroup_reg_alloc<Kernel::kConsumerRegisters>();
-      consume(output, scratch, turns, shared, warp - 4, team, operands...);
+      consume(extents, scratch, turns, shared, warp - 4, team, out, ports...);
     }
   }
 
@@ -136,13 +140,13 @@ class Skeleton {
     }
   }
 
-  template <class... Operands>
-  static __device__ void consume(const typename Store::Arguments& output, const Scratch& scratch, Turns& turns,
-                                 Shared& shared, int warp, int team, const Operands&... operands) {
+  template <class... Ports>
+  static __device__ void consume(const Extents& extents, const Scratch& scratch, Turns& turns, Shared& shared, int warp,
+                                 int team, const Ports&... ports) {
     const Scheduler& scheduler = shared.scheduler;
     Pipeline pipeline(shared.barriers, pipeline_params(), ClusterShape{}, cute::false_type{}, cute::true_type{});
     const int team_warp = warp - team * 4 * kTeamGroups;
-    Store store(output, shared.boxes[warp]);
+    Store store(shared.buffers + warp * Store::kWarpBytes);
     typename Mainloop::PipelineState state;
     wait_for_inputs();
 
@@ -150,12 +154,12 @@ class Skeleton {
       const Work work = Tiles::uniform_work(Tiles::work_at(scheduler, step));
       if (work.k_count == 0) break;
       const TileWork tile = Tiles::own_part(scheduler, work);
-      if (kGrouped && kClusterM > 1 && kTeams == 1 &&
+      if (kGrouped && kClusterM > 1 && kTeams == 1 && Strips::kSharedBytes == 0 &&
           uniform(tile.row + Mainloop::strip_row(warp / 4 * 4) >= tile.end)) {
         pass_stages(pipeline, state, work.k_count, warp / 4);
       } else if (step % kTeams == team) {
-        const WarpStrip strip = Tiles::strip_of(tile, team_warp, output);
-        const typename Tiles::template Finisher<Operands...> finish(scheduler, work, tile, strip, scratch, team_warp);
+        const WarpStrip strip = Tiles::strip_of(tile, team_warp, extents);
+        const typename Tiles::template Finisher<Ports...> finish(scheduler, work, strip, scratch, team_warp);
 
         // The readers are arguments so that their loads start before the mainloop does.
         [&](auto&&... readers) {
@@ -164,8 +168,9 @@ class Skeleton {
           Mainloop::multiply(pipeline, state, shared.stages, accumulators, work.k_count, 32 * team_warp + lane_index());
           if constexpr (kTeams > 1) turns.arrive();
           Mainloop::drain(pipeline, state, accumulators, work.k_count);
-          finish(reinterpret_cast<Fragment*>(accumulators.data()), store, operands..., readers...);
-        }(typename Operands::template Reader<WarpStrip>(operands, strip)...);
+          Strips::arrange(reinterpret_cast<Fragment*>(accumulators.data()), shared.buffers + kBoxBytes, team_warp,
+                          [&](Fragment* sums) { finish(sums, store, ports..., readers...); });
+        }(typename Ports::template Reader<WarpStrip>(ports, strip)...);
       }
       state.advance(work.k_count);
     }

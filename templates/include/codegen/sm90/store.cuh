@@ -1,5 +1,5 @@
-// Writes a strip to the output. Each warp has its own buffers and issues its own TMA stores, so that warps
-// never wait for each other in the epilogue.
+// Writes boxes to the outputs. Each warp has its own buffers and issues its own TMA stores, so that warps never wait for
+// each other in the epilogue.
 #pragma once
 
 #include <codegen/sm90/descriptors.cuh>
@@ -7,90 +7,67 @@
 
 namespace codegen::sm90 {
 
-// A warp has up to Buffers boxes in flight. An output that TMA cannot address is written by ordinary stores.
-template <class Element, int Columns, int Buffers>
-class TmaStore : public BoxStore<Element, Columns> {
-  using Base = BoxStore<Element, Columns>;
-  using Base::kBoxBytes;
-  using Base::output_;
-  using Packed = typename Base::Packed;
-
+// A warp has up to Buffers boxes in flight, of any of the outputs. One that TMA cannot address is written by ordinary
+// stores.
+template <int BufferBytes, int Buffers>
+class TmaStore {
  public:
-  static constexpr int kWarpBytes = Buffers * kBoxBytes;
+  static constexpr int kWarpBytes = Buffers * BufferBytes;
 
-  struct Arguments : Output<Element> {
-    const TensorMap* map;
-  };
+  __device__ explicit TmaStore(char* buffers) : buffers_(buffers) {}
 
-  __device__ TmaStore(const Arguments& output, char* buffers) : Base(output), map_(output.map), buffers_(buffers) {}
+  // TMA would write over the next group's rows, and cannot scatter.
+  template <class Element, class Box, class Strip>
+  __device__ void write(const Output<Element>& output, const Box& box, const Strip& strip, int row, int column) {
+    stage(box, [&](char* buffer) {
+      if constexpr (Strip::kGrouped) {
+        if (!output.mapped) return Box::template scatter<Element>(output, strip, buffer, row, column);
+        if (strip.order || row + 16 > strip.rows) return Box::template scatter<uint4>(output, strip, buffer, row, column);
+      } else {
+        if (!output.mapped) return Box::copy_rows(output, strip, buffer, row, column);
+      }
+      if (lane_index() == 0) cute::SM90_TMA_STORE_3D::copy(output.map, buffer, column, row, strip.output_batch());
+    });
+  }
 
-  // `compute(fragment)` is called for each fragment of the strip, in order.
-  template <class Strip, class Compute>
-  __device__ void write(const Strip& strip, Compute compute) {
-    constexpr int kBoxFragments = Columns / 8;
-    static_assert(Strip::kColumns % Columns == 0, "boxes must divide the strip");
-    CUTE_UNROLL
-    for (int first = 0; first < Strip::kFragments; first += kBoxFragments) {
-      Packed packed[kBoxFragments];
-      Base::compute_box(packed, first, compute);
-
-      char* buffer = buffers_ + next_ * kBoxBytes;
-      next_ = next_ + 1 == Buffers ? 0 : next_ + 1;
-      cute::tma_store_wait<Buffers - 1>();
-      __syncwarp();
-      stage(packed, buffer);
-      cute::tma_store_fence();
-      __syncwarp();
-
-      send(strip, buffer, strip.first_row(first), strip.first_column(first));
-    }
+  // Every box counts as a store, even one that TMA does not read, so that waiting for the oldest frees its buffer.
+  template <class Box, class Read>
+  __device__ void stage(const Box& box, const Read& read) {
+    static_assert(Box::kBytes <= BufferBytes);
+    char* buffer = buffers_ + next_ * BufferBytes;
+    next_ = next_ + 1 == Buffers ? 0 : next_ + 1;
+    cute::tma_store_wait<Buffers - 1>();
+    __syncwarp();
+    fill(box, buffer);
+    cute::tma_store_fence();
+    __syncwarp();
+    read(buffer);
+    cute::tma_store_arrive();
   }
 
   // The buffers must outlive the stores that read them.
   __device__ void drain() const { cute::tma_store_wait<0>(); }
 
  private:
-  template <class Strip>
-  __device__ void send(const Strip& strip, char* buffer, int row, int column) const {
-    if (!output_.mapped) {
-      this->copy_rows(buffer, strip.batch, row, column);
-    } else if (lane_index() == 0) {
-      cute::SM90_TMA_STORE_3D::copy(map_, buffer, column, row, strip.batch);
-      cute::tma_store_arrive();
-    }
-  }
-
-  // TMA would write over the next group's rows, and cannot scatter. Every box counts as a store, even an empty one.
-  template <class Plain>
-  __device__ void send(const GroupStrip<Plain>& strip, char* buffer, int row, int column) const {
-    if (!output_.mapped) {
-      this->template scatter<Element>(strip, buffer, row, column);
-    } else if (strip.order || row + 16 > strip.rows) {
-      this->template scatter<uint4>(strip, buffer, row, column);
-    } else if (lane_index() == 0) {
-      cute::SM90_TMA_STORE_3D::copy(map_, buffer, column, row, 0);
-    }
-    cute::tma_store_arrive();
-  }
-
-  static __device__ void stage(const Packed (&packed)[Columns / 8], char* buffer) {
-    const int lane = lane_index();
+  template <class Element, int Columns>
+  static __device__ void fill(const Box<Element, Columns>& box, char* buffer) {
+    const auto row = [&](int column) -> auto& {
+      return box.template at<cute::uint128_t>(buffer, lane_index() % 16, column);
+    };
     if constexpr (sizeof(Element) != 2) {
-      Base::stage_pairs(packed, buffer);
+      box.stage_pairs(buffer);
     } else if constexpr (Columns == 8) {
-      const auto* words = reinterpret_cast<const uint32_t*>(packed);
-      cute::SM90_U32x2_STSM_N::copy(words[0], words[1], Base::template at<cute::uint128_t>(buffer, lane % 16, 0));
+      const auto* words = reinterpret_cast<const uint32_t*>(box.packed);
+      cute::SM90_U32x2_STSM_N::copy(words[0], words[1], row(0));
     } else {
       CUTE_UNROLL
       for (int i = 0; i < Columns / 16; ++i) {
-        const auto* words = reinterpret_cast<const uint32_t*>(packed + 2 * i);
-        auto& target = Base::template at<cute::uint128_t>(buffer, lane % 16, 16 * i + lane / 16 * 8);
-        cute::SM90_U32x4_STSM_N::copy(words[0], words[1], words[2], words[3], target);
+        const auto* words = reinterpret_cast<const uint32_t*>(box.packed + 2 * i);
+        cute::SM90_U32x4_STSM_N::copy(words[0], words[1], words[2], words[3], row(16 * i + lane_index() / 16 * 8));
       }
     }
   }
 
-  const TensorMap* map_;
   char* buffers_;
   int next_ = 0;
 };

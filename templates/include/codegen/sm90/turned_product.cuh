@@ -11,7 +11,7 @@ namespace codegen::sm90 {
 
 // A warp takes some columns of `gate`, and then the same of `up`. Those make slices of 16. Interleaved means that the
 // instruction's first 8 rows are a slice's even columns and the rest its odd ones, and not its two halves.
-template <class TileShape, class WarpLayout, class Instruction, class A_, class B_, int Stages, bool Gated,
+template <class TileShape, class WarpLayout, class Instruction, class A_, class B_, int Stages, int Matrices,
           bool Interleaved>
 struct TurnedProduct {
   using A = A_;
@@ -19,7 +19,7 @@ struct TurnedProduct {
   using Sum = typename cute::MMA_Traits<Instruction>::ValTypeD;
   static constexpr int kTileM = cute::get<0>(TileShape{}), kTileN = cute::get<1>(TileShape{});
   static constexpr int kTileK = cute::get<2>(TileShape{}), kWarps = cute::size(WarpLayout{});
-  static constexpr int kSums = Gated ? 2 : 1, kRun = kTileN / kSums;  // a stage has all of `gate`, and then all of `up`
+  static constexpr int kSums = Matrices, kRun = kTileN / kSums;  // a stage has all of `gate`, and then all of `up`
   static constexpr int kMmaM = kTileN / kWarps / 16;
   static constexpr bool kIntegerSums = !cute::is_same_v<Sum, float>;
   static_assert(cute::size<0>(WarpLayout{}) == 1 && kTileN % (16 * kWarps) == 0 && A::kKMajor);
