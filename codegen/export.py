@@ -1,18 +1,22 @@
 """A kernel for a C++ project. The runtime plans each of its shapes here, and the launcher replays those plans."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from cutlass_codegen.runtime.compile import toolchain
 from cutlass_codegen.runtime.core import archs, tensormap
 from cutlass_codegen.runtime.core.driver import Device
 from cutlass_codegen.runtime.core.manifest import Kernel, Parameter
-from cutlass_codegen.runtime.planning.arguments import HostScalar
+from cutlass_codegen.runtime.dtypes import ALL_DTYPES
+from cutlass_codegen.runtime.epilogue import MAIN
+from cutlass_codegen.runtime.integers import round_up
+from cutlass_codegen.runtime.planning.arguments import HostScalar, fields
 from cutlass_codegen.runtime.planning.operation import Operation
 from cutlass_codegen.runtime.planning.plan import call_of, run_steps
 from cutlass_codegen.runtime.planning.planner import Launch, Planner
-from cutlass_codegen.runtime.planning.views import Layout, View, dense_strides
+from cutlass_codegen.runtime.planning.views import ALIGNMENT, Layout, View, dense_strides
+from cutlass_codegen.runtime.product.ports import Aligned, IndexedAxis, OperandBatches, axis_prefix
 
 from .checks.calls import Array
 from .errors import UsageError
@@ -36,13 +40,15 @@ def files(design: Design, shapes: Sequence[dict[str, int]], device: Device) -> d
     planners = [_plan(offered, shape, device) for shape in shapes]
     launched = {launch.kernel for planner in planners for launch in planner.launches}
     call = OPERATIONS[kernel.op].call(kernel.spec, shapes[0])
-    arrays = {**call.arrays, **{f"x_{name}": x for name, x in call.operands.items()}, **call.outputs}
+    outputs = {name if name == MAIN else f"x_{name}": x for name, x in call.outputs.items()}
+    arrays = {**call.arrays, **{f"x_{name}": x for name, x in call.operands.items()}, **outputs}
+    free = {name: x for name, x in {**call.operands, **call.outputs}.items() if x and x.free_axes}
     names = [*arrays, "scratch"]
     plans = [
         {
             "shape": shape,
             "scratch_bytes": planner.scratch_bytes,
-            "launches": [_launch(x, names) for x in planner.launches],
+            "launches": [_launch(x, names, free) for x in planner.launches],
         }
         for shape, planner in zip(shapes, planners, strict=True)
     ]
@@ -52,6 +58,9 @@ def files(design: Design, shapes: Sequence[dict[str, int]], device: Device) -> d
         "target": f"{kernel.name}_kernel" if _TAKEN_TARGETS.fullmatch(kernel.name) else kernel.name,
         "kernels": [x.kernel for x in used],
         "arrays": arrays,
+        "outputs": outputs,
+        "extents": {f"x_{name}": _extents(name, x) for name, x in free.items()},
+        "even": [_extents(name, x)[-1] for name, x in free.items() if name in call.operands and x.free_axes > 1],
         "plans": plans,
         "sms": device.sms,
         "early": archs.launches_early(kernel.arch),
@@ -99,14 +108,38 @@ def _plan(kernels: Sequence[Kernel], shape: dict[str, int], device: Device) -> P
 
 
 def _layout(array: Array) -> Layout:
+    if array.free_axes:  # the plan must not depend on them, so they are as a kernel likes them best
+        free = (round_up(extent, ALIGNMENT) for extent in array.shape[-array.free_axes :])
+        array = array._replace(shape=(*array.shape[: -array.free_axes], *free))
     strides = dense_strides(array.shape)
     if array.order == "col":
         strides = (*strides[:-2], 1, array.shape[-2])
     return Layout(array.shape, strides, array.dtype, 0, 0)
 
 
-def _launch(launch: Launch, names: Sequence[str]) -> Mapping[str, Any]:
-    arguments = {x.name: _argument(launch, x, names) for x in launch.kernel.launch.parameters}
+def _extents(name: str, array: Array) -> list[str]:
+    """The launcher's parameters for the axes of an array with computed indices. The kernel's have the same names."""
+    return [fields(IndexedAxis, axis_prefix(name, axis))[0].parameter for axis in range(array.free_axes)]
+
+
+def _free_arguments(launch: Launch, name: str, array: Array) -> Iterator[tuple[str, str]]:
+    """Those that follow from the extents that the launcher is given."""
+    extents = _extents(name, array)
+    for axis, extent in enumerate(extents):
+        yield extent, extent
+        yield (
+            fields(IndexedAxis, axis_prefix(name, axis))[1].parameter,
+            " * ".join(["int64_t(1)", *extents[axis + 1 :]]),
+        )
+    if launch.values.get(batch_stride := fields(OperandBatches, name)[0].parameter):
+        yield batch_stride, " * ".join(["int64_t(1)", *extents])
+    if launch.values.get(aligned := fields(Aligned, name)[0].parameter):
+        yield aligned, f"int({extents[-1]} % {ALIGNMENT // ALL_DTYPES[array.dtype].size} == 0)"
+
+
+def _launch(launch: Launch, names: Sequence[str], free: Mapping[str, Array]) -> Mapping[str, Any]:
+    given = {key: text for name, array in free.items() for key, text in _free_arguments(launch, name, array)}
+    arguments = {x.name: given.get(x.name) or _argument(launch, x, names) for x in launch.kernel.launch.parameters}
     return {"kernel": launch.kernel, "blocks": launch.blocks, "arguments": arguments}
 
 
@@ -122,9 +155,9 @@ def _argument(launch: Launch, parameter: Parameter, names: Sequence[str]) -> str
     if value is None or not value.used:
         return "CUtensorMap{}" if parameter.type == "tensor_map" else "nullptr"
     encoder, (extents, strides) = tensormap.Encoder(*tensormap.Encoder.key(parameter)), value.axes()
-    fields = [x.name for x in (encoder.dtype, encoder.swizzle, encoder.promotion(strides))]
-    fields.append(str(encoder.is_small(extents, strides)).lower())
+    members = [x.name for x in (encoder.dtype, encoder.swizzle, encoder.promotion(strides))]
+    members.append(str(encoder.is_small(extents, strides)).lower())
     lists = [extents, strides, value.box or parameter.box or (), *(value.walk or ())]
-    fields += ["{" + ", ".join(map(str, items)) + "}" for items in lists]
+    members += ["{" + ", ".join(map(str, items)) + "}" for items in lists]
     address = _argument(launch._replace(values={parameter.name: value.view}), parameter, names)
-    return f"maps.encode({address}, {{{', '.join(fields)}}})"
+    return f"maps.encode({address}, {{{', '.join(members)}}})"

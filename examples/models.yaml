@@ -27,7 +27,10 @@ x-int4: &int4 {dtype: {a: bf16, b: int4}, cluster: [1, 1]}
 kernels:
   - {<<: [*rope, *decode], name: rope, sweep: {tile: [[64, 128, 128], [128, 256, 64]], cluster: [[1, 1], [2, 1]]}}
   - {<<: [*gated, *decode], name: gated, sweep: {tile: [[64, 224, 128], [128, 256, 64]], cluster: [[1, 1], [2, 1]]}}
-  - {<<: [*residual, *decode], name: residual, sweep: {tile: [[64, 64, 128], [128, 256, 64]], cluster: [[1, 1], [2, 1]]}}
+  - <<: [*residual, *decode]
+    name: residual
+    schedule: data_parallel
+    sweep: {tile: [[64, 32, 128], [128, 256, 64]], cluster: [[1, 1], [2, 1]]}
   - {<<: [*rope, *int4], name: int4_rope, sweep: {tile: [[32, 128, 128], [128, 128, 128]]}}
   - {<<: [*gated, *int4], name: int4_gated, sweep: {tile: [[16, 256, 128], [32, 256, 128], [192, 128, 128]]}}
   - {<<: [*residual, *int4], name: int4_residual, sweep: {tile: [[16, 64, 128], [32, 64, 128], [64, 128, 128]]}}

@@ -83,7 +83,7 @@ def test_a_pretrained_model_survives_quantization():
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "package", "arguments", "limits"),
-    [("llama", "transformers", ["--layers", "2"], [0.03, 0.5, 0.03, 0.5]), ("resnet", "timm", [], [0.01])],
+    [("llama", "transformers", ["--layers", "2"], [0.03, 0.5] * 3), ("resnet", "timm", [], [0.01])],
 )
 def test_a_model_from_a_bundle_agrees_with_torch(tmp_path, name, package, arguments, limits):
     pytest.importorskip(package)

@@ -17,7 +17,8 @@ from cutlass_codegen.runtime.product import cost
 from cutlass_codegen.runtime.product.schedule import Problem, Schedule, Tiling
 
 PULL = 0.3  # towards the present rates, which keeps those that the times say little about
-KEPT = ("memory_share", "shared_bytes")  # free, these go beyond the hardware's limits, and mislead on other cards
+# Free, the first two go beyond the hardware's limits, and mislead on other cards. Plain products never meet the others.
+KEPT = ("memory_share", "shared_bytes", "late_bytes", "whole_strips")
 OUTLIER = 0.05  # the relative error beyond which a time counts for less
 
 

@@ -1,4 +1,4 @@
-"""The programs of the `programs` suite, each beside the same work as torch would have it. Importing this imports torch."""
+"""The `programs` suite: each epilogue, beside the same work in torch. Importing this imports torch."""
 
 import abc
 import functools

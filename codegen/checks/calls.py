@@ -16,6 +16,7 @@ class Array(NamedTuple):
     scale: float = 1.0  # of its values, which are normal. A product's int8 inputs take their whole range instead.
     block: int | None = None  # the rows that share a scale, if it is a quantized weight
     draw: Callable[[numpy.random.Generator], Any] | None = None  # gives its values, where not just any will do
+    free_axes: int = 0  # the last ones, whose extents a caller may choose, because a program computes their indices
 
 
 class Call(NamedTuple):

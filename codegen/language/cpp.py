@@ -102,6 +102,13 @@ class Writer:
     def _integer(self, node: Node) -> str:
         if node.op == "number":
             return node.text
+        if (
+            node.op in COMPARISONS
+            and any(x.op == "term" for x in node.args)
+            and all(x.op != "number" for x in node.args)
+        ):
+            sides = [f"int({x.text})" if x.op == "term" else f"fn::saturated({self._integer(x)})" for x in node.args]
+            return f" {node.op} ".join(sides)
         leaf = not node.args or node.op == "indexed"
         return self._name(node) if leaf else applied(node, [*map(self._integer, node.args)])
 

@@ -1,4 +1,4 @@
-"""Which parts of a program are computed in integers, and so are exact. The kernel and the reference agree on it here."""
+"""Which parts of a program are computed in integers, and so are exact. The kernel and the reference both ask here."""
 
 from collections.abc import Mapping
 

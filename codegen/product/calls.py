@@ -85,7 +85,7 @@ def call(
     read = {node.text for x in formula.statements for node in x.value.walk()}
     for name, array in operands.items():
         if array:
-            array = array._replace(shape=shapes.get(name, array.shape))
+            array = array._replace(shape=shapes.get(name, array.shape), free_axes=len(shapes.get(name, ())))
             if name in lookups:
                 array = array._replace(draw=functools.partial(_places, array.shape, lookups[name], name not in read))
             elif array.dtype in INTEGERS and "n" in formula.terms:  # so that `n == target[m]` holds somewhere
@@ -98,7 +98,7 @@ def call(
         shape = (
             (*batch, *shapes[name]) if name in shapes else by_kind.get(x.kind, (*out[:-1], ceil_div(out[-1], x.block)))
         )
-        outputs[name] = Array(shape, types.dtype_of(name))
+        outputs[name] = Array(shape, types.dtype_of(name), free_axes=len(shapes.get(name, ())))
     return Call(spec, arrays, operands, outputs, options)
 
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from cutlass_codegen.runtime.core.archs import HOPPER, HOPPER_SKELETON
 from cutlass_codegen.runtime.core.driver import Device
 from cutlass_codegen.runtime.core.errors import DeviceError
 from cutlass_codegen.runtime.core.manifest import Kernel
@@ -45,7 +46,22 @@ def candidates(
         for width in widths_for(types.formula, x.tile[1])
     )
     found = (_design(model, design, request.op, types, orders, arch, x) for x in scaled if math.prod(x.cluster) <= sms)
-    return [x for x in found if x]
+    designs = [x for x in found if x]
+    if not designs and arch == HOPPER and types.formula.span > 1:  # the portable tiles come in more widths
+        return candidates(model, design, usual, request, arch.removesuffix("a"), sms)
+    # A kernel that shares no tiles has more registers in which to load its operands ahead.
+    twins = (_design(model, design, request.op, types, orders, arch, _unshared(x.kernel)) for x in designs if _waits(x))
+    return designs + [x for x in twins if x]
+
+
+def _waits(design: Design) -> bool:
+    spec = design.kernel.spec
+    return "late_bytes" in spec and spec["schedule"] == "auto" and design.kernel.skeleton == HOPPER_SKELETON
+
+
+def _unshared(kernel: Kernel) -> Choices:
+    spec = spec_of(kernel)
+    return Choices(spec.tile, spec.cluster, spec.pingpong, spec.stages, "data_parallel")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -60,7 +76,7 @@ def _design(
 ) -> Design | None:
     cluster = f"c{times(choices.cluster)}" if target_for(arch).has_clusters else ""
     words = "".join(order for _, order in layout), times(choices.tile), cluster, "pingpong" if choices.pingpong else ""
-    name = kernel_name(model, types, arch, *words)
+    name = kernel_name(model, types, arch, *words, "unshared" * (choices.schedule != "auto"))
     keys: dict[str, Any] = types.keys() | choices._asdict() | {"layout": dict(layout)}
     try:
         return design(model.model_construct(name=name, op=op, arch=arch, **keys), name)

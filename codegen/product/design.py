@@ -3,10 +3,11 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cutlass_codegen.runtime import epilogue
+from cutlass_codegen.runtime.core.archs import HOPPER_SKELETON
 from cutlass_codegen.runtime.core.errors import ArgumentError, ArgumentTypeError, suggestion
 from cutlass_codegen.runtime.core.manifest import Entry, Kernel
 from cutlass_codegen.runtime.dtypes import DTYPES, FLOATS, INTEGERS
@@ -22,6 +23,7 @@ from ..abi import Signature
 from ..errors import RuleError
 from ..render import Design
 from ..targets import target_for
+from ..targets.epilogue import period_to_keep
 from ..targets.product import MAX_STAGES, Budget, Geometry, widths_for
 from . import ports
 from .calls import formula_of
@@ -45,9 +47,10 @@ def design_product(config: SkeletonConfig, family: str, op: str, keys: dict[str,
         "splits": config.splits,
         "raster": config.raster,
         **({"strip": tuple(strip)} if types.outputs else {}),
+        **({"late_bytes": late} if (late := geometry.late_bytes(budget.lookahead)) else {}),
         **keys,
     }
-    ways = budget.lookahead, config.GROUPED, config.SIDE_BY_SIDE
+    ways = budget.lookahead, geometry.keeps_periods, config.GROUPED, config.SIDE_BY_SIDE
     joining = ports.Joining(types, strip.columns, geometry.add_map, *ways)
     signature = _signature(config, geometry, joining)
     sizes = budget.threads, math.prod(geometry.cluster), budget.shared_bytes
@@ -101,11 +104,19 @@ def _fit(config: SkeletonConfig) -> tuple[Geometry, Budget]:
     roomy = [x for x in tiled if x.may_hold_stages()]
     curable = ("tile", "warps", "stages") if roomy else ("tile", "warps")
     geometries = (
-        dataclasses.replace(x, warps=warps, shares_tiles=shares_tiles)
+        variant
         for x in roomy or tiled
-        for warps, shares_tiles in itertools.product([config.warps] if config.warps else x.default_warps(), sharing)
+        for warps in ([config.warps] if config.warps else x.default_warps())
+        for variant in _variants(dataclasses.replace(x, warps=warps), sharing)
     )
     return designing.first_legal(geometries, lambda x: x.budget(), bool(config.warps), curable)
+
+
+def _variants(geometry: Geometry, sharing: Sequence[bool]) -> Iterator[Geometry]:
+    """Registers are better spent on an operand's period than on sharing tiles."""
+    periodic = any(map(period_to_keep, geometry.epilogue.nodes())) and geometry.skeleton == HOPPER_SKELETON
+    for keeps_periods, shares_tiles in itertools.product([True] * periodic + [False], sharing):
+        yield dataclasses.replace(geometry, shares_tiles=shares_tiles, keeps_periods=keeps_periods)
 
 
 def _schedule(config: SkeletonConfig) -> str:

@@ -30,9 +30,18 @@ def describe(kernel: dict[str, Any]) -> Iterator[str]:
         f" {budget['stage_bytes']:,}{buffers}"
     )
     yield from [f"  TMA boxes  {boxes}"] * (not budget["resident"])
+    if "outputs" in spec or kernel["program"]["passes"] > 1:
+        yield from _program(**kernel["program"])
     yield from _tile(kernel["layout"])
     if kernel["schedule"]:
         yield from _schedule(kernel["schedule"])
+
+
+def _program(outputs: dict[str, str], columns: int, passes: int, strip: list[int], trades: bool) -> Iterator[str]:
+    yield f"  outputs    {', '.join(f'{target} in {dtype}' for target, dtype in outputs.items())}"
+    traded = ", which the warps trade through shared memory" * trades
+    count = f"{passes} pass{'es' * (passes > 1)}"
+    yield f"  epilogue   {count} over each {columns} columns, in strips of {times(strip)}{traded}"
 
 
 def threads_text(budget: dict[str, Any]) -> str:

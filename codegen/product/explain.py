@@ -11,6 +11,7 @@ from cutlass_codegen.runtime.product.schedule import Problem, Schedule
 from cutlass_codegen.runtime.product.spec import spec_of, tiling_of, types_of
 
 from ..errors import UsageError
+from ..language.ports import ports_of
 from ..render import Design
 from ..targets.product import Box, Geometry
 
@@ -64,7 +65,19 @@ def explain(design: Design, shape: dict[str, int] | None, device: Device) -> dic
     return {
         **geometry.layout(),
         "budget": budget | {"shared_limit": geometry.shared_limit},
+        "program": _program(geometry),
         "schedule": _schedule(design, geometry, shape, device) if shape else None,
+    }
+
+
+def _program(geometry: Geometry) -> dict[str, Any]:
+    formula, types = geometry.epilogue, geometry.types
+    return {
+        "outputs": {str(x.target): types.dtype_of(name) for name, x in formula.outputs.items()},
+        "columns": formula.columns,
+        "passes": ports_of(formula).last_pass + 1,
+        "strip": [16 * geometry.strip.slices, geometry.strip.columns],
+        "trades": geometry.trades,
     }
 
 

@@ -15,6 +15,7 @@ from ..abi import Signature
 from ..language import cpp
 from ..language.ports import Port, ports_of
 from ..render import CPP_TYPES
+from ..targets.epilogue import period_to_keep
 from ..targets.product import output_box
 
 _PLAIN = ports.OperandStride, ports.OperandBatches
@@ -45,6 +46,7 @@ class Joining:
     columns: int  # of a strip
     add_map: Callable[[Signature, type, str, str], bool]  # an output's tensor map, if the skeleton has them
     lookahead: int
+    keeps_periods: bool = False
     grouped: bool = False  # its strips start at any row
     side_by_side: bool = False  # its batches are a convolution's groups of channels
 
@@ -173,7 +175,9 @@ class _Wirer:
         if not node.axes() >= {"m", "n"}:
             return f"gather_vector({self._index(node)})"
         if ports.reads_pairs(node) and not self._joining.side_by_side:  # where a group may start on an odd channel
-            return f"gather_pairs</* lookahead */ {self._joining.lookahead}>({self._index(node)})"
+            period = period_to_keep(node) * self._joining.keeps_periods
+            options = f"0, /* period */ {period}" if period else f"/* lookahead */ {self._joining.lookahead}"
+            return f"gather_pairs<{options}>({self._index(node)})"
         return f"gather_elements({self._index(node)})"
 
     def _plain(self, name: str, kind: str) -> str:

@@ -93,7 +93,7 @@ class Reference:
         return max(reversed(found), key=lambda pair: pair[0].ratio)
 
     def _leaves(self, sums: Estimate, rows: Array, group: int | None) -> dict[str, Estimate]:
-        *batch, m, n = self._shape
+        m, n = self._shape[-2:]
         parts = {"acc": slice(None), "gate": slice(n), "up": slice(n, None)}
         parts |= {term: slice(start, None, 2) for start, term in enumerate(INTERLEAVED)}
         leaves = {term: Estimate(*(x[..., part] for x in sums)) for term, part in parts.items()}
@@ -150,7 +150,7 @@ class Reference:
 
 
 def _reduced(function: str, x: Estimate, axis: int, count: int) -> Estimate:
-    """Keeps the axis. A kernel adds `count` terms in a tree whose branches are long, so their roundings grow as a root."""
+    """Keeps the axis. A kernel adds `count` terms in long runs, whose roundings grow as a square root."""
     xp, roundings = namespace(x.value), FP32 * (8 + math.sqrt(count))
     if function == "sum":
         return Estimate(*(xp.sum(y, axis, keepdims=True) for y in (x.value, x.error + roundings * xp.abs(x.value))))

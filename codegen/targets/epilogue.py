@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from cutlass_codegen.runtime.dtypes import ALL_DTYPES
-from cutlass_codegen.runtime.epilogue import Epilogue, rotation_of
+from cutlass_codegen.runtime.epilogue import Epilogue, Node, period_along_n, rotation_of
 from cutlass_codegen.runtime.integers import ceil_div
 from cutlass_codegen.runtime.product.ports import reads_pairs
 from cutlass_codegen.runtime.product.spec import Strip
@@ -11,7 +11,9 @@ from cutlass_codegen.runtime.product.spec import Strip
 from ..language.ports import ports_of
 
 
-def port_registers(program: Epilogue, operands: Mapping[str, str], strip: Strip) -> tuple[int, int]:
+def port_registers(
+    program: Epilogue, operands: Mapping[str, str], strip: Strip, keeps_periods: bool
+) -> tuple[int, int]:
     """Those that its ports need, and those of one more fragment of the operands that can be loaded ahead."""
     found, rows, across = ports_of(program), 2 * strip.slices, ceil_div(strip.columns, 32)
     outputs = {"element": 4, "indexed": rows + 2, "row": 6, "device_scalar": 6, "block": 6, "column": across + 10}
@@ -25,6 +27,8 @@ def port_registers(program: Epilogue, operands: Mapping[str, str], strip: Strip)
             kept += 1
         elif node.op == "term":
             registers += rows if node.text == "m" else 1
+        elif keeps_periods and (period := period_to_keep(node)):
+            registers += size * strip.slices * min(period, strip.columns) // 8
         elif node.axes() >= {"m", "n"}:
             kept += in_pass < found.last_pass
             ahead = node.op == "element" or reads_pairs(node)
@@ -37,3 +41,9 @@ def port_registers(program: Epilogue, operands: Mapping[str, str], strip: Strip)
     # What one pass leaves for the next takes the place of the sums, as far as they go.
     registers += max(kept - program.sums, 0) * program.columns // 2
     return registers + 2 * fragment, fragment
+
+
+def period_to_keep(node: Node) -> int:
+    """The columns after which an operand that is read in pairs repeats, if those are whole fragments. Otherwise 0."""
+    period = period_along_n(node) if node.op == "indexed" and reads_pairs(node) else 0
+    return period * (period % 8 == 0)

@@ -57,6 +57,7 @@ class Choices(NamedTuple):
     cluster: tuple[int, int] = (1, 1)
     pingpong: bool = False
     stages: int | str = "auto"
+    schedule: str = "auto"
 
 
 class Target(NamedTuple):
@@ -101,6 +102,7 @@ class Geometry(abc.ABC):
     b_k_major: bool
     shares_tiles: bool
     gather: Gather | None
+    keeps_periods: bool = False  # an operand such as c[pos[m], n % 128] is loaded once for a whole strip
 
     @abc.abstractmethod
     def budget(self) -> Budget:
@@ -214,7 +216,13 @@ class Geometry(abc.ABC):
         return box, self.b_parts * (run * tile_k * form.b.bits // 8 + round_up(len(TERMS) * math.prod(box), 128))
 
     def port_registers(self) -> tuple[int, int]:
-        return port_registers(self.epilogue, dict(self.types.operands), self.strip)
+        return port_registers(self.epilogue, dict(self.types.operands), self.strip, self.keeps_periods)
+
+    def late_bytes(self, lookahead: int) -> int:
+        """Of the operands that a tile's epilogue must still load, beyond the fragments that wait in registers."""
+        fragments = self.strip.slices * self.strip.columns // FRAGMENT_COLUMNS
+        elements = self.tile[0] * self.tile[1] // self.sums
+        return self.port_registers()[1] * elements * max(fragments - lookahead, 0) // fragments
 
     def trading_registers(self) -> int:
         """The most that hold sums while warps trade them: the new strip, and all that has yet to be offered."""

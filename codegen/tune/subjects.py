@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ..config.loader import Config
 from ..config.member import Member
+from ..designing import DERIVED_KEYS
 from ..errors import RuleError
 from ..ops import OPERATIONS
 from ..render import Design
@@ -31,7 +32,7 @@ def subjects(config: Config, names: Sequence[str], shapes: dict[str, list[dict[s
     for member in config.members.values():
         kernel = member.design.kernel
         if not names or {kernel.name, kernel.family} & {*names}:
-            spec = {key: x for key, x in kernel.spec.items() if key not in member.config.TILING}
+            spec = {key: x for key, x in kernel.spec.items() if key not in (*member.config.TILING, *DERIVED_KEYS)}
             groups.setdefault((kernel.family, kernel.arch, repr(spec)), []).append(member)
     found = []
     for members in groups.values():

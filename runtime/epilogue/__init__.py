@@ -4,7 +4,18 @@ from .dialects import ANY, CALL_OPTIONS, EPILOGUE, FUNCTIONS, REDUCTIONS, RESERV
 from .program import FRAGMENT_COLUMNS, MAIN, Epilogue, Statement
 from .source import MAX_NODES, ProgramError
 from .statements import checked, parse, read
-from .tree import COMPARISONS, INDICES, INTERLEAVED, PRECEDENCE, SCALARS, SCORE_KINDS, Node, contiguous_run, rotation_of
+from .tree import (
+    COMPARISONS,
+    INDICES,
+    INTERLEAVED,
+    PRECEDENCE,
+    SCALARS,
+    SCORE_KINDS,
+    Node,
+    contiguous_run,
+    period_along_n,
+    rotation_of,
+)
 
 __all__ = [
     "ANY",
@@ -30,6 +41,7 @@ __all__ = [
     "checked",
     "contiguous_run",
     "parse",
+    "period_along_n",
     "read",
     "rotation_of",
 ]

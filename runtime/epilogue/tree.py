@@ -104,6 +104,15 @@ def rotation_of(node: Node) -> tuple[int, int] | None:
     return (2, 2) if node.op == "rotate_pairs" else None
 
 
+def period_along_n(index: Node) -> int:
+    """After how many columns an index, or an indexed operand, is sure to repeat. 0 if it is not."""
+    if "n" not in index.axes():
+        return 1
+    if index.op == "%" and _step_along_n(index.args[0])[0] == 1:
+        return period_along_n(index.args[0]) or int(index.args[1].text)
+    return math.lcm(*map(period_along_n, index.args)) if index.args else 0
+
+
 def contiguous_run(indices: Sequence[Node]) -> int:
     """How many adjacent columns, starting on a multiple of that count, lie side by side along the last axis."""
     steps = [*map(_step_along_n, indices)]

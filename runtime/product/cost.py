@@ -57,6 +57,9 @@ class Rates(NamedTuple):
     bytes_converted: float = 5.8e4
     splits: float = 3.5e4  # of fp32 elements
     lone_warpgroup: float = 0.05  # of latency in each stage, that no other hides
+    # And these from the times of epilogue programs.
+    late_bytes: float = 2.0e4  # of operands, that one SM's epilogue loads
+    whole_strips: float = 2.0  # more for a shared tile, if its epilogue needs columns together
     # Only the portable kernels pay these.
     lone_warps: float = 0.0  # the extra cost where no second warp on a quarter of the SM hides the first one's waits
     half_lines: float = 0.0  # the extra cost to L2 of stages whose rows have only 64 bytes
@@ -86,6 +89,7 @@ PORTABLE_RATES = Rates(  # fitted in the same way, except shared_bytes and bytes
     tail_misses=0.154,
     sharpness=2.94,
     bytes_converted=6e4,
+    late_bytes=math.inf,  # they load all of their operands late, under another block's work
     lone_warps=0.0386,
     half_lines=0.268,
     part=0.046,
@@ -263,7 +267,7 @@ class Model:
     def _epilogue(self, workers: int) -> float:
         rates = self._rates
         rate = min(rates.store_bytes, rates.all_store_bytes / max(1, workers * self._blocks))
-        return rates.epilogue + self._store_bytes / rate
+        return rates.epilogue + self._store_bytes / rate + self._tiling.late_bytes / rates.late_bytes
 
     def _exchange(self, workers: int) -> float:
         """The time to write or read one part's sums, while this many workers do the same."""
@@ -280,6 +284,7 @@ class Model:
         if schedule.finishers > 1:
             return rates.handover + rates.spread + self._exchange(active) * (1 + parts / schedule.splits)
         writing = self._exchange(max(1, active - shared)) if schedule.splits > 1 else 0.0
+        writing += rates.whole_strips * (not self._tiling.spreads)
         return rates.handover + writing + (parts - 1) * self._exchange(min(shared, active))
 
 

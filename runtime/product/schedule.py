@@ -66,6 +66,7 @@ class Tiling(NamedTuple):
     skeleton: str = HOPPER_SKELETON
     resident: int = 1  # the blocks that share an SM
     spreads: bool = True  # the parts of a shared tile may each finish some of it
+    late_bytes: int = 0  # of the operands that a tile's epilogue must wait for
 
     def scratch_words(self, shared_tiles: int, slots: int) -> tuple[int, int]:
         """For a 64-bit counter for each warp of each shared tile, and for a tile of fp32 for each slot."""

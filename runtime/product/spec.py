@@ -93,6 +93,7 @@ class Spec:
     schedule: str
     splits: int | None
     raster: str
+    late_bytes: int = 0  # of the operands that a tile's epilogue must wait for
 
     def choice(self, asked: Choice | None) -> Choice:
         """A call overrides the config, except that a data-parallel kernel has no code for anything else."""
@@ -135,5 +136,10 @@ def tiling_of(kernel: Kernel) -> Tiling:
     spec, types = spec_of(kernel), types_of(kernel)
     choices = spec.tile, spec.warps, spec.cluster, spec.stages, spec.pingpong, types.sums, spec.raster
     return Tiling(
-        *choices, types.format, kernel.skeleton, kernel.launch.resident or 1, types.formula.finishes_fragments
+        *choices,
+        types.format,
+        kernel.skeleton,
+        kernel.launch.resident or 1,
+        types.formula.finishes_fragments,
+        spec.late_bytes,
     )

@@ -1,6 +1,7 @@
 """Each operation as a custom op, so that `torch.compile` needs no graph break."""
 
 import functools
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 
 from .. import epilogue
 from ..core.errors import ArgumentError, ArgumentTypeError
+from ..core.manifest import sha256
 from ..dtypes import DTYPES, dtype_name
 from ..frameworks import describe
 from ..frameworks.torch import is_recording
@@ -23,6 +25,8 @@ from . import registry
 from .schemas import Arguments, Schema
 
 _FAKE = torch._subclasses.FakeTensor
+# The named tuples of epilogues. torch.compile can make an instance only of a class that it can look up by a name.
+_RESULT_TYPES = types.SimpleNamespace(plain=None)
 _HOME = __name__.removesuffix(".torch.ops")
 # A vendored copy has its own ops.
 _NAMESPACE = "cutlass_codegen" if _HOME == "cutlass_codegen.runtime" else _HOME.replace(".", "_")
@@ -140,7 +144,7 @@ class Wrapped(Operations):
         custom = _CUSTOM_OPS[op.name]
         flat = self._key, name or "", *custom.schema.flattened(Arguments(options, arrays, named, sms))
         source = options.epilogue if "epilogue" in op.options._fields else ""
-        kind = _result_type(self._key, name, source) if isinstance(source, str | None) else None
+        kind = getattr(_RESULT_TYPES, _result_type(self._key, name, source if isinstance(source, str | None) else ""))
         if out is None:
             results = custom.new(*flat)
         else:
@@ -160,15 +164,19 @@ class Wrapped(Operations):
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _result_type(library: str, kernel: str | None, source: str | None) -> Any:
-    """The named tuple of an epilogue that has named outputs. If it has a fault, the custom op will say which."""
+def _result_type(library: str, kernel: str | None, source: str | None) -> str:
+    """Its name in `_RESULT_TYPES`. If the epilogue has a fault, the custom op will say which."""
     if source is None and kernel:
         source = registry.serve(library, kernel, lambda x: types_of(x._store.named(kernel)[0]).epilogue)
     try:
         formula = epilogue.parse(source, epilogue.ANY)
     except ArgumentError:
-        return None
-    return result_type(tuple(formula.outputs)) if formula.named_outputs else None
+        return "plain"
+    if not formula.named_outputs:
+        return "plain"
+    name = "of_" + sha256(" ".join(formula.outputs).encode())[:16]
+    vars(_RESULT_TYPES).setdefault(name, result_type(tuple(formula.outputs)))
+    return name
 
 
 def _is_traced(array: Any) -> bool:

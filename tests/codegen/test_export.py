@@ -24,6 +24,11 @@ kernels:
     shapes: [{batch: 2, height: 20, width: 21, channels: [3, 64], filters: 72, size: 3, stride: 2}]
   - {name: attend, op: attention, dtype: bf16, head_dim: 64, causal: true, shapes: [{heads: 3, queries: 99, keys: 900}]}
   - {name: routed, op: moe_gemm, dtype: bf16, shapes: [{tokens: 500, experts: 7, k: 128, n: 264}]}
+  - name: program
+    op: gemm
+    dtype: bf16
+    epilogue: "y = acc * c[pos[m], n % 64]; keys[slot[m], n - 64] = y; rows[m] = sum(y); down[n] = max(y); y"
+    shapes: [{m: 300, n: 520, k: 64}]
   - {name: bare, op: gemm, dtype: bf16}
 """
 SHIM = """
@@ -67,7 +72,7 @@ def test_a_bad_request_is_refused(load, command, name, text):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not (shutil.which("nvcc") and shutil.which("cmake")), reason="needs nvcc and CMake")
-@pytest.mark.parametrize("name", ["linear", "conv", "attend", "routed"])
+@pytest.mark.parametrize("name", ["linear", "conv", "attend", "routed", "program"])
 def test_a_launcher_gives_what_the_runtime_does(load, command, here, torch, name):
     from codegen.checks.inputs import Inputs
     from codegen.checks.tensors import Tensors
@@ -82,16 +87,20 @@ def test_a_launcher_gives_what_the_runtime_does(load, command, here, torch, name
     def run(shape, inputs):
         sizes = (ctypes.c_int * len(shape))(*shape.values())
         scratch = torch.empty(shim.scratch_bytes(sizes), dtype=torch.uint8, device="cuda")
-        given = (*inputs.arrays, *inputs.operands.values(), inputs.outputs[0].fill_(math.nan), scratch)
-        values = [ctypes.c_float(x) if isinstance(x, float) else ctypes.c_void_p(x.data_ptr()) for x in given]
+        described = [*inputs.call.arrays.values(), *inputs.call.operands.values(), *inputs.call.outputs.values()]
+        values, given = [], (*inputs.arrays, *inputs.operands.values(), *(x.fill_(math.nan) for x in inputs.outputs))
+        for x, array in zip((*given, scratch), (*described, None), strict=True):
+            values.append(ctypes.c_float(x) if isinstance(x, float) else ctypes.c_void_p(x.data_ptr()))
+            values += map(ctypes.c_int, x.shape[-array.free_axes :] if array and array.free_axes else ())
         function = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, *map(type, values), ctypes.c_void_p)
         return function(shim.address_of_run())(sizes, *values, None)
 
     for shape in kernel.spec["shapes"]:
         inputs = Inputs(OPERATIONS[kernel.op].call(kernel.spec, shape), Tensors())
-        expected = inputs.run(library[name]).to(torch.float32, copy=True)
+        inputs.run(library[name])
+        expected = [x.clone() for x in inputs.outputs]
         assert run(shape, inputs) == 0
-        torch.testing.assert_close(inputs.outputs[0].float(), expected, rtol=2**-7, atol=1e-3)
+        torch.testing.assert_close(inputs.outputs, expected, rtol=2**-7, atol=1e-3, equal_nan=name == "program")
     assert run(dict.fromkeys(shape, 5), inputs) == 801  # cudaErrorNotSupported
 
 

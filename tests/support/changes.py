@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 from codegen.build import compile_all
+from codegen.designing import DERIVED_KEYS
 from codegen.errors import RuleError
 from codegen.helpers import HELPERS, helper
 from codegen.ops import OPERATIONS
@@ -36,7 +37,7 @@ def recipe_of(kernel):
     keys = {
         key: value
         for key, value in kernel.spec.items()
-        if key not in ("shapes", "tuned", "strip") and value is not None
+        if key not in ("shapes", "tuned", *DERIVED_KEYS) and value is not None
     }
     return json.dumps({"name": kernel.name, "op": kernel.op, "arch": kernel.arch, **keys, "family": kernel.family})
 

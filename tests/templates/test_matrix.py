@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -15,12 +16,14 @@ from codegen.helpers import HELPERS, helper
 from codegen.render import render
 from runtime.compile import cache
 from runtime.core import driver
+from runtime.core.archs import HOPPER
 
-from ..support import matrix
+from ..support import matrix, programs
 from ..support.helpers import design, library_of
 
 PORTABLE_ARCHS = ("sm_80", "sm_86", "sm_89", "sm_120", "sm_100")
 PORTABLE_SPILL_BYTES = 64  # the largest warp tiles use every register, and ptxas allots them differently on each
+PROGRAM_SPILL_BYTES = 64  # the rules only estimate what a program's own values take
 
 
 def slow_but_for_one_of_each_kind(cases):
@@ -84,6 +87,18 @@ def test_compiles_to_mma_sync_and_cp_async(case, tmp_path):
 @pytest.mark.parametrize("arch_name", PORTABLE_ARCHS)
 def test_the_helper_kernels_compile_for_each_architecture(arch_name):
     assert {cache.compile_cached(render(helper(op, arch_name))).spill_bytes for op in HELPERS} == {0}
+
+
+@pytest.mark.parametrize(
+    "case",
+    list(slow_but_for_one_of_each_kind([*programs.designs(HOPPER), *programs.designs("sm_89")[::2]])),
+    ids=matrix.describe,
+)
+def test_a_program_compiles_with_no_floating_point_atomics(case, tmp_path):
+    binary = cache.compile_cached(render(case))
+    assert not binary.serialized
+    assert binary.spill_bytes <= PROGRAM_SPILL_BYTES
+    assert not re.search(r"\b(RED|ATOM)\S*\.(F16|BF16|F32|F64)", disassemble(binary.cubin, tmp_path))
 
 
 def assert_verified(case, folder):

@@ -31,6 +31,7 @@ def explain(design: Design, shape: dict[str, int] | None, device: Device) -> dic
 def describe(kernel: dict[str, Any]) -> Iterator[str]:
     if (spec := kernel["spec"])["depthwise"]:
         yield f"{kernel['name']}: {spec['dtype']['a']} to {spec['dtype']['out']}, {spec['epilogue']}"
-        yield f"  depthwise  {DEPTHWISE_THREADS} threads, each with 8 channels of 4 pixels"
+        each = f"each warp with {spec['strip'][2]} channels of 16" if "strip" in spec else "each with 8 channels of 4"
+        yield f"  depthwise  {DEPTHWISE_THREADS} threads, {each} pixels"
     else:
         yield from drawing.describe(kernel)

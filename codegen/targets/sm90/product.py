@@ -23,6 +23,10 @@ MAX_BOX = 256
 MAX_AUTO_STAGES = 16
 CODE_BYTES_IN_FLIGHT = 70_000  # more would delay the first stage, and conversion is too slow to catch up
 SCHEDULER_BYTES = 48
+MAX_LOOKAHEAD = 32
+# Where operands fill the registers, ptxas needs fewer working ones than usual, and more for adding up a shared tile.
+LOOKAHEAD_SLACK, SHARING_MARGIN = 12, 6
+KEEPING_REGISTERS = 28  # in place of the working ones, where the epilogue has no loads left to make
 # By the number of consumer warpgroups: the registers of a producer thread and of a consumer thread.
 REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
 GATHER_REGISTERS = {1: (255, 255), 2: (56, 224), 3: (56, 152), 4: (56, 104)}
@@ -268,12 +272,16 @@ def _registers(geometry: Geometry, limit: int) -> tuple[int, int]:
         accumulators += columns // 16 * QUANTIZED_SLICE_REGISTERS if form.quantized else columns * (1 + form.split)
     accumulators = max(accumulators, geometry.trading_registers())
     others, fragment = geometry.port_registers()
-    others += shared.WORKING_REGISTERS
+    others += KEEPING_REGISTERS if geometry.keeps_periods else shared.WORKING_REGISTERS
     others += shared.REDUCTION_REGISTERS * (geometry.shares_tiles and not (form.promotes or form.quantized))
     if accumulators + others > limit:
         raise geometry.too_many_registers(accumulators, others, limit)
     check_instruction(geometry.instruction_n, geometry.consumer_groups, geometry.turned)
-    return accumulators, shared.lookahead(limit - accumulators - others, fragment)
+    spare = limit - accumulators - others
+    if fragment and geometry.product == "shared" and not geometry.pingpong:  # it loads them as it multiplies
+        spare += -SHARING_MARGIN if geometry.shares_tiles else LOOKAHEAD_SLACK * (not geometry.gather)
+        return accumulators, min(2 + max(spare, 0) // fragment, MAX_LOOKAHEAD)
+    return accumulators, shared.lookahead(spare, fragment)
 
 
 def check_instruction(columns: int, consumer_groups: int, from_registers: bool) -> None:

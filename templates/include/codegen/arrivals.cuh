@@ -47,6 +47,26 @@ class Arrivals {
     return before;
   }
 
+  // An arrival in two steps, for parts that never wait for each other. This one does not wait for its result either.
+  __device__ uint64_t start_arrival() const {
+    uint64_t word = 0;
+    __syncwarp();
+    if (lane_index() == 0)
+      asm volatile("atom.release.gpu.global.add.u64 %0, [%1], 1;" : "=l"(word) : "l"(word_) : "memory");
+    return word;
+  }
+
+  // If so, the others' writes can now be read.
+  __device__ bool was_last(uint64_t started, int parts) const {
+    if (State{__shfl_sync(~0u, started, 0)}.count() != parts - 1) return false;
+    by_first_lane([&] {
+      asm volatile("fence.acq_rel.gpu;" ::: "memory");
+      return 0;
+    });
+    close();
+    return true;
+  }
+
   // Those still waiting read a closed counter as complete, so it keeps its flag.
   __device__ void close() const {
     if (lane_index() != 0) return;

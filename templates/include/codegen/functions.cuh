@@ -59,6 +59,9 @@ __device__ __forceinline__ float round(float x) { return rintf(x); }
 __device__ __forceinline__ float floor(float x) { return floorf(x); }
 __device__ __forceinline__ float softplus(float x) { return max(x, 0.0f) + log1pf(expf(-fabsf(x))); }
 
+// For a comparison with m or n, which then takes one instruction and not two.
+__device__ __forceinline__ int saturated(long long x) { return x < -1 ? -1 : x > 0x7FFFFFFF ? 0x7FFFFFFF : int(x); }
+
 // Python's // and %, for a positive y.
 __device__ __forceinline__ long long quotient(long long x, unsigned long long y) { return x < 0 ? ~(~x / y) : x / y; }
 __device__ __forceinline__ long long remainder(long long x, unsigned long long y) {

@@ -1,5 +1,5 @@
 // The reductions of the epilogue language. Each has an identity, `combine` for two results, and a Running form that
-// takes many terms. NaN passes through all of them.
+// takes many terms, some at a time. NaN passes through all of them.
 #pragma once
 
 #include <codegen/functions.cuh>
@@ -10,38 +10,50 @@ template <class Reducer>
 struct Folding {
   float value = Reducer::identity();
 
-  __device__ void add(float term) { value = Reducer::combine(value, term); }
+  template <int Count>
+  __device__ void add(const float (&terms)[Count]) {
+#pragma unroll
+    for (const float term : terms) value = Reducer::combine(value, term);
+  }
   __device__ float result() const { return value; }
 };
 
 struct Sum {
   using Running = Folding<Sum>;
+  static constexpr bool kTakesBatches = false;
   static __device__ float identity() { return 0.0f; }
   static __device__ float combine(float x, float y) { return x + y; }
 };
 
 struct Max {
   using Running = Folding<Max>;
+  static constexpr bool kTakesBatches = false;
   static __device__ float identity() { return -fn::infinity(); }
   static __device__ float combine(float x, float y) { return fn::max(x, y); }
 };
 
 struct Min {
   using Running = Folding<Min>;
+  static constexpr bool kTakesBatches = false;
   static __device__ float identity() { return fn::infinity(); }
   static __device__ float combine(float x, float y) { return fn::min(x, y); }
 };
 
 struct Logsumexp {
-  // One exponential for each term, which scales either the term or the sum. The peak starts finite, so that a term of
-  // -inf adds nothing.
+  static constexpr bool kTakesBatches = true;  // since each call of `add` rescales the sum
+
+  // The peak starts finite, so that a term of -inf adds nothing.
   struct Running {
     float peak = -3.4028234663852886e38f, sum = 0.0f;
 
-    __device__ void add(float term) {
-      const float above = term - peak, factor = decay(above);
-      sum = above > 0.0f ? fmaf(sum, factor, 1.0f) : sum + factor;
-      peak = fn::max(peak, term);
+    template <int Count>
+    __device__ void add(const float (&terms)[Count]) {
+      const float before = peak;
+#pragma unroll
+      for (const float term : terms) peak = fn::max(peak, term);
+      sum *= decay(before - peak);
+#pragma unroll
+      for (const float term : terms) sum += decay(term - peak);
     }
     __device__ float result() const { return peak == fn::infinity() ? peak : peak + __logf(sum); }
   };

@@ -23,8 +23,9 @@ struct Scratch {
 };
 
 // A tile has Strips strips, each with Sums accumulators for every element of the output. A thread has
-// Registers registers, which bounds the loads in flight. Integer sums travel as their bits.
-template <class Strip, int Sums, int Strips, int Registers, bool Integer>
+// Registers registers, and the epilogue's operands wait in Held of them, which bounds the loads in flight. Integer sums
+// travel as their bits.
+template <class Strip, int Sums, int Strips, int Registers, int Held, bool Integer>
 class Reduction {
  public:
   __device__ Reduction(const Scratch& scratch, int strip) : scratch_(scratch), strip_(strip) {}
@@ -119,7 +120,7 @@ class Reduction {
   }
 
   __device__ void add_others(const SharedTile& tile, Fragment* sums) const {
-    constexpr int kSpare = Registers - 4 * kSums, kLoads = kSpare >= 100 ? 16 : kSpare >= 64 ? 8 : 4;
+    constexpr int kSpare = Registers - Held - 4 * kSums, kLoads = kSpare >= 100 ? 16 : kSpare >= 64 ? 8 : 4;
     // The loop over parts is the inner one, or ptxas would hoist more loads than there are registers for.
     CUTE_UNROLL
     for (int first = 0; first < kSums; first += kLoads) {

@@ -4,6 +4,7 @@
 #include <codegen/epilogue/operands.cuh>
 #include <codegen/epilogue/outputs.cuh>
 #include <codegen/epilogue/program.cuh>
+#include <codegen/epilogue/row_arrival.cuh>
 #include <codegen/epilogue/strips.cuh>
 #include <codegen/functions.cuh>
 #include <codegen/grouped.hpp>
@@ -83,8 +84,11 @@ class Tiles {
     template <class Port, class Strip = WarpStrip>
     using Reader = typename Port::template Reader<Strip>;
     using Program = codegen::Program<Epilogue, Out, Ports...>;
+    static constexpr int kHeld = (0 + ... + detail::kHeldRegistersOf<Reader<Ports>>);
 
    public:
+    static constexpr bool kFinishesFragments = Program::kFinishesFragments;
+
     __device__ Finisher(const Scheduler& scheduler, const Work& work, const WarpStrip& strip, const Scratch& scratch,
                         int warp)
         : scheduler_(scheduler),
@@ -97,22 +101,24 @@ class Tiles {
       }
     }
 
+    // Returns whether this warp has finished the strip.
     template <class Store>
-    __device__ void operator()(Fragment* sums, Store& store, const Out& out, const Ports&... ports,
-                               Reader<Out>& writer, Reader<Ports>&... readers) const {
+    __device__ bool operator()(Fragment* sums, Store& store, const Out& out, const Ports&... ports, Reader<Out>& writer,
+                               Reader<Ports>&... readers) const {
       if constexpr (Scheduler::kSharesTiles) {
-        if (shared_ && !collect(sums, out, ports...)) return;
+        if (shared_ && !collect(sums, out, ports...)) return false;
       }
-      if (strip_.outside()) return;
+      if (strip_.outside()) return false;
       const auto write = [&](int fragment, const Fragment& result) { writer.take(fragment, result, store); };
       Program::template run<WarpStrip>(sums, store, write, readers...);
+      return true;
     }
 
    private:
     // Returns whether `sums` are now the whole tile's, and still to be finished.
     __device__ bool collect(Fragment* sums, const Out& out, const Ports&... ports) const {
       const SharedTile parts = scheduler_.shared_tile(work_.tile);
-      if constexpr (!Program::kFinishesFragments) {
+      if constexpr (!kFinishesFragments) {
         return reduction_.collect_whole(parts, work_.part, sums);
       } else {
         if (reduction_.collect(parts, work_.part, sums)) return true;
@@ -121,11 +127,14 @@ class Tiles {
         const auto finish = [&](const One& one, const Fragment* sum) {
           Fragment result;
           [&](auto&&... readers) {
+            prepare_at_once(readers...);
             Program::template run<One>(sum, direct, [&](int, const Fragment& main) { result = main; }, readers...);
           }(Reader<Ports, One>(ports, one)...);
           return result;
         };
-        const auto store = [&](const One& one, const Fragment& main) { Reader<Out, One>(out, one).take(0, main, direct); };
+        const auto store = [&](const One& one, const Fragment& main) {
+          Reader<Out, One>(out, one).take(0, main, direct);
+        };
         reduction_.contribute(parts, work_.part, sums, strip_, finish, store);
         return false;
       }
@@ -135,7 +144,7 @@ class Tiles {
     const Work& work_;
     const WarpStrip& strip_;
     bool shared_;
-    Reduction<WarpStrip, kSums, kBlocks * Strips::kCount, Registers, Mainloop::kIntegerSums> reduction_;
+    Reduction<WarpStrip, kSums, kBlocks * Strips::kCount, Registers, kHeld, Mainloop::kIntegerSums> reduction_;
   };
 };
 

@@ -40,8 +40,7 @@ __device__ float reduce(const float* column, int rows, int64_t stride, int acros
     for (int i = 0; i < kLoads; ++i) {
       terms[i] = first + i * down < rows ? column[(first + i * down) * stride] : Reducer::identity();
     }
-#pragma unroll
-    for (const float term : terms) running.add(term);
+    running.add(terms);
   }
 
   const auto down_warp = [&](float value) {
@@ -55,7 +54,7 @@ __device__ float reduce(const float* column, int rows, int64_t stride, int acros
   __syncthreads();
   if (threadIdx.x >= 32) return 0.0f;
   running = {};
-  for (int i = 0; i < across; ++i) running.add(by_warp[32 * i + lane]);
+  for (int i = 0; i < across; ++i) running.add({by_warp[32 * i + lane]});
   return down_warp(running.result());
 }
 

@@ -48,14 +48,15 @@ struct ColumnTotals {
     template <class Store>
     __device__ void take(int fragment, const Quad<Exchange>& values, Store&) {
       const int along = fragment % Strip::kMmaN;
-      const auto term = [&](int i) {
-        return strip.lane_row(fragment, i / 2) < strip.rows ? values.values[i].term : Reducer::identity();
-      };
       CUTE_UNROLL
-      for (int i = 0; i < 2; ++i) pending[along % 4 * 2 + i] = Reducer::combine(term(i), term(2 + i));
+      for (int i = 0; i < 2; ++i) {
+        const float upper = values.values[i].term, both = Reducer::combine(upper, values.values[2 + i].term);
+        pending[along % 4 * 2 + i] = strip.lane_row(fragment, 1) < strip.rows ? both : upper;
+      }
       if (along % 4 < 3 && along + 1 < Strip::kMmaN) return;
       CUTE_UNROLL
       for (int i = 0; i < 8; ++i) pending[i] = i / 2 > along % 4 ? Reducer::identity() : pending[i];
+      if (strip.first_row(fragment) + 8 > strip.rows) clear_rows_outside(fragment);
       held[along / 4] = Reducer::combine(held[along / 4], down_lanes());
       if (fragment / Strip::kMmaN == Strip::kMmaM - 1 && holds(along / 4)) own[along / 4 * 32] = held[along / 4];
     }
@@ -65,6 +66,13 @@ struct ColumnTotals {
 
     __device__ bool holds(int i) const {
       return 32 * i + lane_column() < ::min(Strip::kColumns, strip.columns - strip.column);
+    }
+
+    // This is rare, and the empty statement keeps it a branch.
+    __device__ void clear_rows_outside(int fragment) {
+      asm volatile("");
+      CUTE_UNROLL
+      for (float& x : pending) x = strip.lane_row(fragment, 0) < strip.rows ? x : Reducer::identity();
     }
 
     // Eight lanes have the same eight columns. At each step a lane gives away half of those that it has left.

@@ -76,10 +76,10 @@ struct IndexExpression {
 // `/` is the language's `//`. They are in a namespace of their own, so that they hide none of CuTe's from our headers.
 namespace index_operators {
 
-#define CODEGEN_INDEX_OPERATOR(op)                                                                         \
+#define CODEGEN_INDEX_OPERATOR(op)                                                                          \
   template <class X, class Y, bool = cute::conditional_t<cute::is_std_integral<X>::value, Y, X>::kByColumn> \
-  __device__ IndexExpression<#op[0], IndexOf<X>, IndexOf<Y>> operator op(const X& x, const Y& y) {         \
-    return {as_index(x), as_index(y)};                                                                     \
+  __device__ IndexExpression<#op[0], IndexOf<X>, IndexOf<Y>> operator op(const X& x, const Y& y) {          \
+    return {as_index(x), as_index(y)};                                                                      \
   }
 CODEGEN_INDEX_OPERATOR(+)
 CODEGEN_INDEX_OPERATOR(-)
@@ -93,8 +93,10 @@ CODEGEN_INDEX_OPERATOR(%)
 // What an index that is out of range reads: NaN, which all bits set are in every format, or an integer's 0.
 template <class Element, class Bits = cute::uint_byte_t<sizeof(Element)>>
 __device__ Bits missing_bits() {
-  if constexpr (cute::is_std_integral<Element>::value) return {};
-  else return Bits(~uint64_t(0));
+  if constexpr (cute::is_std_integral<Element>::value)
+    return {};
+  else
+    return Bits(~uint64_t(0));
 }
 
 template <class Element>
@@ -145,6 +147,8 @@ struct Indexed {
 
   Array array;
   IndexList<Indices...> indices;
+
+  __device__ int last_extent() const { return array.axes[sizeof...(Indices) - 1].extent; }
 
   // With the axes that do not vary along the row. Null if one is out of range.
   __device__ Pointer row_start(const Position& at) const {

@@ -5,14 +5,13 @@
 #pragma once
 
 #include <codegen/dependency.cuh>
-#include <codegen/strip.cuh>
+#include <codegen/epilogue/program.cuh>
 
 namespace codegen {
 
 // As an epilogue sees an element. Wide integers stay what they are, so that comparisons and indices are exact.
 template <class Element>
-using ValueOf =
-    cute::conditional_t<cute::is_same_v<Element, int> || cute::is_same_v<Element, int64_t>, Element, float>;
+using ValueOf = cute::conditional_t<cute::is_same_v<Element, int> || cute::is_same_v<Element, int64_t>, Element, float>;
 
 template <class Element>
 __device__ ValueOf<Element> value_of(Element element) {
@@ -32,7 +31,8 @@ struct Scalar {
   };
 };
 
-// For what varies only by column. A warp holds each value once, spread over its lanes, and hands them round by shuffles.
+// For what varies only by column. A warp holds each value once, spread over its lanes, and hands them round by
+// shuffles.
 template <class Element, class Strip>
 struct ColumnReader {
   static constexpr int kHeld = (Strip::kColumns + 31) / 32;
@@ -99,8 +99,8 @@ struct PerRow {
   using Reader = RowReader<Element, Strip>;
 };
 
-// x[m, n], read as aligned pairs of adjacent columns. The first Lookahead fragments wait in registers during
-// the mainloop and the rest in L2. Only the warp that stores an element uses it, so x may be the output.
+// x[m, n], read as aligned pairs of adjacent columns. The first Lookahead fragments are loaded into registers
+// during the mainloop, and the rest into L2. Only the warp that stores an element uses it, so x may be the output.
 template <class Element, int Lookahead>
 struct PerElement {
   const Element* data;
@@ -115,16 +115,21 @@ struct PerElement {
   template <class Strip>
   struct Reader {
     static constexpr int kHeld = Lookahead < Strip::kFragments ? Lookahead : Strip::kFragments;
+    static constexpr int kHeldRegisters = kHeld * sizeof(Element);
     using Pair = cute::uint_byte_t<2 * sizeof(Element)>;
 
     const PerElement& x;
     const Strip& strip;
     Pair held[kHeld][2];
 
-    __device__ Reader(const PerElement& x, const Strip& strip) : x(x), strip(strip) {
+    __device__ Reader(const PerElement& x, const Strip& strip) : x(x), strip(strip) {}
+
+    __device__ void prepare(int step) {
       CUTE_UNROLL
-      for (int fragment = 0; fragment < kHeld; ++fragment) load(fragment);
-      if constexpr (kHeld < Strip::kFragments) prefetch();
+      for (int fragment = 0; fragment < kHeld; ++fragment) {
+        if (step == fragment * (kPreparingSteps - 1) / kHeld) load(fragment);
+      }
+      if (kHeld < Strip::kFragments && step == kPreparingSteps - 1) prefetch();
     }
 
     __device__ auto operator()(int fragment) {

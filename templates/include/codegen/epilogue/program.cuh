@@ -1,8 +1,8 @@
 // Runs an epilogue over a warp's strip, a fragment at a time.
 //
 // `Epilogue::apply` is the program for one element. Its first parameters are the sums, and each later one is a port:
-// an operand, an output, a reduction or a rotation. A port's Reader serves one strip. It is asked for the values of each
-// fragment, once and in order. If it has `take`, it is then given them back, as the program has left them.
+// an operand, an output, a reduction or a rotation. A port's Reader serves one strip. It is asked for the values of
+// each fragment, once and in order. If it has `take`, it is then given them back, as the program has left them.
 //
 // A program that reads a neighbouring column, or a block's reduction, cannot finish an element until it has seen the
 // others. So it runs over each group of columns in several passes, and each port belongs to one of them. What a port
@@ -36,6 +36,10 @@ struct Exchange {
   __device__ float operator()(float own) { return term = own, result; }
 };
 
+// A Reader that has much to load, or a load to wait for, does so in `prepare(step)`. A mainloop may spread these steps
+// along K, where they cost nothing, and where the SMs do not all ask memory for a tile of operands at once.
+constexpr int kPreparingSteps = 7;
+
 // A port of a pass other than the first.
 template <int Pass, class Port>
 struct InPass : Port {
@@ -68,6 +72,7 @@ template <class Port, class Reader, int Fragments>
 struct Group {
   using Values = decltype(cute::declval<Reader&>()(0));
   static constexpr bool kWrites = kTakes<Port> != Takes::kNothing;
+  static constexpr bool kIsMatrix = cute::is_same_v<Values, Fragment>;
   static constexpr int kFirstRead = kPassOf<Port> + kWrites;
 
   Reader& reader;
@@ -82,19 +87,42 @@ struct Group {
 
   template <int Pass, class Store>
   __device__ void give_back(int fragment, const Values& values, Store& store) {
-    if constexpr (kWrites && Pass == kPassOf<Port>) reader.take(fragment, values, store);
+    if constexpr (kWrites && Pass == kPassOf<Port> && kIsMatrix) held[fragment % Fragments] = values;
+    if constexpr (kWrites && Pass == kPassOf<Port> && !kIsMatrix) reader.take(fragment, values, store);
+  }
+
+  template <class Store>
+  __device__ void write(int fragment, Store& store) {
+    if constexpr (kWrites && kIsMatrix) reader.take(fragment, held[fragment % Fragments], store);
   }
 };
 
+template <class Reader, class = void>
+constexpr bool kPrepares = false;
 template <class Reader>
-__device__ auto end_strip(Reader& reader, bool& last, int) -> decltype(reader.end_strip(last)) {
-  reader.end_strip(last);
-}
+constexpr bool kPrepares<Reader, cute::void_t<decltype(&Reader::prepare)>> = true;
 
+// The registers that it has filled by the end of the mainloop, where those are many.
+template <class Reader, class = void>
+constexpr int kHeldRegistersOf = 0;
 template <class Reader>
-__device__ void end_strip(Reader&, bool&, long) {}
+constexpr int kHeldRegistersOf<Reader, cute::void_t<decltype(Reader::kHeldRegisters)>> = Reader::kHeldRegisters;
 
 }  // namespace detail
+
+template <class... Readers>
+__device__ void prepare(int step, Readers&... readers) {
+  const auto one = [&](auto& reader) {
+    if constexpr (detail::kPrepares<cute::remove_cvref_t<decltype(reader)>>) reader.prepare(step);
+  };
+  (one(readers), ...);
+}
+
+template <class... Readers>
+__device__ void prepare_at_once(Readers&... readers) {
+  CUTE_UNROLL
+  for (int step = 0; step < kPreparingSteps; ++step) prepare(step, readers...);
+}
 
 // Out is the port of the main output, which takes what `apply` returns in the last pass.
 template <class Epilogue, class Out, class... Ports>
@@ -112,20 +140,19 @@ class Program {
     for (int first = 0; first < Strip::kFragments; first += kGroup) {
       run_from<0, Strip::kMmaN>(first, sums, store, write, detail::Group<Ports, Readers, kGroup>{readers}...);
     }
-    [[maybe_unused]] bool last = false;  // of the strips that share these rows
-    (detail::end_strip(readers, last, 0), ...);
   }
 
  private:
   template <int Pass, int Width, class Store, class Write, class... Groups>
   static __device__ void run_from(int first, const Fragment* sums, Store& store, const Write& write,
                                   Groups&&... groups) {
+    Fragment results[kGroup];
     CUTE_UNROLL
     for (int offset = 0; offset < kGroup; ++offset) {
       const int fragment = first + offset;
       const Fragment* sum = sums + fragment / Width * Width * Epilogue::Columns::kSums + fragment % Width;
       [&](auto... ports) {
-        Fragment result;
+        Fragment& result = results[offset];
         CUTE_UNROLL
         for (int i = 0; i < 4; ++i) {
           if constexpr (Epilogue::Columns::kSums == 2) {
@@ -135,8 +162,15 @@ class Program {
           }
         }
         (groups.template give_back<Pass>(fragment, ports, store), ...);
-        if constexpr (Pass == kLastPass) write(fragment, result);
       }(groups.template read<Pass>(fragment)...);
+    }
+    // Matrices are written once the whole group is done, when its sums have left room in the registers.
+    if constexpr (Pass == kLastPass) {
+      CUTE_UNROLL
+      for (int offset = 0; offset < kGroup; ++offset) {
+        write(first + offset, results[offset]);
+        (groups.write(first + offset, store), ...);
+      }
     }
     if constexpr (Pass < kLastPass) run_from<Pass + 1, Width>(first, sums, store, write, groups...);
   }

@@ -27,18 +27,28 @@ class RowRuns {
   // Returns whether this fragment has ended a run.
   template <class Strip>
   __device__ bool add(const Strip& strip, int fragment, const Quad<Exchange>& values) {
-    if (fragment % kFragments == 0) halves_[0] = halves_[1] = {};
+    const int along = fragment % kFragments;
+    if (along == 0) halves_[0] = halves_[1] = {};
     CUTE_UNROLL
     for (int i = 0; i < 4; ++i) {
-      if (strip.holds_column(fragment, i % 2)) halves_[i / 2].add(values.values[i].term);
+      const bool counts = strip.holds_column(fragment, i % 2);
+      if constexpr (Reducer::kTakesBatches) {
+        batches_[i / 2][along % kBatch * 2 + i % 2] = counts ? values.values[i].term : Reducer::identity();
+        if (along % kBatch == kBatch - 1 && i % 2) halves_[i / 2].add(batches_[i / 2]);
+      } else if (counts) {
+        halves_[i / 2].add({values.values[i].term});
+      }
     }
-    return fragment % kFragments == kFragments - 1;
+    return along == kFragments - 1;
   }
 
   __device__ float result(int half) const { return reducers::across_lanes<Reducer, kLanes>(halves_[half].result()); }
 
  private:
+  static constexpr int kBatch = cute::gcd(kFragments, 4);  // fragments
+
   typename Reducer::Running halves_[2];
+  float batches_[2][2 * kBatch];
 };
 
 // y[m, n // G]. A strip holds whole blocks. What is read back is what was stored, after rounding.
@@ -108,7 +118,7 @@ struct RowSharers {
 // rows in their turn, so those of no group give the identity and not 0.
 template <class Reducer, class Element, bool First, bool Partial = false>
 struct RowTotals {
-  static constexpr bool kNeedsStrips = true;
+  static constexpr bool kNeedsStrips = true, kSharesRows = true;
   Totals<Element> y;
   float* partials;
   RowSharers sharers;
@@ -133,50 +143,53 @@ struct RowTotals {
       const float upper = runs.result(0), lower = runs.result(1), own = lane_index() % 2 ? lower : upper;
       const int row = strip.lane_row(fragment, lane_index() % 2);
       if (lane_index() % 4 >= 2 || row >= strip.rows) return;
-      if (port.sharers.count == 1) return write(row, own);
-      __stcg(partials_of(row) + port.sharers.place(strip), own);
-    }
-
-    __device__ void end_strip(bool& last) const {
-      const int count = port.sharers.count;
-      if (First && count > 1) last = port.sharers.arrivals(strip).arrive(count, false).count() == count - 1;
-      if (!last) return;
-      CUTE_NO_UNROLL
-      for (int slice = 0; slice < Strip::kMmaM; ++slice) {
-        const int row = strip.row + slice * Strip::kMmaStride + lane_index() / 2;
-        const float total = reducers::across_lanes<Reducer, 2>(reduce_half(::min(row, strip.rows - 1)));
-        if (lane_index() % 2 == 0 && row < strip.rows) write(row, total);
-      }
-    }
-
-   private:
-    __device__ float* partials_of(int row) const {
-      return port.partials + port.sharers.row_number(strip, row) * port.sharers.pitch;
-    }
-
-    // Two lanes share a row, and take four results in turn.
-    __device__ float reduce_half(int row) const {
-      constexpr int kLoads = 8;  // in flight
-      const int count = port.sharers.count - lane_index() % 2 * 4;
-      const float4* results = reinterpret_cast<const float4*>(partials_of(row)) + lane_index() % 2;
-      typename Reducer::Running running;
-      CUTE_NO_UNROLL
-      for (int first = 0; first < port.sharers.count; first += 8 * kLoads) {
-        float4 loaded[kLoads];
-        CUTE_UNROLL
-        for (int i = 0; i < kLoads; ++i) loaded[i] = first + 8 * i < count ? __ldcg(results + first / 4 + 2 * i) : float4{};
-        CUTE_UNROLL
-        for (int i = 0; i < 4 * kLoads; ++i) {
-          if (first + i / 4 * 8 + i % 4 < count) running.add(reinterpret_cast<const float*>(loaded)[i]);
-        }
-      }
-      return running.result();
-    }
-
-    __device__ void write(int row, float total) const {
-      *port.y.of_row(strip, row) = Element(!strip.cleared ? total : Partial ? Reducer::identity() : 0.0f);
+      if (port.sharers.count == 1) return port.write(strip, row, own);
+      __stcg(port.partials_of(strip, row) + port.sharers.place(strip), own);
     }
   };
+
+  // For the last strip to arrive.
+  template <class Strip>
+  __device__ void reduce_rows(const Strip& strip) const {
+    CUTE_NO_UNROLL
+    for (int slice = 0; slice < Strip::kMmaM; ++slice) {
+      const int row = strip.row + slice * Strip::kMmaStride + lane_index() / 2;
+      const float total =
+          reducers::across_lanes<Reducer, 2>(reduce_half(partials_of(strip, ::min(row, strip.rows - 1))));
+      if (lane_index() % 2 == 0 && row < strip.rows) write(strip, row, total);
+    }
+  }
+
+  template <class Strip>
+  __device__ float* partials_of(const Strip& strip, int row) const {
+    return partials + sharers.row_number(strip, row) * sharers.pitch;
+  }
+
+  // Two lanes share a row, and take four results in turn.
+  __device__ float reduce_half(const float* results) const {
+    constexpr int kLoads = 8;  // in flight
+    const int count = sharers.count - lane_index() % 2 * 4;
+    const float4* own = reinterpret_cast<const float4*>(results) + lane_index() % 2;
+    typename Reducer::Running running;
+    CUTE_NO_UNROLL
+    for (int first = 0; first < sharers.count; first += 8 * kLoads) {
+      alignas(16) float terms[4 * kLoads];
+      CUTE_UNROLL
+      for (int i = 0; i < kLoads; ++i) {
+        reinterpret_cast<float4*>(terms)[i] = first + 8 * i < count ? __ldcg(own + first / 4 + 2 * i) : float4{};
+      }
+      CUTE_UNROLL
+      for (int i = 0; i < 4 * kLoads; ++i)
+        terms[i] = first + i / 4 * 8 + i % 4 < count ? terms[i] : Reducer::identity();
+      running.add(terms);
+    }
+    return running.result();
+  }
+
+  template <class Strip>
+  __device__ void write(const Strip& strip, int row, float total) const {
+    *y.of_row(strip, row) = Element(!strip.cleared ? total : Partial ? Reducer::identity() : 0.0f);
+  }
 };
 
 }  // namespace codegen

@@ -24,7 +24,10 @@ struct Scattered {
     Element* rows[Strip::kMmaM];  // a lane has one row of each slice, or null if that is skipped
     Box box;
 
-    __device__ Reader(const Scattered& port, const Strip& strip) : port(port), strip(strip) {
+    __device__ Reader(const Scattered& port, const Strip& strip) : port(port), strip(strip) {}
+
+    __device__ void prepare(int step) {
+      if (step > 0) return;
       CUTE_UNROLL
       for (int slice = 0; slice < Strip::kMmaM; ++slice) {
         const int row = strip.first_row(slice * Strip::kMmaN) + lane_index() % 16;
@@ -38,47 +41,46 @@ struct Scattered {
     __device__ void take(int fragment, const Fragment& values, Store& store) {
       if (!box.put(fragment, values)) return;
       const int column = strip.first_column(fragment) + 8 - Columns;
-      if (Vectors && port.aligned) {
-        write_vectors(rows[fragment / Strip::kMmaN], column, store);
-      } else {
-        write_elements(rows[fragment / Strip::kMmaN], strip.first_row(fragment), column, store);
-      }
+      const bool in_vectors = Vectors && port.aligned;
+      int64_t offset = 0;
+      const bool inside =
+          in_vectors && port.y.template add_column<true>({strip.batch, 0, column + vector_column()}, offset) &
+                            (column + vector_column() < strip.columns) & (lane_index() < 16 * kAcross);
+      if (in_vectors && !__any_sync(~0u, inside)) return;
+      store.stage(box, [&](char* buffer) {
+        Element* own = rows[fragment / Strip::kMmaN];
+        in_vectors ? write_vectors(buffer, own, offset, inside)
+                   : write_elements(buffer, own, strip.first_row(fragment), column);
+      });
     }
 
    private:
+    static constexpr int kAcross = Box::kRowBytes / 16;
+
+    static __device__ int vector_column() { return lane_index() % kAcross * (16 / sizeof(Element)); }
+
     static __device__ Element* row_of_lane(Element* own, int lane) {
       return reinterpret_cast<Element*>(__shfl_sync(~0u, reinterpret_cast<uint64_t>(own), lane));
     }
 
-    template <class Store>
-    __device__ void write_vectors(Element* own, int column, Store& store) const {
-      constexpr int kAcross = Box::kRowBytes / 16;
-      const int x = lane_index() % kAcross * (16 / sizeof(Element));
-      int64_t offset = 0;
-      const bool inside = port.y.template add_column<true>({strip.batch, 0, column + x}, offset) &
-                          (column + x < strip.columns) & (lane_index() < 16 * kAcross);
-      if (!__any_sync(~0u, inside)) return;
-      store.stage(box, [&](char* buffer) {
-        CUTE_UNROLL
-        for (int first = 0; first < 16 * kAcross; first += 32) {
-          const int y = (first + lane_index()) / kAcross;
-          Element* row = row_of_lane(own, y);
-          if (inside && row) *reinterpret_cast<uint4*>(row + offset) = Box::template at<uint4>(buffer, y, x);
-        }
-      });
+    static __device__ void write_vectors(char* buffer, Element* own, int64_t offset, bool inside) {
+#pragma unroll 2
+      for (int first = 0; first < 16 * kAcross; first += 32) {
+        const int y = (first + lane_index()) / kAcross;
+        Element* row = row_of_lane(own, y);
+        const uint4 vector = Box::template at<uint4>(buffer, y % 16, vector_column());
+        if (inside && row) __stwb(reinterpret_cast<uint4*>(row + offset), vector);
+      }
     }
 
-    template <class Store>
-    __device__ void write_elements(Element* own, int first_row, int column, Store& store) const {
-      store.stage(box, [&](char* buffer) {
-        CUTE_NO_UNROLL
-        for (int first = 0; first < 16 * Columns; first += 32) {
-          const int y = (first + lane_index()) / Columns, x = (first + lane_index()) % Columns;
-          const Position at = position_in(strip, first_row + y, ::min(column + x, strip.columns - 1));
-          Element* target = port.y.locate(row_of_lane(own, y), at);
-          if (target && column + x < strip.columns) *target = Box::template at<Element>(buffer, y, x);
-        }
-      });
+    __device__ void write_elements(char* buffer, Element* own, int first_row, int column) const {
+      CUTE_NO_UNROLL
+      for (int first = 0; first < 16 * Columns; first += 32) {
+        const unsigned y = unsigned(first + lane_index()) / Columns, x = unsigned(first + lane_index()) % Columns;
+        const Position at = position_in(strip, first_row + y, ::min(column + int(x), strip.columns - 1));
+        Element* target = port.y.locate(row_of_lane(own, y), at);
+        if (target && column + int(x) < strip.columns) *target = Box::template at<Element>(buffer, y, x);
+      }
     }
   };
 };

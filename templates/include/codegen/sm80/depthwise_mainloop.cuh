@@ -33,12 +33,14 @@ struct DepthwiseMainloop : Warps<TileShape, WarpLayout, 1> {
       depthwise::Sums own[2] = {};
       for (int row = 0; row < height.taps && channel < in.n; ++row) {
         for (int tap = 0; tap < width.taps; ++tap) {
-          const auto weights = depthwise::load(in.filter.data + (row * width.taps + tap) * in.filter.stride + channel, true);
+          const auto weights =
+              depthwise::load(in.filter.data + (row * width.taps + tap) * in.filter.stride + channel, true);
           CUTE_UNROLL
           for (int half = 0; half < 2; ++half) {
             const Corner at{corners[half].image, corners[half].y + row * height.dilation,
                             corners[half].x + tap * width.dilation};
-            const auto values = depthwise::load(in.image.data + in.image.offset(at) + channel, in.image.holds(at.y, at.x));
+            const auto values =
+                depthwise::load(in.image.data + in.image.offset(at) + channel, in.image.holds(at.y, at.x));
             CUTE_UNROLL
             for (int c = 0; c < 8; ++c) own[half][c] = fmaf(values[c], weights[c], own[half][c]);
           }
@@ -47,7 +49,8 @@ struct DepthwiseMainloop : Warps<TileShape, WarpLayout, 1> {
       transpose(own[0]), transpose(own[1]);
       CUTE_UNROLL
       for (int i = 0; i < 16; ++i) {
-        if (first + i / 4 < Base::WarpStrip::kMmaN) sums[0][first + i / 4].values[i % 4] = own[i / 2 % 2][i / 4 * 2 + i % 2];
+        if (first + i / 4 < Base::WarpStrip::kMmaN)
+          sums[0][first + i / 4].values[i % 4] = own[i / 2 % 2][i / 4 * 2 + i % 2];
       }
     }
   }

@@ -72,7 +72,12 @@ class Skeleton {
     const typename Tiles::template Finisher<Ports...> finish(shared.scheduler, work, strip, scratch, warp);
     Store store(shared.buffers + warp * Store::kWarpBytes);
     [&](auto&&... readers) {
-      finish(sums, store, ports..., readers...);
+      prepare_at_once(readers...);
+      if (!finish(sums, store, ports..., readers...)) return;
+      RowArrival<typename Tiles::WarpStrip, Ports...> arrival;
+      arrival.note(strip);
+      arrival.start(ports...);
+      arrival.finish(ports...);
     }(typename Ports::template Reader<typename Tiles::WarpStrip>(ports, strip)...);
   }
 };

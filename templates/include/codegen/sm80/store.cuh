@@ -1,5 +1,5 @@
-// Writes boxes to the outputs, 16 bytes a lane where their rows allow. Each warp has its own buffer, so that warps never
-// wait for each other in the epilogue.
+// Writes boxes to the outputs, 16 bytes a lane where their rows allow. Each warp has its own buffer, so that warps
+// never wait for each other in the epilogue.
 #pragma once
 
 #include <codegen/store.cuh>

@@ -10,6 +10,7 @@ namespace codegen::sm90 {
 template <class TileShape, class WarpLayout, class Instruction, class A, class B, int Stages, int Matrices>
 struct PromotingProduct : SharedProduct<TileShape, WarpLayout, Instruction, A, B, Stages, Matrices> {
   using Base = typename PromotingProduct::SharedProduct;
+  static constexpr bool kTakesSteps = false;
 
   template <class Accumulators>
   static __device__ void multiply(typename Base::Pipeline& pipeline, typename Base::PipelineState state,

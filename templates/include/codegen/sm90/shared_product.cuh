@@ -17,7 +17,7 @@ struct SharedProduct {
   static constexpr int kTileM = cute::get<0>(TileShape{}), kTileN = cute::get<1>(TileShape{});
   static constexpr int kTileK = cute::get<2>(TileShape{});
   static constexpr int kGroupsM = cute::size<0>(WarpLayout{}) / 4, kGroupsN = cute::size<1>(WarpLayout{});
-  static constexpr int kSums = Matrices;             // for each element of the output
+  static constexpr int kSums = Matrices;                  // for each element of the output
   static constexpr int kRun = kTileN / kGroupsN / kSums;  // adjacent columns of the tile that are adjacent in B
   static constexpr int kWarps = cute::size(WarpLayout{});
   using WarpStrip = Strip<kTileM / (64 * kGroupsM), 64 * kGroupsM, kRun>;
@@ -82,6 +82,47 @@ struct SharedProduct {
     // mma() never reads its Params. A reference leaves the type incomplete, and it is slow to instantiate.
     const auto& unused = *reinterpret_cast<const typename Collective::Params*>(&storage);
     Collective{}.mma(pipeline, state, accumulators, k_count, thread, storage, unused);
+  }
+
+  // The same, with `between(step)` called at Steps even intervals, while an iteration's multiplications run.
+  static constexpr bool kTakesSteps = true;
+  template <int Steps, bool Staggers, class Accumulators, class Between>
+  static __device__ void multiply_in_steps(Pipeline& pipeline, PipelineState state, Storage& storage,
+                                           Accumulators& accumulators, int k_count, int thread,
+                                           const Between& between) {
+    using namespace cute;
+    TiledMma mma;
+    const auto slice = mma.get_slice(uniform(thread / 128) * 128);
+    const Tensor a = slice.partition_A(storage.smem_A);
+    const Tensor b = slice.partition_B(storage.smem_B);
+    PipelineState released = state;
+    // Of two warpgroups, the first runs its last iterations while the second waits. So each one's epilogue falls partly
+    // under the other's multiplications. A short K would let the first come round again before the second had waited.
+    constexpr int kLead = cute::min(Stages - 1, 3);
+    const bool staggers = Staggers && kWarps == 8 && k_count > 2 * Stages;
+    const int pause = staggers && uniform(thread / 128) ? k_count - kLead : -1;
+    int k = 0;
+    CUTE_UNROLL
+    for (int step = 0; step <= Steps; ++step) {
+      CUTE_NO_UNROLL
+      for (const int end = unsigned(k_count) * (step + 1) / (Steps + 1); k < end; ++k, ++state) {
+        if (k == pause) asm volatile("bar.sync 2, 256;");
+        pipeline.consumer_wait(state);
+        warpgroup_fence_operand(accumulators);
+        warpgroup_arrive();
+        CUTE_UNROLL
+        for (int i = 0; i < size<2>(a); ++i) {
+          mma.accumulate_ = i > 0 || k > 0 ? GMMA::ScaleOut::One : GMMA::ScaleOut::Zero;
+          gemm(mma, a(_, _, i, state.index()), b(_, _, i, state.index()), accumulators);
+        }
+        warpgroup_commit_batch();
+        warpgroup_wait<1>();
+        warpgroup_fence_operand(accumulators);
+        if (k > 0) pipeline.consumer_release(released), ++released;
+      }
+      if (step < Steps) between(step);
+    }
+    if (staggers && pause < 0) asm volatile("bar.arrive 2, 256;");
   }
 
   template <class Accumulators>

@@ -148,6 +148,7 @@ class Skeleton {
     const int team_warp = warp - team * 4 * kTeamGroups;
     Store store(shared.buffers + warp * Store::kWarpBytes);
     typename Mainloop::PipelineState state;
+    RowArrival<WarpStrip, Ports...> arrival;  // of the last strip, which is made under this one's work
     wait_for_inputs();
 
     for (int step = 0;; ++step) {
@@ -164,16 +165,36 @@ class Skeleton {
         // The readers are arguments so that their loads start before the mainloop does.
         [&](auto&&... readers) {
           auto accumulators = Mainloop::make_accumulators();
-          if constexpr (kTeams > 1) turns.wait();
-          Mainloop::multiply(pipeline, state, shared.stages, accumulators, work.k_count, 32 * team_warp + lane_index());
-          if constexpr (kTeams > 1) turns.arrive();
+          // Warpgroups arrive in turn, so that while one waits for its fence, another keeps the tensor cores busy.
+          const auto prepare_step = [&](int number) {
+            if (number < 2 && number == (kTeamGroups > 1 && team_warp >= 4)) arrival.start(ports...);
+            if (number == 2) arrival.finish(ports...);
+            prepare(number, readers...);
+          };
+          constexpr bool kIsHeavy = !decltype(finish)::kFinishesFragments ||
+                                    (detail::kPrepares<cute::remove_cvref_t<decltype(readers)>> || ...);
+          const int thread = 32 * team_warp + lane_index();
+          if constexpr (kIsHeavy && kTeams == 1 && Mainloop::kTakesSteps) {
+            Mainloop::template multiply_in_steps<kPreparingSteps, !kGrouped && Strips::kSharedBytes == 0>(
+                pipeline, state, shared.stages, accumulators, work.k_count, thread, prepare_step);
+          } else {
+            CUTE_UNROLL
+            for (int number = 0; number < kPreparingSteps; ++number) prepare_step(number);
+            if constexpr (kTeams > 1) turns.wait();
+            Mainloop::multiply(pipeline, state, shared.stages, accumulators, work.k_count, thread);
+            if constexpr (kTeams > 1) turns.arrive();
+          }
           Mainloop::drain(pipeline, state, accumulators, work.k_count);
           Strips::arrange(reinterpret_cast<Fragment*>(accumulators.data()), shared.buffers + kBoxBytes, team_warp,
-                          [&](Fragment* sums) { finish(sums, store, ports..., readers...); });
+                          [&](Fragment* sums) {
+                            if (finish(sums, store, ports..., readers...)) arrival.note(strip);
+                          });
         }(typename Ports::template Reader<WarpStrip>(ports, strip)...);
       }
       state.advance(work.k_count);
     }
+    arrival.start(ports...);
+    arrival.finish(ports...);
     store.drain();
   }
 };

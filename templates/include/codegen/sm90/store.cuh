@@ -1,5 +1,5 @@
-// Writes boxes to the outputs. Each warp has its own buffers and issues its own TMA stores, so that warps never wait for
-// each other in the epilogue.
+// Writes boxes to the outputs. Each warp has its own buffers and issues its own TMA stores, so that warps never wait
+// for each other in the epilogue.
 #pragma once
 
 #include <codegen/sm90/descriptors.cuh>
@@ -22,7 +22,8 @@ class TmaStore {
     stage(box, [&](char* buffer) {
       if constexpr (Strip::kGrouped) {
         if (!output.mapped) return Box::template scatter<Element>(output, strip, buffer, row, column);
-        if (strip.order || row + 16 > strip.rows) return Box::template scatter<uint4>(output, strip, buffer, row, column);
+        if (strip.order || row + 16 > strip.rows)
+          return Box::template scatter<uint4>(output, strip, buffer, row, column);
       } else {
         if (!output.mapped) return Box::copy_rows(output, strip, buffer, row, column);
       }

@@ -24,6 +24,8 @@ struct TurnedProduct {
   static constexpr bool kIntegerSums = !cute::is_same_v<Sum, float>;
   static_assert(cute::size<0>(WarpLayout{}) == 1 && kTileN % (16 * kWarps) == 0 && A::kKMajor);
 
+  static constexpr bool kTakesSteps = false;
+
   using Pipeline = cutlass::PipelineTmaAsync<Stages>;
   using PipelineState = cutlass::PipelineState<Stages>;
   using WarpStrip = Strip<kTileM / 16, 16, kRun / kWarps>;
