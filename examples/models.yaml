@@ -25,7 +25,7 @@ x-decode: &decode {dtype: bf16, cluster: [1, 1]}
 x-int4: &int4 {dtype: {a: bf16, b: int4}, cluster: [1, 1]}
 
 kernels:
-  - {<<: [*rope, *decode], name: rope, sweep: {tile: [[64, 128, 128], [128, 256, 64]], cluster: [[1, 1], [2, 1]]}}
+  - {<<: [*rope, *decode], name: rope, sweep: {tile: [[64, 128, 64], [128, 256, 64]], cluster: [[1, 1], [2, 1]]}}
   - {<<: [*gated, *decode], name: gated, sweep: {tile: [[64, 224, 128], [128, 256, 64]], cluster: [[1, 1], [2, 1]]}}
   - <<: [*residual, *decode]
     name: residual

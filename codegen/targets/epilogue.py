@@ -27,8 +27,8 @@ def port_registers(
             kept += 1
         elif node.op == "term":
             registers += rows if node.text == "m" else 1
-        elif keeps_periods and (period := period_to_keep(node)):
-            registers += size * strip.slices * min(period, strip.columns) // 8
+        elif keeps_periods and period_to_keep(node):
+            continue
         elif node.axes() >= {"m", "n"}:
             kept += in_pass < found.last_pass
             ahead = node.op == "element" or reads_pairs(node)
@@ -40,7 +40,15 @@ def port_registers(
             registers += {"scalar": 0, "device_scalar": words, "group": 3}.get(node.op, rows * words)
     # What one pass leaves for the next takes the place of the sums, as far as they go.
     registers += max(kept - program.sums, 0) * program.columns // 2
-    return registers + 2 * fragment, fragment
+    return registers + 2 * fragment + kept_registers(program, operands, strip) * keeps_periods, fragment
+
+
+def kept_registers(program: Epilogue, operands: Mapping[str, str], strip: Strip) -> int:
+    """Those that hold one period of each operand that has one."""
+    periods = (
+        (node.text, period_to_keep(node)) for node, port in ports_of(program).by_node.items() if not port.is_output
+    )
+    return sum(ALL_DTYPES[operands[name]].size * strip.slices * min(x, strip.columns) // 8 for name, x in periods if x)
 
 
 def period_to_keep(node: Node) -> int:

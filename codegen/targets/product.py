@@ -16,10 +16,11 @@ from cutlass_codegen.runtime.quantized.layout import STAGE, TERMS
 
 from ..abi import Signature
 from ..errors import RuleError
-from .epilogue import port_registers
+from .epilogue import kept_registers, port_registers
 
 MAX_STAGES = 100  # more than the smallest tile has room for
 STORE_ROWS = 16
+HIDDEN_BYTES = 2  # of operands, for each element. More take a mainloop's time, since little of L1 is left for them.
 WORKING_REGISTERS = 40  # a thread's addresses, pipeline state and epilogue temporaries
 REDUCTION_REGISTERS = 16  # more, if tiles may be shared along K
 
@@ -219,10 +220,12 @@ class Geometry(abc.ABC):
         return port_registers(self.epilogue, dict(self.types.operands), self.strip, self.keeps_periods)
 
     def late_bytes(self, lookahead: int) -> int:
-        """Of the operands that a tile's epilogue must still load, beyond the fragments that wait in registers."""
-        fragments = self.strip.slices * self.strip.columns // FRAGMENT_COLUMNS
-        elements = self.tile[0] * self.tile[1] // self.sums
-        return self.port_registers()[1] * elements * max(fragments - lookahead, 0) // fragments
+        """Of the operands that a tile must wait for: all that is not loaded ahead, or that a mainloop cannot hide."""
+        strip, streamed = self.strip, self.port_registers()[1]
+        kept = kept_registers(self.epilogue, dict(self.types.operands), strip) * self.keeps_periods
+        fragments = strip.slices * strip.columns // FRAGMENT_COLUMNS
+        hidden = min(streamed * min(lookahead, fragments) + kept, HIDDEN_BYTES * fragments)
+        return (streamed * fragments + kept - hidden) * self.tile[0] * self.tile[1] // self.sums // fragments
 
     def trading_registers(self) -> int:
         """The most that hold sums while warps trade them: the new strip, and all that has yet to be offered."""

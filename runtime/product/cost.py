@@ -58,8 +58,9 @@ class Rates(NamedTuple):
     splits: float = 3.5e4  # of fp32 elements
     lone_warpgroup: float = 0.05  # of latency in each stage, that no other hides
     # And these from the times of epilogue programs.
-    late_bytes: float = 2.0e4  # of operands, that one SM's epilogue loads
-    whole_strips: float = 2.0  # more for a shared tile, if its epilogue needs columns together
+    late_bytes: float = 1.5e4  # of operands, that one SM's epilogue loads
+    whole_strips: float = 4.0  # more for a shared tile, if its epilogue needs columns together
+    slices: float = 2.0  # and for each of a warp's slices but the first
     # Only the portable kernels pay these.
     lone_warps: float = 0.0  # the extra cost where no second warp on a quarter of the SM hides the first one's waits
     half_lines: float = 0.0  # the extra cost to L2 of stages whose rows have only 64 bytes
@@ -90,6 +91,7 @@ PORTABLE_RATES = Rates(  # fitted in the same way, except shared_bytes and bytes
     sharpness=2.94,
     bytes_converted=6e4,
     late_bytes=math.inf,  # they load all of their operands late, under another block's work
+    slices=0.0,
     lone_warps=0.0386,
     half_lines=0.268,
     part=0.046,
@@ -228,6 +230,7 @@ class Model:
             tails = shared * (schedule.k_tiles - schedule.head) * self._iteration_bytes
             memory += rates.tail_misses * min(tails / self._memory_bytes, 4 * memory)
 
+        mainloop += (waves + bool(last) + bool(shared)) * self._program()
         storing = sum(count * time for count, time in stores)
         if self._tiling.pingpong:  # one team stores while the other multiplies, but has half the warps to do it
             exposed = next((time for count, time in reversed(stores) if count), 0.0)
@@ -267,7 +270,12 @@ class Model:
     def _epilogue(self, workers: int) -> float:
         rates = self._rates
         rate = min(rates.store_bytes, rates.all_store_bytes / max(1, workers * self._blocks))
-        return rates.epilogue + self._store_bytes / rate + self._tiling.late_bytes / rates.late_bytes
+        return rates.epilogue + self._store_bytes / rate
+    def _program(self) -> float:
+        """What an epilogue program adds to each tile. A second team does not hide it, since the two share L1."""
+        tiling, rates = self._tiling, self._rates
+        slices = tiling.tile[0] // (16 * tiling.warps[0]) if tiling.warps[0] > 1 else 1
+        return tiling.late_bytes / rates.late_bytes + rates.slices * (slices - 1) * (not tiling.spreads)
 
     def _exchange(self, workers: int) -> float:
         """The time to write or read one part's sums, while this many workers do the same."""

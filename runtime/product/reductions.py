@@ -36,7 +36,7 @@ class RowSharers(NamedTuple):
 
     row_counters: Counters
     row_sharers: Int32
-    row_pitch: Int32
+    row_pitch: Int64
     batch_rows: Int32
     batch_sharers: Int32
 
@@ -79,7 +79,7 @@ class Reductions:
         rows = where(sharers > 1, batches * batch_rows, 0)
         counters = self._planner.scratch("counters", (rows // (1 if grouped else 16),), (1,), "int64")
         by_batch = (0, across) if groups > 1 else (batch_rows, 0)
-        values = named(RowSharers(counters, sharers, pitch := round_up(sharers, 4), *by_batch))
+        values = named(RowSharers(counters, sharers, rows, *by_batch))
         for statement in self._of("row"):
             values |= _totals(statement, self._targets.matrices[statement.name])
         if whole := self._of("device_scalar"):
@@ -87,7 +87,7 @@ class Reductions:
             for index, statement in enumerate(whole):
                 values |= _totals(statement, by_row.at(index).broadcast(by_row.shape[1:]))
         for statement in self._of("row", "device_scalar"):
-            values |= named(PartialResults(self._scratch(rows * pitch)), statement.name)
+            values |= named(PartialResults(self._scratch(rows * sharers)), statement.name)
         return values
 
     def _along_columns(

@@ -87,7 +87,8 @@ class Tiles {
     static constexpr int kHeld = (0 + ... + detail::kHeldRegistersOf<Reader<Ports>>);
 
    public:
-    static constexpr bool kFinishesFragments = Program::kFinishesFragments;
+    // Whether the epilogue has much to load, or more to do than its fragments one by one.
+    static constexpr bool kIsHeavy = !Program::kFinishesFragments || (detail::kPrepares<Reader<Ports>> || ...);
 
     __device__ Finisher(const Scheduler& scheduler, const Work& work, const WarpStrip& strip, const Scratch& scratch,
                         int warp)
@@ -118,7 +119,7 @@ class Tiles {
     // Returns whether `sums` are now the whole tile's, and still to be finished.
     __device__ bool collect(Fragment* sums, const Out& out, const Ports&... ports) const {
       const SharedTile parts = scheduler_.shared_tile(work_.tile);
-      if constexpr (!kFinishesFragments) {
+      if constexpr (!Program::kFinishesFragments) {
         return reduction_.collect_whole(parts, work_.part, sums);
       } else {
         if (reduction_.collect(parts, work_.part, sums)) return true;

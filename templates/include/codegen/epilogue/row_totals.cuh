@@ -94,8 +94,9 @@ struct BlockTotals {
 // The strips that lie side by side along the same rows. Each writes its own result for a row to scratch and counts
 // itself in, and the last to arrive reduces them in their order. Nobody waits.
 struct RowSharers {
-  uint64_t* counters;           // by a strip's first row
-  int count, pitch;             // the pitch is that of a row's results in scratch, and is a multiple of 4
+  uint64_t* counters;  // by a strip's first row
+  int count;
+  int64_t pitch;                // in scratch, from one strip's results to the next's
   int batch_rows, batch_count;  // what each batch adds to a row's number, or to a strip's place among the sharers
 
   template <class Strip>
@@ -144,7 +145,7 @@ struct RowTotals {
       const int row = strip.lane_row(fragment, lane_index() % 2);
       if (lane_index() % 4 >= 2 || row >= strip.rows) return;
       if (port.sharers.count == 1) return port.write(strip, row, own);
-      __stcg(port.partials_of(strip, row) + port.sharers.place(strip), own);
+      __stcg(port.partials_of(strip, row) + port.sharers.place(strip) * port.sharers.pitch, own);
     }
   };
 
@@ -162,25 +163,22 @@ struct RowTotals {
 
   template <class Strip>
   __device__ float* partials_of(const Strip& strip, int row) const {
-    return partials + sharers.row_number(strip, row) * sharers.pitch;
+    return partials + sharers.row_number(strip, row);
   }
 
-  // Two lanes share a row, and take four results in turn.
+  // Two lanes share a row, and take its results in turn.
   __device__ float reduce_half(const float* results) const {
-    constexpr int kLoads = 8;  // in flight
-    const int count = sharers.count - lane_index() % 2 * 4;
-    const float4* own = reinterpret_cast<const float4*>(results) + lane_index() % 2;
+    constexpr int kLoads = 32;  // in flight
+    const int own = lane_index() % 2;
+    results += own * sharers.pitch;
     typename Reducer::Running running;
     CUTE_NO_UNROLL
-    for (int first = 0; first < sharers.count; first += 8 * kLoads) {
-      alignas(16) float terms[4 * kLoads];
+    for (int left = sharers.count - own; left + own > 0; left -= 2 * kLoads) {
+      float terms[kLoads];
       CUTE_UNROLL
-      for (int i = 0; i < kLoads; ++i) {
-        reinterpret_cast<float4*>(terms)[i] = first + 8 * i < count ? __ldcg(own + first / 4 + 2 * i) : float4{};
+      for (int i = 0; i < kLoads; ++i, results += 2 * sharers.pitch) {
+        terms[i] = 2 * i < left ? __ldcg(results) : Reducer::identity();
       }
-      CUTE_UNROLL
-      for (int i = 0; i < 4 * kLoads; ++i)
-        terms[i] = first + i / 4 * 8 + i % 4 < count ? terms[i] : Reducer::identity();
       running.add(terms);
     }
     return running.result();

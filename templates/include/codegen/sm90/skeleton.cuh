@@ -140,6 +140,26 @@ class Skeleton {
     }
   }
 
+  // A heavy epilogue prepares along K, if the product lets it. Teams that take turns prepare while they wait for
+  // theirs.
+  template <bool Heavy, class Accumulators, class Prepare>
+  static __device__ void multiply(Pipeline& pipeline, typename Mainloop::PipelineState state, Turns& turns,
+                                  Shared& shared, Accumulators& accumulators, int k_count, int warp,
+                                  const Prepare& prepare) {
+    const int thread = 32 * warp + lane_index();
+    if constexpr (Heavy && kTeams == 1 && Mainloop::kTakesSteps) {
+      constexpr bool kStaggers = !kGrouped && Strips::kSharedBytes == 0;
+      Mainloop::template multiply_in_steps<kPreparingSteps, kStaggers>(pipeline, state, shared.stages, accumulators,
+                                                                       k_count, thread, prepare);
+    } else {
+      CUTE_UNROLL
+      for (int step = 0; step < kPreparingSteps; ++step) prepare(step);
+      if constexpr (kTeams > 1) turns.wait();
+      Mainloop::multiply(pipeline, state, shared.stages, accumulators, k_count, thread);
+      if constexpr (kTeams > 1) turns.arrive();
+    }
+  }
+
   template <class... Ports>
   static __device__ void consume(const Extents& extents, const Scratch& scratch, Turns& turns, Shared& shared, int warp,
                                  int team, const Ports&... ports) {
@@ -160,7 +180,8 @@ class Skeleton {
         pass_stages(pipeline, state, work.k_count, warp / 4);
       } else if (step % kTeams == team) {
         const WarpStrip strip = Tiles::strip_of(tile, team_warp, extents);
-        const typename Tiles::template Finisher<Ports...> finish(scheduler, work, strip, scratch, team_warp);
+        using Finisher = typename Tiles::template Finisher<Ports...>;
+        const Finisher finish(scheduler, work, strip, scratch, team_warp);
 
         // The readers are arguments so that their loads start before the mainloop does.
         [&](auto&&... readers) {
@@ -171,19 +192,8 @@ class Skeleton {
             if (number == 2) arrival.finish(ports...);
             prepare(number, readers...);
           };
-          constexpr bool kIsHeavy = !decltype(finish)::kFinishesFragments ||
-                                    (detail::kPrepares<cute::remove_cvref_t<decltype(readers)>> || ...);
-          const int thread = 32 * team_warp + lane_index();
-          if constexpr (kIsHeavy && kTeams == 1 && Mainloop::kTakesSteps) {
-            Mainloop::template multiply_in_steps<kPreparingSteps, !kGrouped && Strips::kSharedBytes == 0>(
-                pipeline, state, shared.stages, accumulators, work.k_count, thread, prepare_step);
-          } else {
-            CUTE_UNROLL
-            for (int number = 0; number < kPreparingSteps; ++number) prepare_step(number);
-            if constexpr (kTeams > 1) turns.wait();
-            Mainloop::multiply(pipeline, state, shared.stages, accumulators, work.k_count, thread);
-            if constexpr (kTeams > 1) turns.arrive();
-          }
+          multiply<Finisher::kIsHeavy>(pipeline, state, turns, shared, accumulators, work.k_count, team_warp,
+                                       prepare_step);
           Mainloop::drain(pipeline, state, accumulators, work.k_count);
           Strips::arrange(reinterpret_cast<Fragment*>(accumulators.data()), shared.buffers + kBoxBytes, team_warp,
                           [&](Fragment* sums) {
