@@ -109,8 +109,12 @@ class Writer:
         ):
             sides = [f"int({x.text})" if x.op == "term" else f"fn::saturated({self._integer(x)})" for x in node.args]
             return f" {node.op} ".join(sides)
-        leaf = not node.args or node.op == "indexed"
-        return self._name(node) if leaf else applied(node, [*map(self._integer, node.args)])
+        if not node.args or node.op == "indexed":
+            return self._name(node)
+        args = [*map(self._integer, node.args)]
+        if len(args) == 2 and all(x.whole_number() is not None for x in node.args):  # or it would have 32 bits
+            args[0] = f"int64_t({args[0]})"
+        return applied(node, args)
 
     def _name(self, node: Node) -> str:
         if node.op in ("local", "block"):

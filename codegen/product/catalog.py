@@ -40,8 +40,6 @@ def candidates(
     types, layout = request.types, dict(request.layout)
     b_layout, pool = target_for(arch).pool(types.format, layout.get("b", "col"), types.formula.b_parts, usual)
     orders = tuple((layout | {"b": b_layout} if layout else {}).items())
-    if types.formula.span > 1:  # it rules out the narrow tiles that few rows get, so the wider ones must serve those
-        pool = [*(x._replace(cluster=(1, 1)) for x in pool if x.tile[0] == 64), *pool]
     scaled = dict.fromkeys(
         x._replace(tile=(x.tile[0], width, tile_depth(types.format, x.tile[2])))
         for x in pool

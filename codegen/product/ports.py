@@ -146,6 +146,11 @@ class _Wirer:
                 exact = self._is_exact_scalar(name)
                 value, load = ("int64_t", "load_scalar<int64_t>") if exact else ("float", "load_scalar")
                 lines.append(f"const {value} x_{name} = {load}({self._args('OperandData', name)});")
+            elif name in in_indices and kind == "group":
+                place = self._args("OperandData", name), self._args("OperandBatches", name)
+                lines.append(
+                    f"const auto array_{name} = PerGroup<{CPP_TYPES[self._dtypes[name]]}>{{{', '.join(place)}}};"
+                )
             elif name in in_indices and kind != "indexed":
                 lines.append(f"const auto array_{name} = {self._plain(name, kind)};")
         for name, (use, *_) in program.indexed.items():
@@ -201,7 +206,7 @@ class _Wirer:
             return f"array_{node.text}({', '.join(args)})"
         if node.op == "neg":
             return f"(0 - ({args[0]}))"
-        if all(x.whole_number() is not None for x in node.args):  # or C++ would divide in its own way
+        if all(x.whole_number() is not None for x in node.args):  # or C++ would compute it, in 32 bits
             args[0] = f"ConstantIndex{{{args[0]}}}"
         return cpp.applied(node, args, {}).replace(" // ", " / ")
 

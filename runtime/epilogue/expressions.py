@@ -181,7 +181,7 @@ class Expressions:
                 f"'{division.op}' takes an integer, such as m, n or an element of an integer array, and a positive"
                 " whole constant. For other numbers there is floor(x / y).",
             )
-        return division
+        return division._replace(args=(division.args[0], Node("number", text=str(division.args[1].whole_number()))))
 
     def _missing_arguments(self, node: ast.Call, name: str) -> int:
         if self.reduction(node):

@@ -145,8 +145,8 @@ def _check_columns(program: Epilogue) -> None:
     most, together = MAX_COLUMNS // program.sums, FRAGMENT_COLUMNS
     because = ", since each takes two of B's" * (program.sums > 1)
     for statement in program.statements:
-        if (block := statement.block) > most or (block % FRAGMENT_COLUMNS and FRAGMENT_COLUMNS % block):
-            nearest = min((2, 4, *range(8, most + 1, 8)), key=lambda size: abs(size - block))
+        if (block := statement.block) not in (held := (2, 4, *range(8, most + 1, 8))) and statement.kind == "block":
+            nearest = min(held, key=lambda size: abs(size - block))
             raise ProgramError(
                 statement.position,
                 f"no tile can hold blocks of {block} columns. A block has 2 or 4, or a multiple of 8 up to"

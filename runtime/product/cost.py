@@ -271,6 +271,7 @@ class Model:
         rates = self._rates
         rate = min(rates.store_bytes, rates.all_store_bytes / max(1, workers * self._blocks))
         return rates.epilogue + self._store_bytes / rate
+
     def _program(self) -> float:
         """What an epilogue program adds to each tile. A second team does not hide it, since the two share L1."""
         tiling, rates = self._tiling, self._rates

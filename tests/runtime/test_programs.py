@@ -22,6 +22,7 @@ REFUSED = [
     ("h = acc; s[m, n // 100] = max(h)", "column 10: no tile can hold blocks of 100 columns"),
     ("s[m, n // 256] = max(gate * up)", "The nearest that works is 128, in a tile whose N is a multiple of 256"),
     ("s[m, n // 96] = max(acc); rotate_half(acc, 128)", "column 27: the program's blocks and periods need 384 columns"),
+    ("s[m, n // 1] = max(acc)", "The nearest that works is 2"),
     ("rotate_half(acc, 7)", "an even constant"),
     ("rotate_half(acc, 8, size=4)", "write rotate_pairs(x)"),
     ("s[m] = 2 * sum(acc)", "column 12: sum of one argument is a reduction"),
@@ -66,6 +67,10 @@ def test_layout_comments_and_line_endings_change_nothing():
 
 def test_a_new_word_still_names_an_operand():
     assert parse("sum[n] * rsqrt + rsqrt2 * acc + erf(acc) * floor[m]").arrays == ("sum", "floor")
+
+
+def test_a_divisor_is_written_as_its_value():
+    assert parse("y[m, n // --8] = sum(acc * x[m, n % +8])").text == "y[m, n // 8] = sum(acc * x[m, n % 8])"
 
 
 def test_an_index_may_go_through_a_local():

@@ -50,6 +50,23 @@ def test_a_residual_is_kept_in_place_with_its_norm(jit, shape):
     assert pickle.loads(pickle.dumps(result)).ss.equal(result.ss)
 
 
+@pytest.mark.parametrize("splits", [3, 6])
+def test_an_output_in_place_is_updated_once_where_several_sms_finish_a_tile(jit, splits):
+    (a, b, acc), y = operands(64, 256, 8192), randn(64, 256)
+    expected = acc + y
+    jit.gemm(a, b, epilogue="y[m, n] = acc + before[m, n]; acc", before=y, out={"y": y}, splits=splits)
+    assert_near(y, expected)
+
+
+def test_an_index_may_count_from_the_start_of_a_group(jit, torch, ints):
+    x, w, table, y = randn(70, 64), randn(2, 64, 32), randn(50, 32), poisoned(2, 50, 32)[0]
+    source = "y[e, m - start[e], n] = acc * table[m - start[e], n]"
+    jit.grouped_gemm(x, w, ints([20, 70]), epilogue=source, start=ints([0, 20]), table=table, out={"y": y})
+    assert_near(y[0, :20], x[:20].double() @ w[0].double() * table[:20])
+    assert_near(y[1], x[20:].double() @ w[1].double() * table)
+    assert y[0, 20:].isnan().all()
+
+
 @pytest.mark.parametrize("quantized", [False, True])
 def test_rope_writes_a_paged_cache_and_skips_padding(jit, torch, quantized):
     a, b, _ = operands(2 * 70, 6144, 128)

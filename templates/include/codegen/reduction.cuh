@@ -171,7 +171,11 @@ class Reduction {
       }
       Fragment results[Fragments];
       CUTE_UNROLL
-      for (int i = 0; i < Fragments; ++i) results[i] = finish(strip.only(::min(first + i, last - 1)), sums + i * Sums);
+      for (int i = 0; i < Fragments; ++i) {
+        auto one = strip.only(::min(first + i, last - 1));
+        if (first + i >= last) one.row = one.rows;  // it only fills up the batch, and must write no named output
+        results[i] = finish(one, sums + i * Sums);
+      }
       CUTE_UNROLL
       for (int i = 0; i < Fragments; ++i) {
         if (first + i < last) store(strip.only(first + i), results[i]);

@@ -86,6 +86,16 @@ struct PerColumn {
   using Reader = ColumnReader<Element, Strip>;
 };
 
+// x[e], where it is part of an index.
+template <class Element>
+struct PerGroup {
+  const Element* data;
+  int64_t batch_stride;
+
+  static constexpr bool kByColumn = false;
+  __device__ Element operator()(const Position& at) const { return data[at.batch * batch_stride]; }
+};
+
 // x[m].
 template <class Element>
 struct PerRow {

@@ -27,12 +27,12 @@ struct Slabs {
   static_assert(Width % Inner == 0);
 
   // One box for each slab, to the rows from `row` on. Columns beyond the matrix become zeros.
-  static __device__ void copy(const TensorMap* map, Barrier& full, Element* tile, int row, int x, int y, int z, int w) {
+  static __device__ void copy(const TensorMap* map, Barrier& full, Element* tile, int row, int x, int y, int z, int w,
+                              bool read_once = false) {
     CUTE_UNROLL
     for (int column = 0; column < Width; column += Inner) {
-      cute::SM90_TMA_LOAD_4D::copy(map, reinterpret_cast<uint64_t*>(&full),
-                                   uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL), tile + column * Rows + row * Inner,
-                                   x + column, y, z, w);
+      cute::SM90_TMA_LOAD_4D::copy(map, reinterpret_cast<uint64_t*>(&full), cache_hint(read_once),
+                                   tile + column * Rows + row * Inner, x + column, y, z, w);
     }
   }
 };
@@ -57,9 +57,10 @@ struct RowPerKey : Slabs<Element, Keys, Width, Inner> {
                               Element* tile) {
     if (!cute::elect_one_sync()) return;
     const int keys = ::min(Keys, piece.k.length - key), head = piece.kv_head * x.by_head;
+    const bool decoding = piece.q.length == 1;
     if (keys == Keys && !pages.table.data) {
       full.arrive_and_expect_tx(Keys * Tile::kRowBytes);
-      return Tile::copy(x.block, full, tile, 0, 0, piece.k.begin + key, head, piece.batch * x.by_batch);
+      return Tile::copy(x.block, full, tile, 0, 0, piece.k.begin + key, head, piece.batch * x.by_batch, decoding);
     }
     full.arrive_and_expect_tx(attention::count_of(keys, pages.run) * pages.run * Tile::kRowBytes);
     int entry = unsigned(key) / pages.size, position = piece.k.begin + key - entry * pages.size;
@@ -68,7 +69,7 @@ struct RowPerKey : Slabs<Element, Keys, Width, Inner> {
     for (int row = 0; row < keys; row += pages.run) {
       const int matrix = pages.table.data ? table[entry] : piece.batch;
       const bool exists = !pages.table.data || pages.in_pool(matrix);  // TMA fills the rest with zeros
-      Tile::copy(x.run, full, tile, row, 0, position, head, exists ? matrix * x.by_batch : -1);
+      Tile::copy(x.run, full, tile, row, 0, position, head, exists ? matrix * x.by_batch : -1, decoding);
       position += pages.run;
       if (position == pages.size) position = 0, ++entry;
     }

@@ -44,4 +44,10 @@ class Descriptors {
   }
 };
 
+// What is read only once should be the first to leave L2. Otherwise a model's weights, as they stream through, push out
+// the activations and the kernels' own code, and each instruction of an epilogue then waits for memory.
+__device__ __forceinline__ uint64_t cache_hint(bool read_once) {
+  return uint64_t(read_once ? cute::TMA::CacheHintSm90::EVICT_FIRST : cute::TMA::CacheHintSm90::EVICT_NORMAL);
+}
+
 }  // namespace codegen::sm90

@@ -30,27 +30,30 @@ struct QuantizedOperand : Codes<Element, Bits, Group, Run> {
   // Loads stage `k` of one matrix from this column on, for the blocks in `mask`.
   template <bool Multicast>
   static __device__ void load(const Matrix& b, int matrix, int column, int inside, int k, Stage& stage, uint64_t* full,
-                              uint16_t mask) {
-    constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+                              uint16_t mask, uint64_t hint) {
     const int group = Base::first_group(b, k);
     CUTE_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
       const char* source = b.at(matrix, k * kSlabs + slab, column);
       if constexpr (Multicast) {
         asm volatile(
-            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-            " [%0], [%1], %2, [%3], %4;" ::"r"(cute::cast_smem_ptr_to_uint(stage.codes[slab])),
-            "l"(source), "r"(slab_bytes(inside)), "r"(cute::cast_smem_ptr_to_uint(full)), "h"(mask)
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+            " [%0], [%1], %2, [%3], %4, %5;" ::"r"(cute::cast_smem_ptr_to_uint(stage.codes[slab])),
+            "l"(source), "r"(slab_bytes(inside)), "r"(cute::cast_smem_ptr_to_uint(full)), "h"(mask), "l"(hint)
             : "memory");
       } else {
-        cute::SM90_BULK_COPY_G2S::copy(source, full, stage.codes[slab], slab_bytes(inside));
+        asm volatile(
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+            " [%0], [%1], %2, [%3], %4;" ::"r"(cute::cast_smem_ptr_to_uint(stage.codes[slab])),
+            "l"(source), "r"(slab_bytes(inside)), "r"(cute::cast_smem_ptr_to_uint(full)), "l"(hint)
+            : "memory");
       }
     }
     if constexpr (Multicast) {
-      cute::SM90_TMA_LOAD_MULTICAST_4D::copy(b.factors, full, mask, kHint, stage.factors, column, -b.first_plane, group,
+      cute::SM90_TMA_LOAD_MULTICAST_4D::copy(b.factors, full, mask, hint, stage.factors, column, -b.first_plane, group,
                                              matrix);
     } else {
-      cute::SM90_TMA_LOAD_4D::copy(b.factors, full, kHint, stage.factors, column, -b.first_plane, group, matrix);
+      cute::SM90_TMA_LOAD_4D::copy(b.factors, full, hint, stage.factors, column, -b.first_plane, group, matrix);
     }
   }
 

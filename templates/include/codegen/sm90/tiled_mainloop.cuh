@@ -77,35 +77,37 @@ struct TiledMainloop : Product {
                                      TileWork work, int a_bytes, bool leads, LoadA load_a) {
     const int bytes = a_bytes + kSums * B::template loaded_bytes<kTileN / kSums, kTileK>(in.n - work.column);
     work.batch = in.b.matrix(work.batch);
+    const uint64_t hint = cache_hint(in.m <= kTileM * kClusterM);
     CUTE_NO_UNROLL
     for (int k = work.k_begin; k < work.k_begin + work.k_count; ++k, ++state) {
       pipeline.producer_acquire(state);
       auto* full = pipeline.producer_get_barrier(state);
       if (leads) Pipeline::FullBarrier::arrive_and_expect_tx(full, bytes);
       load_a(storage.smem_A.data() + state.index() * kTileM * kTileK, full, k);
-      if (leads) load_b(in.b, in.b_up, in.n, storage, state.index(), full, work, k);
+      if (leads) load_b(in.b, in.b_up, in.n, storage, state.index(), full, work, k, hint);
     }
   }
 
   static __device__ void load_b(const TiledMatrix& b, const TiledMatrix& b_up, int n, Storage& storage, int stage,
-                                uint64_t* full, const TileWork& work, int k) {
-    load_tile<B, kTileN, kClusterM>(storage.smem_B.data() + stage * kTileN * kTileK, full, block_m(), same_column(), k,
-                                    work.batch, n, [&](int offset) {
-                                      const int run = offset / kRun;
-                                      return Source{run % kSums ? b_up : b,
-                                                    work.column + run / kSums * kRun + offset % kRun};
-                                    });
+                                uint64_t* full, const TileWork& work, int k, uint64_t hint) {
+    load_tile<B, kTileN, kClusterM>(
+        storage.smem_B.data() + stage * kTileN * kTileK, full, block_m(), same_column(), k, work.batch, n,
+        [&](int offset) {
+          const int run = offset / kRun;
+          return Source{run % kSums ? b_up : b, work.column + run / kSums * kRun + offset % kRun};
+        },
+        hint);
   }
 
   // For a B that loads a stage by itself. The blocks that share it take whole stages in turn.
   template <class Matrix>
   static __device__ void load_b(const Matrix& b, const Matrix& b_up, int n, Storage& storage, int stage, uint64_t* full,
-                                const TileWork& work, int k) {
+                                const TileWork& work, int k, uint64_t hint) {
     if (work.column >= n || unsigned(k) % kClusterM != block_m()) return;
     CUTE_UNROLL
     for (int sum = 0; sum < kSums; ++sum) {
       B::template load<(kClusterM > 1)>(sum ? b_up : b, work.batch, work.column, n - work.column, k,
-                                        storage.smem_B[stage][sum], full, same_column());
+                                        storage.smem_B[stage][sum], full, same_column(), hint);
     }
   }
 
@@ -117,10 +119,9 @@ struct TiledMainloop : Product {
   // The Sharers blocks that need the same tile take its boxes in turn, and each multicasts what it loads.
   template <class Operand, int Extent, int Sharers, class Locate>
   static __device__ void load_tile(typename Operand::Element* stage, uint64_t* full, int sharer, uint16_t mask, int k,
-                                   int batch, int extent, Locate locate) {
+                                   int batch, int extent, Locate locate, uint64_t hint = cache_hint(false)) {
     constexpr int kBoxElements = Operand::kInner * Operand::kOuter, kBoxes = Extent * kTileK / kBoxElements;
     constexpr int kSlabBoxes = (Operand::kKMajor ? Extent : kTileK) / Operand::kOuter;
-    constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     const int first = kBoxes % Sharers == 0 ? sharer : unsigned(sharer + k) % Sharers;
     constexpr int kUnroll = kBoxes <= 2 * Sharers ? 2 : 1;  // the producer has few registers for coordinates
 #pragma unroll kUnroll
@@ -136,9 +137,9 @@ struct TiledMainloop : Product {
       const int x = Operand::kKMajor ? k * kTileK + inner : source.position;
       const int y = Operand::kKMajor ? source.position : k * kTileK + outer;
       if constexpr (Sharers > 1) {
-        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(map, full, mask, kHint, stage + box * kBoxElements, x, y, z);
+        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(map, full, mask, hint, stage + box * kBoxElements, x, y, z);
       } else {
-        cute::SM90_TMA_LOAD_3D::copy(map, full, kHint, stage + box * kBoxElements, x, y, z);
+        cute::SM90_TMA_LOAD_3D::copy(map, full, hint, stage + box * kBoxElements, x, y, z);
       }
     }
   }
