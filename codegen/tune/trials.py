@@ -79,13 +79,13 @@ def race(
 
     sets = _sets(default.kernel, shape)
     library = library_of([default, *helpers])
-    expected = _result(sets[0], usual := library[default.kernel.name])
+    expected = _results(sets[0], usual := library[default.kernel.name])
     rough = sets[0].run(functools.partial(library.plan, default.kernel.name)).estimated_us
     calls, runs = [_call(sets, usual, {})], []
     for built, given in entrants:
         library, name = library_of([built, *helpers]), built.kernel.name
         for options in [given] if given is not None else _schedules(sets[0], library, built.kernel):
-            _compare(_result(sets[0], library[name], **options), expected, sets[0].outputs[0].dtype)
+            _compare(_results(sets[0], library[name], **options), expected)
             calls.append(_call(sets, library[name], options))
             runs.append((name, options))
     peers = _peers(default.kernel, sets) if final else []
@@ -108,9 +108,11 @@ def _sets(kernel: Kernel, shape: dict[str, int]) -> list[Any]:
     return _held[key]
 
 
-def _result(inputs: Inputs, function: Callable[..., Any], **options: Any) -> Any:
+def _results(inputs: Inputs, function: Callable[..., Any], **options: Any) -> dict[str, Any]:
+    """Every output by its name. They are new arrays, which the timed calls do not write."""
     inputs.poison()
-    return inputs.run(function, **options).float()
+    inputs.run(function, **options)
+    return {name: x.clone() for name, x in zip(inputs.call.outputs, inputs.outputs, strict=True)}
 
 
 def _call(sets: Sequence[Any], function: Callable[..., Any], options: Mapping[str, Any]) -> Callable[[int], object]:
@@ -131,13 +133,16 @@ def _schedules(inputs: Any, library: Library, kernel: Kernel) -> list[Options]:
     return list(distinct.values())
 
 
-def _compare(got: Any, expected: Any, dtype: Any) -> None:
+def _compare(results: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
     import torch
 
-    tolerance = max(_TOLERANCE, 4 * torch.finfo(dtype).eps if dtype.is_floating_point else 0)
-    typical = float(expected.nan_to_num(0, 0, 0).abs().mean())
-    if (wrong := ~got.isclose(expected, tolerance, tolerance * typical, equal_nan=True)).any():
-        raise CheckError(f"it disagrees with the default kernel at {wrong.nonzero()[0].tolist()}.")
+    for name, result in results.items():
+        got, expected, dtype = result.float(), defaults[name].float(), result.dtype
+        tolerance = max(_TOLERANCE, 4 * torch.finfo(dtype).eps if dtype.is_floating_point else 0)
+        typical = float(expected.nan_to_num(0, 0, 0).abs().mean())
+        if (wrong := ~got.isclose(expected, tolerance, tolerance * typical, equal_nan=True)).any():
+            place = f"{name * (len(results) > 1)}{wrong.nonzero()[0].tolist()}"
+            raise CheckError(f"it disagrees with the default kernel at {place}.")
 
 
 def _peers(kernel: Kernel, sets: Sequence[Inputs]) -> list[Callable[[int], object]]:

@@ -187,8 +187,10 @@ def test_ctrl_c_leaves_a_worker_for_its_parent_to_stop(capfd):
         "op: conv2d, dtype: fp16, shapes: [{height: 28, width: 28, channels: 64, filters: 64, size: 3}]",
         "op: grouped_gemm, dtype: bf16, shapes: [{tokens: 256, experts: 8, k: 256, n: 512}]",
         "op: moe_gemm, dtype: bf16, shapes: [{tokens: 256, experts: 8, k: 256, n: 512}]",
+        "op: gemm, dtype: bf16, shapes: [{m: 512, n: 1024, k: 1024}],"
+        " epilogue: 'ss[m] = sum(acc * acc); y[slot[m], n - 8] = acc; rotate_half(acc, 64)'",
     ],
-    ids=["gemm", "int4", "attention", "conv2d", "grouped_gemm", "moe_gemm"],
+    ids=["gemm", "int4", "attention", "conv2d", "grouped_gemm", "moe_gemm", "program"],
 )
 def test_each_operation_is_tuned(load, command, here, keys):
     load(f"tuning: tuned.json\nkernels: [{{name: it, {keys}}}]")
@@ -198,3 +200,11 @@ def test_each_operation_is_tuned(load, command, here, keys):
     assert 0 < entry.us <= entry.default_us
     assert (here / "tuned.png").read_bytes().startswith(b"\x89PNG")
     assert [command(name).status for name in ("emit", "verify")] == [0, 0]
+
+
+def test_a_candidate_must_agree_with_the_default_in_every_output():
+    torch = pytest.importorskip("torch")
+    default = {"out": torch.ones(2, 2), "ss": torch.tensor([1.0, 2.0]), "all": torch.tensor(3.0)}
+    trials._compare(default, default)
+    with pytest.raises(CheckError, match=r"at ss\[1\]"):
+        trials._compare(default | {"ss": torch.tensor([1.0, 3.0])}, default)
