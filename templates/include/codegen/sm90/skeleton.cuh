@@ -165,7 +165,8 @@ class Skeleton {
                                  int team, const Ports&... ports) {
     const Scheduler& scheduler = shared.scheduler;
     Pipeline pipeline(shared.barriers, pipeline_params(), ClusterShape{}, cute::false_type{}, cute::true_type{});
-    const int team_warp = warp - team * 4 * kTeamGroups;
+    // A remainder tells the compiler its range, which saves the registers that would hold its warpgroup's offsets.
+    const int team_warp = kTeams == 1 ? warp : unsigned(warp) % (4 * kTeamGroups);
     Store store(shared.buffers + warp * Store::kWarpBytes);
     typename Mainloop::PipelineState state;
     RowArrival<WarpStrip, Ports...> arrival;  // of the last strip, which is made under this one's work
