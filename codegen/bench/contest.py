@@ -94,7 +94,7 @@ def measure(library: Library, workload: Workload, back_to_back: bool = False) ->
     kernel = ", ".join([str(report.kernel), str(report.schedule), *(f"repacks {name}" for name in report.repacks)])
     rates = first.flops / us / 1e6, first.moved_bytes / us / 1e3
     longest = max(ours) if len(ours) > 1 else None
-    return Result(workload.suite, workload.label, kernel, us, peer, peer_us, *rates, others, longest, first.unit)
+    return Result(workload.suite, workload.title, kernel, us, peer, peer_us, *rates, others, longest, first.unit)
 
 
 def _agrees(contest: Contest, name: str, workload: Workload) -> bool:

@@ -63,6 +63,7 @@ def summary(results: Sequence[Result]) -> str:
     text = f"geometric mean {statistics.geometric_mean(ratios):.3f}, lowest {min(ratios):.3f}"
     if len(results) > MANY:
         text += f", {sum(ratio > 0.85 for ratio in ratios) / len(ratios):.1%} above 0.85"
+        text += f", {sum(ratio >= 0.97 for ratio in ratios) / len(ratios):.1%} at 0.97 or more"
     for name in dict.fromkeys(name for result in results for name in result.others_us):
         gains = [x.others_us[name] / x.us for x in results if name in x.others_us]
         text += f"; over {name} {statistics.geometric_mean(gains):.3f}, from {min(gains):.2f} to {max(gains):.2f}"

@@ -1,7 +1,8 @@
 """The problems that `codegen bench` times. Each operation has its own kinds, and a `suites.yaml` that lists them.
 
 An entry of a suite stands for every combination of its `shapes`, `dtypes` and `layouts`. In place of `shapes`, `random`
-draws log-uniform multiples of 8. Its `kind` names a workload class, and its other keys are that class's fields.
+draws log-uniform multiples of 8. Its `kind` names a workload class, and its other keys are that class's fields. A long
+suite is the name of a file that holds its entries.
 """
 
 import abc
@@ -9,7 +10,7 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -26,6 +27,11 @@ class Workload(abc.ABC):
     KIND: ClassVar[str]
 
     suite: str
+    model: str = field(default="", kw_only=True)  # the first that has this layer
+
+    @property
+    def title(self) -> str:
+        return f"{self.model}: {self.label}" if self.model else self.label
 
     @property
     @abc.abstractmethod
@@ -63,23 +69,32 @@ class Benchmarks(NamedTuple):
     growing: Callable[[], Iterable[Growing]] = tuple
 
 
-def read_suites(benchmarks: Iterable[Benchmarks]) -> dict[str, list[Workload]]:
-    """Several operations may add to one suite."""
+def suite_names(benchmarks: Iterable[Benchmarks]) -> list[str]:
+    return list(dict.fromkeys(name for x in benchmarks for name in _read(x.suites)))
+
+
+def read_suites(benchmarks: Iterable[Benchmarks], seed: int = 0) -> dict[str, list[Workload]]:
+    """Several operations may add to one suite. `seed` is that of the random shapes."""
     suites: dict[str, list[Workload]] = {}
     for x in benchmarks:
-        for name, entries in YAML(typ="safe", pure=True).load(x.suites).items():
-            suites.setdefault(name, []).extend(y for entry in entries for y in _expand(name, x.kinds, **entry))
+        for name, listed in _read(x.suites).items():
+            for entry in _read(x.suites.with_name(listed)) if isinstance(listed, str) else listed:
+                suites.setdefault(name, []).extend(_expand(name, x.kinds, seed, **entry))
     return suites
 
 
-def random_shapes(count: int, seed: int, low: int, high: int) -> list[list[int]]:
+def random_shapes(seed: int, count: int, low: int, high: int) -> list[list[int]]:
     draw = random.Random(seed).uniform
     return [[8 * round(math.exp(draw(math.log(low), math.log(high))) / 8) for _ in range(3)] for _ in range(count)]
 
 
-def _expand(suite: str, kinds: Sequence[type[Workload]], kind: str = "", **entry: Any) -> list[Workload]:
+def _read(path: Path) -> Any:
+    return YAML(typ="safe", pure=True).load(path)
+
+
+def _expand(suite: str, kinds: Sequence[type[Workload]], seed: int, kind: str = "", **entry: Any) -> list[Workload]:
     make: Any = next(x for x in kinds if kind in ("", x.KIND))
-    shapes = random_shapes(**entry.pop("random")) if "random" in entry else entry.pop("shapes")
+    shapes = random_shapes(seed, **entry.pop("random")) if "random" in entry else entry.pop("shapes")
     layouts = [{"layout": tuple(layout)} for layout in entry.pop("layouts", ())] or [{}]
     cases = itertools.product(entry.pop("dtypes", ["bf16"]), layouts, shapes)
     return [make(suite, *shape, dtype=dtype, **layout, **entry) for dtype, layout, shape in cases]

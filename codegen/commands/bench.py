@@ -15,7 +15,7 @@ from cutlass_codegen.runtime.dtypes import FLOATS
 
 from ..bench import report
 from ..bench.plot import write_plot
-from ..bench.workloads import ShapeOptions, Workload, read_suites
+from ..bench.workloads import ShapeOptions, Workload, read_suites, suite_names
 from ..config import fields
 from ..errors import UsageError
 from ..ops import ALIASES, OPERATIONS
@@ -24,16 +24,18 @@ from .common import ShapesOption, check_image, check_output, compile_with_progre
 
 OWN_MODULES = ("portable", "host", "overhead")  # the suites that are more than a list of workloads
 DEFAULT_SUITES = {name: operation.benchmarks.default_suite for name, operation in OPERATIONS.items()}
+BENCHMARKS = [operation.benchmarks for operation in OPERATIONS.values()]
+SUITES = [*suite_names(BENCHMARKS), *OWN_MODULES]
 
 
-def suites() -> dict[str, list[Workload]]:
-    return read_suites(operation.benchmarks for operation in OPERATIONS.values())
+def suites(seed: int = 0) -> dict[str, list[Workload]]:
+    return read_suites(BENCHMARKS, seed)
 
 
 def bench(
     names: Annotated[
         list[str] | None,
-        typer.Option("--suite", help=f"{', '.join([*suites(), *OWN_MODULES])} or all. May be repeated."),
+        typer.Option("--suite", help=f"{', '.join(SUITES)} or all. May be repeated."),
     ] = None,
     op: Annotated[
         str,
@@ -41,6 +43,10 @@ def bench(
             help=f"Without --suite or --shape, time this operation's first suite: {', '.join(DEFAULT_SUITES)}."
         ),
     ] = "gemm",
+    match: Annotated[
+        list[str] | None, typer.Option(help="Time only a suite's rows that have this text in them. May be repeated.")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, help="Of the shapes of sweep.")] = 0,
     shapes: ShapesOption = None,
     dtype: Annotated[str, typer.Option(help="Of each --shape.")] = "bf16",
     layout: Annotated[str, typer.Option(help="Of A and B in each GEMM --shape.")] = "row,col",
@@ -59,13 +65,11 @@ def bench(
     plot: Annotated[Path | None, typer.Option(help="Draw the ratios here, as .png, .svg or .pdf.")] = None,
 ) -> None:
     """Check, then time, workloads beside cuBLAS, cuDNN, FlashAttention-2 and any installed specialist."""
-    shipped = suites()
-    known = [*shipped, *OWN_MODULES]
     default = DEFAULT_SUITES[_option("--op", fields.choice(list(DEFAULT_SUITES), ALIASES), op)]
-    chosen = [_option("--suite", _suite_among([*known, "all"]), x) for x in names or [default] * (not shapes)]
-    chosen = known if "all" in chosen else list(dict.fromkeys(chosen))
+    chosen = [_option("--suite", _suite_among([*SUITES, "all"]), x) for x in names or [default] * (not shapes)]
+    chosen = list(dict.fromkeys(SUITES if "all" in chosen else chosen))
     chosen += ["host"] if "overhead" in chosen and "host" not in chosen else []
-    workloads = [workload for name in chosen for workload in shipped.get(name, ())]
+    workloads = _listed_workloads(chosen, seed, match or ())
     workloads += _own_workloads(shapes or (), dtype, layout, formula, bits, head_dim, causal)
     if json:
         check_output(json)
@@ -114,6 +118,16 @@ def _measure(workloads: Sequence[Workload], catalog: Bundle | Resolver, back_to_
     for _ in compile_with_progress([catalog.program(kernel) for kernel in kernels]):
         pass  # into the cache, where the library finds them
     yield from (contest.measure(library, workload, back_to_back) for workload in workloads)
+
+
+def _listed_workloads(chosen: Sequence[str], seed: int, texts: Sequence[str]) -> list[Workload]:
+    shipped = suites(seed)
+    workloads = [workload for name in chosen for workload in shipped.get(name, ())]
+    for text in texts:
+        if not any(text.casefold() in x.title.casefold() for x in workloads):
+            example = f" One is {workloads[0].title!r}." if workloads else ""
+            raise UsageError(f"--match {text!r}: no row of the chosen suites has that text.{example}")
+    return [x for x in workloads if not texts or any(text.casefold() in x.title.casefold() for text in texts)]
 
 
 def _own_workloads(

@@ -109,5 +109,16 @@ def test_a_dropped_block_shows_in_every_output(case):
         assert ratio([*right[:index], wrong[index], *right[index + 1 :]]) > 1.5
 
 
+def test_a_convolution_is_checked_with_its_own_filter_and_padding():
+    operation, shape = OPERATIONS["conv2d"], IMAGE | {"channels": 8, "size": [1, 3], "padding": [2, 0]}
+    values = Inputs(operation.call(design(op="conv2d").kernel.spec, shape), OnTheCpu()).values()
+    x, w = values.arrays
+    windows = numpy.lib.stride_tricks.sliding_window_view(numpy.pad(x, ((0, 0), (2, 2), (0, 0), (0, 0))), 3, 2)
+    right = rounded(numpy.einsum("nhwcs,ksc->nhwk", windows, w[:, 0]), "bf16")
+    assert values.outputs[0].shape == right.shape == (1, 9, 3, 32)
+    assert operation.compare(values._replace(outputs=[right]))[0].ratio <= 1
+    assert operation.compare(values._replace(outputs=[numpy.roll(right, 1, 1)]))[0].ratio > 1
+
+
 def test_every_operation_has_such_a_case():
     assert {keys.get("op", "gemm") for keys, *_ in CASES.values()} == OPERATIONS.keys()

@@ -213,6 +213,7 @@ MISTAKES = {
     "verify --shape 64x64": "expected positive sizes",
     "verify": "no NVIDIA driver",
     "bench --suite dens": "Did you mean 'dense'?",
+    "bench --suite layers --match resnet --match alexnet": "--match 'alexnet': no row",
     "bench --shape 0x1x1": "expected positive sizes",
     "bench --shape 8x8x8 --dtype int3": "--dtype: ",
     "bench --shape 8x8x8 --layout row": "--layout ",

@@ -7,6 +7,10 @@ attention:
   - dtypes: [fp16, bf16]
     causal: true
     shapes: [[2, 16, 8192, 8192, 128], [2, 32, 8192, 8192, 64], [16, 16, 1024, 1024, 128]]
+attention-short:
+  - shapes: [[64, 12, 197, 197, 64], [64, 12, 128, 128, 64]]
+  - {causal: true, shapes: [[32, 16, 512, 512, 128]]}
+layers: layers.yaml
 attention-decode:
   - {dtypes: [fp16, bf16], page: 16, shapes: [[8, 32, 1, 8192, 128]]}
   - {dtypes: [fp16, bf16], page: 16, group: 4, shapes: [[1, 32, 1, 32768, 128], [64, 32, 1, 2048, 128]]}

@@ -21,9 +21,9 @@ class AttentionWorkload(Workload):
     queries: int
     keys: int
     head_dim: int
-    dtype: str = "fp16"
     group: int = 1
     causal: bool = False
+    dtype: str = "fp16"
     page: int = 0  # if not 0, we are also timed on a cache with pages of this size
     peers: tuple[str, ...] = ("cudnn", "flash2")
 

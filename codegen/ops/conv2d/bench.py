@@ -17,24 +17,24 @@ from ...product.calls import plain_spec
 from .calls import call
 from .workloads import ConvWorkload, ProgramWorkload
 
-EPILOGUE = "relu(acc + bias[n])"
-
 
 class ConvContest(Contest):
     """Our filter is packed beforehand, as a model's would be."""
+
+    epilogue: str | None = "relu(acc + bias[n])"
 
     def __init__(self, library: Library, workload: ConvWorkload) -> None:
         w = workload
         if w.channels % w.groups or w.filters % w.groups:
             raise UsageError(f"{w.label}: the groups must divide the channels and the filters.")
-        plain = call(plain_spec(w.dtype, EPILOGUE), vars(w))
+        plain = call(plain_spec(w.dtype, self.epilogue), vars(w))
         flops = 2 * math.prod(plain.outputs["out"].shape) * math.prod(plain.arrays["w"].shape[1:])
         super().__init__("conv2d", plain, flops)
         self._packed, self.runs = library.pack_filter(self.inputs.arrays[1], layout="ohwi"), [self._convolve]
 
     def peers(self) -> Peers:
         arrays, options = [x.permute(0, 3, 1, 2) for x in self.inputs.arrays], self.inputs.call.options
-        geometry = [options["stride"]] * 2, [options["padding"]] * 2, [1, 1], options["groups"]
+        geometry = [options["stride"]] * 2, options["padding"], [1, 1], options["groups"]
 
         def cudnn() -> Any:
             with torch.backends.cudnn.flags(enabled=True, benchmark=True):
@@ -45,7 +45,26 @@ class ConvContest(Contest):
     def _convolve(self, convolve: Callable[..., Any]) -> Any:
         inputs = self.inputs
         keywords = inputs.call.options | inputs.operands
-        return convolve(inputs.arrays[0], self._packed, epilogue=EPILOGUE, out=inputs.outputs[0], **keywords)
+        return convolve(inputs.arrays[0], self._packed, epilogue=self.epilogue, out=inputs.outputs[0], **keywords)
+
+
+class PlainContest(ConvContest):
+    """The peer is cuDNN, or cuBLAS where the convolution is only a product and that is quicker."""
+
+    epilogue, rivals = None, 2
+
+    def peers(self) -> Peers:
+        (x, w), options = self.inputs.arrays, self.inputs.call.options
+
+        def cudnn() -> Any:  # conv2d would take torch's own kernel for some depthwise convolutions
+            arrays = x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2)
+            geometry = options["padding"], [options["stride"]] * 2, [1, 1], options["groups"]
+            return torch.cudnn_convolution(*arrays, *geometry, benchmark=True, deterministic=False, allow_tf32=False)
+
+        peers: Peers = {"cudnn": cudnn}
+        if (*w.shape[1:3], options["stride"], options["groups"], *options["padding"]) == (1, 1, 1, 1, 0, 0):
+            peers["cublas"] = functools.partial(torch.mm, x.flatten(0, 2), w.flatten(1).T)
+        return peers
 
 
 class ConvProgramContest(ProgramContest):

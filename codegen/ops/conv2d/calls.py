@@ -14,20 +14,28 @@ from ...product import calls as product
 
 _KEYS = ("batch", "height", "width", "channels", "filters", "size", "stride", "groups")
 
-
-def axes_of(image: Sequence[int], size: int, stride: int) -> list[Axis]:
-    """The height and the width of an image that is padded by half the filter."""
-    return [Axis(extent, size, stride, 1, size // 2, size // 2) for extent in image]
+Extents = int | Sequence[int]  # one for the height and the width, or one for each
 
 
-def call(spec: dict[str, Any], shape: dict[str, int]) -> Call:
+def pair(extents: Extents) -> tuple[int, ...]:
+    return (extents, extents) if isinstance(extents, int) else tuple(extents)
+
+
+def axes_of(image: Sequence[int], size: Extents, stride: int, padding: Extents | None = None) -> list[Axis]:
+    """The height and the width. By default, the image is padded by half the filter."""
+    margins = [taps // 2 for taps in pair(size)] if padding is None else pair(padding)
+    return [Axis(x, taps, stride, 1, by, by) for x, taps, by in zip(image, pair(size), margins, strict=True)]
+
+
+def call(spec: dict[str, Any], shape: dict[str, Any]) -> Call:
     batch, height, width, channels, filters, size, stride, groups = (shape[key] for key in _KEYS)
-    pixels = (batch, *(axis.out for axis in axes_of((height, width), size, stride)))
-    out, taps = (*pixels, filters // product.formula_of(spec).sums), (size, size, channels // groups)
+    axes = axes_of((height, width), size, stride, shape.get("padding"))
+    pixels, padding = (batch, *(axis.out for axis in axes)), tuple(axis.padding for axis in axes)
+    out, taps = (*pixels, filters // product.formula_of(spec).sums), (*pair(size), channels // groups)
     # A kernel's layouts are those of its product, and not of these arrays.
     x, w = product.inputs(spec | {"layout": {}}, (batch, height, width, channels), (filters, *taps), math.prod(taps))
     extents = {"column": out[3:], "row": pixels, "element": out}
-    return product.call(spec, {"x": x, "w": w}, out, extents, stride=stride, padding=size // 2, groups=groups)
+    return product.call(spec, {"x": x, "w": w}, out, extents, stride=stride, padding=padding, groups=groups)
 
 
 def awkward_cases(spec: dict[str, Any], sms: int) -> Iterator[Case]:

@@ -9,32 +9,45 @@ from typing import Any, ClassVar
 from cutlass_codegen.runtime.library import Library
 
 from ...bench.workloads import Benchmarks, ShapeOptions, Workload
+from .calls import Extents, pair
 
 
 @dataclass(frozen=True)
 class ConvWorkload(Workload):
-    """With a bias and a ReLU, and padded by half the filter."""
+    """With a bias and a ReLU."""
 
-    KIND: ClassVar = "conv2d"
+    KIND: ClassVar[str] = "conv2d"
 
     batch: int
     height: int
     width: int
     channels: int
     filters: int
-    size: int
+    size: Extents  # of the filter
     stride: int
-    dtype: str = "fp16"
     groups: int = 1
+    padding: Extents | None = None  # by default, half the filter
+    dtype: str = "fp16"
 
     @property
     def label(self) -> str:
         image = f"{self.batch}x{self.height}x{self.width}x{self.channels}"
-        words = [image, f"to {self.filters}", f"{self.size}x{self.size}", f"stride {self.stride}" * (self.stride > 1)]
+        size = "{}x{}".format(*pair(self.size))
+        words = [image, f"to {self.filters}", size, f"stride {self.stride}" * (self.stride > 1)]
         return " ".join(filter(None, [*words, f"{self.groups} groups" * (self.groups > 1), self.dtype]))
 
     def contest(self, library: Library) -> Any:
         return _bench().ConvContest(library, self)
+
+
+@dataclass(frozen=True)
+class PlainWorkload(ConvWorkload):
+    """With no epilogue, so that the peer may use any kernel that it has."""
+
+    KIND: ClassVar = "plain"
+
+    def contest(self, library: Library) -> Any:
+        return _bench().PlainContest(library, self)
 
 
 @dataclass(frozen=True)
@@ -60,7 +73,7 @@ def _of_shape(sizes: dict[str, Any], options: ShapeOptions) -> Workload:
 _bench = functools.partial(importlib.import_module, ".bench", __package__)  # it imports torch
 BENCHMARKS = Benchmarks(
     Path(__file__).with_name("suites.yaml"),
-    (ConvWorkload, ProgramWorkload),
+    (ConvWorkload, PlainWorkload, ProgramWorkload),
     "conv",
     _of_shape,
     lambda: _bench().growing(),

@@ -33,7 +33,7 @@ decode:
   - shapes: [[1, 14336, 4096], [16, 14336, 4096], [64, 14336, 4096]]
   - shapes: [[1, 4096, 14336], [16, 4096, 14336], [64, 4096, 14336]]
 sweep:
-  - random: {count: 200, seed: 0, low: 128, high: 8192}
+  - random: {count: 200, low: 128, high: 8192}
     against_data_parallel: true
 dtypes:
   - {dtypes: [e4m3], shapes: [[4096, 4096, 4096]], peer: scaled_mm}
@@ -41,6 +41,9 @@ dtypes:
   - {dtypes: [int8], shapes: [[4096, 4096, 4096]], peer: int_mm}
   - {dtypes: [fp32], shapes: [[4096, 4096, 4096]], precision: tf32}
   - {dtypes: [fp32], shapes: [[4096, 4096, 4096]]}
+fp8-short:
+  - {dtypes: [e4m3], shapes: [[4096, 24576, 1536], [4096, 7168, 2048]], peer: scaled_mm}
+layers: layers.yaml
 quantized:
   - &int4
     kind: quantized
