@@ -52,4 +52,4 @@ def poison_for(dtype: str) -> float:
 def shape_text(shape: dict[str, int]) -> str:
     """As `--shape` takes it, without the sizes that are 1 by default."""
     optional = ("batch", "group", "groups", "stride")
-    return ",".join(f"{key}={size}" for key, size in shape.items() if size > 1 or key not in optional)
+    return ",".join(f"{key}={size}" for key, size in shape.items() if size != 1 or key not in optional)

@@ -11,6 +11,8 @@ from runtime.ops.conv2d.infer import Axis
 from ..support import reference
 from .configs import kernel
 
+PATCH = "patch: {size: 3, channels: 4}"
+
 
 def conv(*lines):
     return kernel(*lines).replace("op: gemm", "op: conv2d")
@@ -25,6 +27,14 @@ def conv(*lines):
         (["layout: {b: row}"], ["layout: unknown key"]),
         (["depthwise: true", "tile: 128x128x64"], ["depthwise: ", "no tile"]),
         (["epilogue: gate * up", "depthwise: true"], ["epilogue: ", "no 'gate'"]),
+        (["tile: 128x32x64", PATCH], ["tile: ", "its K is 16", "[128, 32, 16]"]),
+        (["tile: 256x64x16", "patch: {size: 3, channels: 8, stride: 2}"], ["tile: ", "shared memory", "nearest"]),
+        (["patch: {size: 7, channels: 32}"], ["patch: ", "196 registers of weights"]),
+        (["patch: {size: 3, channels: 8, dilation: 2000000000}"], ["patch: ", "shared memory"]),
+        (["patch: {size: 3, channels: 64}"], ["at most 32"]),
+        ([PATCH, "stages: 3"], ["patch: ", "no stages"]),
+        (["epilogue: 'y[n] = sum(acc)'", PATCH], ["epilogue: ", "one fp16, bf16 or fp32 value"]),
+        (["shapes: [{height: 9, width: 9, channels: 8, filters: 8, size: 5, groups: 2}]", PATCH], ["only 3x3"]),
         (["epilogue: acc * groups"], ["epilogue: ", "reserved"]),
         (["shapes: [{height: 1, width: 1, channels: 3, filters: 4, size: 1, groups: 2}]"], ["shapes: ", "2 groups"]),
     ],
@@ -42,6 +52,14 @@ def test_explain_shows_the_implied_product(command, here):
     assert general["schedule"]["shape"] == {"m": 50, "n": 64, "k": 196, "batch": 1}
     assert "also needs size" in command("explain", "--shape", shape.replace("size=7,", "")).err
     assert "k_depthwise: bf16" in command("explain").out
+
+
+@pytest.mark.parametrize(("channels", "filters"), [(1, 32), (4, 32), (24, 24), (20, 40), (32, 32)])
+def test_a_patch_kernels_default_tile_holds_whole_groups(command, here, channels, filters):
+    (here / "tiles.yaml").write_text(conv(f"patch: {{size: 3x5, channels: {channels}}}"))
+    text = command("explain").out
+    assert "3x5 filters at stride 1" in text
+    assert f"8 lines of 16 pixels, by {filters} filters" in text
 
 
 def test_the_reference_agrees_with_a_plain_loop():

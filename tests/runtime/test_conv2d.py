@@ -23,6 +23,7 @@ def convolve(call, x=(2, 9, 9, 8), w=(4, 3, 3, 8), **options):
 
 
 IMAGE = Array(2, 9, 9, 8)
+PATCH = {"size": 3, "channels": 4}
 
 
 @pytest.mark.parametrize(
@@ -112,3 +113,30 @@ def test_the_yaml_of_a_missing_kernel_serves_the_call(fake_gpu, tmp_path, option
     (tmp_path / "tiles.yaml").write_text("kernels:" + str(caught.value).split("config:")[1])
     kernels = library_of(tmp_path / "new", *loader.load(tmp_path / "tiles.yaml").designs)
     assert convolve(kernels.conv2d, **options).dtype == "fp32"
+
+
+def test_a_patch_kernel_takes_its_own_geometry_and_leaves_the_rest_to_a_product(fake_gpu, tmp_path):
+    kernels = library_of(tmp_path, design("general", "conv2d"), design("made", "conv2d", patch=PATCH))
+    own = {"w": (8, 3, 3, 4), "groups": 2}
+    others = [{"stride": 2}, {"dilation": 2}, {"stride": (1, 2)}, {"w": (8, 3, 1, 4)}, {"w": (4, 3, 3, 4)}]
+    for changes in ({}, {"padding": (2, 0)}, *others, {"w": (4, 3, 3, 8), "groups": 1}):
+        convolve(kernels.conv2d, **own | changes)
+    assert [x["kernel"] for x in fake_gpu.launches if "sm_90a" not in x["kernel"]] == ["made"] * 2 + ["general"] * 6
+    with pytest.raises(runtime.ArgumentError, match="'made' serves only 3x3 filters at stride 1"):
+        convolve(kernels["made"], **own, stride=2)
+
+
+def test_a_patch_kernel_reads_torchs_filters_as_they_lie(fake_gpu, tmp_path):
+    kernels = library_of(tmp_path, design("made", "conv2d", patch=PATCH))
+    convolve(kernels.conv2d, w=Array(8, 3, 3, 4, strides=(36, 3, 1, 9)), groups=2)
+    (launch,) = fake_gpu.launches
+    assert [launch[f"filter_{axis}step"] for axis in ("", "row_", "column_", "channel_")] == [36, 3, 1, 9]
+
+
+@pytest.mark.parametrize(("height", "tile"), [(7, "112"), (8, "128"), (14, "112"), (64, "128")])
+def test_of_several_patch_kernels_the_one_whose_lines_divide_the_image_is_chosen(fake_gpu, tmp_path, height, tile):
+    designs = [design(f"m{m}", "conv2d", patch=PATCH, tile=[m, 32, 16]) for m in (112, 128)]
+    convolve(library_of(tmp_path, *designs).conv2d, (256, height, 16, 160), (160, 3, 3, 4), groups=40, padding=1)
+    (launch,) = fake_gpu.launches
+    assert launch["kernel"] == f"m{tile}"
+    assert launch["blocks"] % 5 == 0  # so that each keeps to one of the five tiles along the filters

@@ -137,6 +137,16 @@ DIRECT = [
         "dtype": {"a": "bf16", "out": "fp32"},
         "epilogue": "acc * r[m] + t[()] * c[m, n]",
     },
+    {"op": "conv2d", "patch": {"size": 3, "channels": 4}, "epilogue": "relu(acc + bias[n])"},
+    {"op": "conv2d", "patch": {"size": 7, "channels": 1}, "dtype": "fp16", "tile": "112x48x16"},
+    {"op": "conv2d", "patch": {"size": 3, "stride": 2, "channels": 24}},
+    {"op": "conv2d", "patch": {"size": [1, 4], "stride": 3, "dilation": 2, "channels": 1, "filters": 2}},
+    {
+        "op": "conv2d",
+        "patch": {"size": 2, "channels": 11, "filters": 5},
+        "dtype": {"a": "fp16", "out": "fp32"},
+        "epilogue": "acc * r[m] + t[()] * c[m, n]",
+    },
 ]
 
 

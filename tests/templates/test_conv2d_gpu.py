@@ -7,6 +7,7 @@ import random
 import pytest
 
 from ..support.gpu import GUARD, poisoned, randn
+from ..support.helpers import design, library_of
 
 pytestmark = pytest.mark.gpu
 
@@ -60,6 +61,34 @@ def test_drawn_geometries_match_torch(jit, torch, seed):
         check(
             jit, x, w, draw.choice([None, None, 1, 7]), stride=stride, padding=padding, dilation=dilation, groups=groups
         )
+
+
+@pytest.mark.parametrize(("channels", "stride"), [(1, 1), (4, 2), (12, 1), (32, 1)])
+def test_a_patch_kernel_takes_any_image_padding_and_sm_limit(torch, arch, tmp_path, channels, stride):
+    patch, draw = {"size": 3, "stride": stride, "channels": channels}, random.Random(channels)
+    kernels = library_of(tmp_path, design(op="conv2d", arch=arch, patch=patch))
+    for _ in range(20):
+        groups, padding = (
+            draw.choice([2, 3, 16, 41]),
+            tuple((draw.choice([0, 1, 5]), draw.choice([0, 2])) for _ in "hw"),
+        )
+        sizes = [max(1, 3 - sum(p)) + draw.choice([0, 7, 40]) for p in padding]
+        x, w = randn(draw.choice([1, 30]), *sizes, groups * channels), randn(groups * channels, 3, 3, channels)
+        check(kernels, x, w, draw.choice([None, None, 1, 7]), stride=stride, padding=padding, groups=groups)
+
+
+@pytest.mark.parametrize("channels", [1, 4, 12])
+@pytest.mark.parametrize("value", [math.inf, math.nan])
+def test_a_patch_kernel_keeps_an_infinity_within_its_group(torch, tmp_path, arch, channels, value):
+    kernels = library_of(tmp_path, design(op="conv2d", arch=arch, patch={"size": 3, "channels": channels}))
+    x, w = randn(2, 11, 20, 8 * channels), randn(8 * channels, 3, 3, channels)
+    dirty, reached = x.clone(), torch.zeros(x.shape, dtype=torch.bool, device="cuda")
+    dirty[1, 5, 16, 3 * channels] = value
+    reached[1, 4:7, 15:18, 3 * channels : 4 * channels] = True
+    out = kernels.conv2d(dirty, w, padding=1, groups=8)
+    assert torch.equal(~out.isfinite(), reached)
+    assert out.isnan().any() == math.isnan(value)
+    assert_convolves(out.masked_fill(reached, 0), x, w, lambda acc: acc * ~reached, padding=pad(1), groups=8)
 
 
 def test_dilation_gives_the_whole_output(jit, torch):

@@ -30,7 +30,12 @@ def slow_but_for_one_of_each_kind(cases):
     seen = set()
     for case in cases:
         spec = case.kernel.spec
-        kind = case.kernel.op, spec.get("depthwise"), getattr(case.context.get("geometry"), "product", None)
+        kind = (
+            case.kernel.op,
+            spec.get("depthwise"),
+            "patch" in spec,
+            getattr(case.context.get("geometry"), "product", None),
+        )
         yield pytest.param(case, marks=[pytest.mark.slow] * (kind in seen))
         seen.add(kind)
 
@@ -50,8 +55,8 @@ def test_compiles_to_wgmma_and_tma_without_spills(case, tmp_path):
     assert (binary.spill_bytes, binary.serialized) == (0, False)
     code = disassemble(binary.cubin, tmp_path)
     assert " LDL" not in code
-    if spec.get("depthwise"):
-        assert "LDG.E.128" in code
+    if spec.get("depthwise") or "patch" in spec:
+        assert all(word in code for word in (["LDG.E.128"] if spec["depthwise"] else ["HMMA", "LDSM", "LDGSTS"]))
         return
     assert ("IM2COL" in code) == (case.kernel.op == "conv2d")
     assert ("LDGSTS" in code) == (case.kernel.op not in ("gemm", "attention"))
@@ -67,7 +72,8 @@ def portable_cases():
     seen = set()
     for index in range(len(matrix.specs()[1])):
         first = matrix.portable_design(index, "sm_89")
-        kind = first.kernel.op, first.kernel.spec.get("depthwise"), "group_size" in first.kernel.spec
+        spec = first.kernel.spec
+        kind = first.kernel.op, spec.get("depthwise"), "patch" in spec, "group_size" in spec
         archs = [PORTABLE_ARCHS[index % len(PORTABLE_ARCHS)]] if kind in seen else PORTABLE_ARCHS
         yield from (matrix.portable_design(index, arch) or first for arch in archs)
         seen.add(kind)

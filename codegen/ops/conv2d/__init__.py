@@ -1,7 +1,7 @@
 """A convolution with a fused epilogue."""
 
 from ...operation import Operation
-from ...product.design import advice, helpers, tunings
+from ...product.design import helpers
 from . import calls, config, design, explain, reference, workloads
 
 OPERATION = Operation(
@@ -10,11 +10,11 @@ OPERATION = Operation(
     config=config.Config,
     shapes=config.ConvShapes,
     design=design.design,
-    advice=advice,
+    advice=design.advice,
     fault=config.fault,
     helpers=lambda spec: [*helpers(spec), "pad_channels"],
     candidates=design.candidates,
-    tunings=tunings,
+    tunings=design.tunings,
     peer=calls.peer,
     call=calls.call,
     awkward_cases=calls.awkward_cases,

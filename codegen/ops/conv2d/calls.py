@@ -21,25 +21,30 @@ def pair(extents: Extents) -> tuple[int, ...]:
     return (extents, extents) if isinstance(extents, int) else tuple(extents)
 
 
-def axes_of(image: Sequence[int], size: Extents, stride: int, padding: Extents | None = None) -> list[Axis]:
+def axes_of(
+    image: Sequence[int], size: Extents, stride: int, padding: Extents | None = None, dilation: int = 1
+) -> list[Axis]:
     """The height and the width. By default, the image is padded by half the filter."""
-    margins = [taps // 2 for taps in pair(size)] if padding is None else pair(padding)
-    return [Axis(x, taps, stride, 1, by, by) for x, taps, by in zip(image, pair(size), margins, strict=True)]
+    margins = [taps // 2 * dilation for taps in pair(size)] if padding is None else pair(padding)
+    return [Axis(x, taps, stride, dilation, by, by) for x, taps, by in zip(image, pair(size), margins, strict=True)]
 
 
 def call(spec: dict[str, Any], shape: dict[str, Any]) -> Call:
     batch, height, width, channels, filters, size, stride, groups = (shape[key] for key in _KEYS)
-    axes = axes_of((height, width), size, stride, shape.get("padding"))
+    dilation = spec.get("patch", {}).get("dilation", 1)
+    axes = axes_of((height, width), size, stride, shape.get("padding"), dilation)
     pixels, padding = (batch, *(axis.out for axis in axes)), tuple(axis.padding for axis in axes)
     out, taps = (*pixels, filters // product.formula_of(spec).sums), (*pair(size), channels // groups)
     # A kernel's layouts are those of its product, and not of these arrays.
     x, w = product.inputs(spec | {"layout": {}}, (batch, height, width, channels), (filters, *taps), math.prod(taps))
     extents = {"column": out[3:], "row": pixels, "element": out}
-    return product.call(spec, {"x": x, "w": w}, out, extents, stride=stride, padding=padding, groups=groups)
+    geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    return product.call(spec, {"x": x, "w": w}, out, extents, **geometry)
 
 
 def awkward_cases(spec: dict[str, Any], sms: int) -> Iterator[Case]:
-    for sizes in _depthwise_sizes(sms) if spec["depthwise"] else _awkward_sizes(spec, sms):
+    kind = _patch_sizes if "patch" in spec else _depthwise_sizes if spec["depthwise"] else _awkward_sizes
+    for sizes in kind(spec, sms):
         shape = dict(zip(_KEYS, sizes, strict=True))
         shape["filters"] = product.whole_columns(spec, shape["filters"])
         if spec["depthwise"]:
@@ -54,7 +59,17 @@ def peer(inputs: Inputs) -> Callable[[], Any]:
     return functools.partial(torch.nn.functional.conv2d, *arrays, **inputs.call.options)
 
 
-def _depthwise_sizes(sms: int) -> list[tuple[int, ...]]:
+def _patch_sizes(spec: dict[str, Any], sms: int) -> list[tuple[Any, ...]]:
+    """Tiny; ragged along each axis; whole vectors of channels; and several tiles for each block."""
+    patch, lines = spec["patch"], spec["tile"][0] // 16
+    size = patch["size"][0] if len({*patch["size"]}) == 1 else tuple(patch["size"])
+    many = ceil_div(2 * spec["tile"][1], patch["filters"]) + 1
+    outputs = [(1, 1, 2, 2), (2, lines + 1, 19, many), (3, 2 * lines, 16, 8 * many), (1, 3, 50, 3), (4 * sms, 9, 17, 3)]
+    stride, channels, filters = patch["stride"], patch["channels"], patch["filters"]
+    return [(n, h * stride, w * stride, g * channels, g * filters, size, stride, g) for n, h, w, g in outputs]
+
+
+def _depthwise_sizes(spec: dict[str, Any], sms: int) -> list[tuple[Any, ...]]:
     sizes = [
         (1, 1, 2, 2, 3, 1),
         (2, 9, 11, 13, 5, 2),
@@ -65,7 +80,7 @@ def _depthwise_sizes(sms: int) -> list[tuple[int, ...]]:
     return [(n, h, w, c, c, size, stride, c) for n, h, w, c, size, stride in sizes]
 
 
-def _awkward_sizes(spec: dict[str, Any], sms: int) -> list[tuple[int, ...]]:
+def _awkward_sizes(spec: dict[str, Any], sms: int) -> list[tuple[Any, ...]]:
     """Tiny; each way of loading; few tiles with a long K; groups; and over two tiles for each SM."""
     (m, n, _), formula = spec["tile"], product.formula_of(spec)
     groups, filters = 1 if formula.b_parts > 1 else 3, round_up(24, formula.span * formula.sums)

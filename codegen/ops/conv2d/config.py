@@ -2,15 +2,18 @@
 
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, StrictStr
+from pydantic import AfterValidator, PlainValidator, StrictStr, WithJsonSchema
 
 from cutlass_codegen.runtime import epilogue
+from cutlass_codegen.runtime.core import manifest
 from cutlass_codegen.runtime.core.archs import HOPPER_SKELETON, PORTABLE_SKELETON
 from cutlass_codegen.runtime.ops.conv2d import bind
 from cutlass_codegen.runtime.ops.conv2d.infer import CONV, filters_fault
+from cutlass_codegen.runtime.ops.conv2d.patch import MAX_CHANNELS, MAX_FILTERS, Patch
 
 from ...abi import Signature
-from ...config.fields import Counts, Flag, Section
+from ...config import fields
+from ...config.fields import Count, Counts, Flag, Section
 from ...product import calls
 from ...product.config import SkeletonConfig
 from ...render import CPP_TYPES
@@ -31,6 +34,35 @@ class ConvShapes(Section):
     groups: Counts = (1,)
 
 
+def _size(value: object) -> tuple[int, ...]:
+    return (fields.count(value),) * 2 if fields.word_of(value).isdigit() else fields.extents((3, 3))(value)
+
+
+def _at_most(most: int) -> AfterValidator:
+    def check(value: int) -> int:
+        if value > most:
+            raise ValueError(f"a group has at most {most}, not {value}. Leave out patch for wider groups.")
+        return value
+
+    return AfterValidator(check)
+
+
+class PatchKeys(Section):
+    """The one geometry that the kernel serves. Images may have any size and padding, and any number of groups."""
+
+    size: Annotated[tuple[int, int], PlainValidator(_size), WithJsonSchema({"type": ["integer", "array", "string"]})]
+    """The filter's height and width, or one number for both."""
+    stride: Count = 1
+    dilation: Count = 1
+    channels: Annotated[Count, _at_most(MAX_CHANNELS)]
+    """Of one group. Depthwise convolution has 1."""
+    filters: Annotated[Count, _at_most(MAX_FILTERS)] | None = None
+    """Of one group. The default is its channels."""
+
+    def geometry(self) -> Patch:
+        return Patch(self.size, self.stride, self.dilation, self.channels, self.filters or self.channels)
+
+
 class Config(SkeletonConfig):
     """A convolution with a fused epilogue. The tile's M counts pixels, and its N filters."""
 
@@ -46,6 +78,8 @@ class Config(SkeletonConfig):
 
     depthwise: Flag = False
     """A direct kernel, for convolutions with one filter for each channel. It has no tile."""
+    patch: PatchKeys | None = None
+    """A kernel on tensor cores for groups of few channels, compiled for this geometry. Of the tiling, it has a tile."""
     epilogue: Annotated[StrictStr, AfterValidator(lambda x: epilogue.parse(x, CONV).text)] | None = None
     """A program over acc, such as relu(acc + bias[n]). n is the channel, and m the pixel."""
     shapes: tuple[ConvShapes, ...] = ()
@@ -70,6 +104,10 @@ def fault(spec: dict[str, Any], shape: dict[str, int]) -> str:
         return f"{groups} groups do not divide the channels and the filters."
     if spec["depthwise"] and not channels == filters == groups > 1:
         return "a depthwise kernel needs as many groups as there are channels and filters, and at least 2."
+    if patch := spec.get("patch"):
+        given = Patch((shape["size"],) * 2, shape["stride"], patch["dilation"], channels // groups, filters // groups)
+        if groups == 1 or given != (served := manifest.decode(Patch, patch, "patch")):
+            return f"this kernel serves only {served}."
     return filters_fault(calls.formula_of(spec), filters, groups, channels * spec["depthwise"]) or calls.fault(
         spec, filters
     )

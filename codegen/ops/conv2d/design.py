@@ -1,6 +1,5 @@
-"""A convolution's two kinds of kernel, and the JIT's candidates."""
+"""A convolution's kinds of kernel, and the JIT's candidates."""
 
-import functools
 from typing import Any, NamedTuple
 
 from cutlass_codegen.runtime.core.manifest import Entry, Kernel
@@ -8,17 +7,18 @@ from cutlass_codegen.runtime.dtypes import FLOATS
 from cutlass_codegen.runtime.ops.conv2d import bind
 from cutlass_codegen.runtime.ops.conv2d.choose import ConvRequest
 from cutlass_codegen.runtime.product.bind import Raster, Sizes
-from cutlass_codegen.runtime.product.ports import OperandStride
 from cutlass_codegen.runtime.product.spec import Types
 
 from ...abi import Signature
 from ...designing import problems, struct_name
 from ...errors import RuleError
 from ...product import catalog, ports
+from ...product import design as product
 from ...product.design import design_product, type_keys, types_of
 from ...render import CPP_TYPES, Design
 from ...targets.product import Choices, largest_box
 from ...targets.sm80.product import WAITING_BYTES
+from . import direct, patch
 from .config import Config, add_image
 
 DEPTHWISE_THREADS = 128
@@ -41,7 +41,17 @@ def design(config: Config, family: str) -> Design:
     if odd := {config.dtype[key] for key in config.dtype.keys() - {"out"}} - {*FLOATS}:
         raise RuleError("dtype", f"a convolution takes fp16, bf16 and fp32, not {min(odd)}.")
     keys = {"depthwise": config.depthwise, "shapes": problems(config.shapes)}
+    if config.patch:
+        return patch.design(config, family, keys)
     return _depthwise(config, family, keys) if config.depthwise else design_product(config, family, "conv2d", keys)
+
+
+def advice(config: Config, key: str) -> str:
+    return (patch.advice if config.patch else product.advice)(config, key)
+
+
+def tunings(config: Config) -> list[dict[str, Any]]:
+    return (patch.tunings if config.patch else product.tunings)(config)
 
 
 def candidates(request: ConvRequest, arch: str, sms: int) -> list[Design]:
@@ -57,11 +67,10 @@ def _depthwise(config: Config, family: str, keys: dict[str, Any]) -> Design:
     types = types_of(config)
     if types.sums > 1:
         raise RuleError("epilogue", "a depthwise kernel has one sum for each channel, so it has no 'gate' and 'up'.")
-    if extra := [key for key in config.TILING if getattr(config, key) != Config.model_fields[key].default]:
-        raise RuleError("depthwise", f"a depthwise kernel has no {extra[0]}. Remove one of the two keys.")
+    direct.refuse_keys(config, "depthwise", config.TILING)
     add_image(signature := Signature(), types.format.a.dtype)
     signature.add(bind.DepthwiseFilter, element=CPP_TYPES[types.format.a.dtype])
-    in_strips = not (types.formula.is_pointwise and {types.out, *dict(types.operands).values()} <= {*FLOATS})
+    in_strips = not direct.is_pointwise(types)
     own, shared_bytes, template, context = (_in_strips if in_strips else _pointwise)(types, signature)
     entry = Entry(f"conv2d_{config.name}", DEPTHWISE_THREADS, 1, shared_bytes, tuple(signature.parameters))
     kernel = Kernel(config.name, family, "conv2d", config.target, type_keys(types) | own | keys, entry, template)
@@ -78,10 +87,7 @@ class _Kind(NamedTuple):
 
 
 def _pointwise(types: Types, signature: Signature) -> _Kind:
-    signature.add(bind.DepthwiseOutput, element=CPP_TYPES[types.out])
-    ports.add_operands(signature, types.formula, dict(types.operands), OperandStride)
-    written_as = functools.partial(ports.function_context, types)
-    return _Kind({}, 0, "depthwise.cu.j2", written_as(types.formula) | {"written_as": written_as})
+    return _Kind({}, 0, "depthwise.cu.j2", direct.add_pointwise(signature, types))
 
 
 def _in_strips(types: Types, signature: Signature) -> _Kind:

@@ -6,6 +6,7 @@ from typing import Any
 
 from cutlass_codegen.runtime.core.driver import Device
 from cutlass_codegen.runtime.helpers.pad_channels import padded
+from cutlass_codegen.runtime.ops.conv2d.patch import PIXELS, Patch
 
 from ...product import drawing
 from ...product import explain as product
@@ -15,6 +16,9 @@ from .design import DEPTHWISE_THREADS
 
 
 def explain(design: Design, shape: dict[str, int] | None, device: Device) -> dict[str, Any]:
+    if "patch" in design.kernel.spec:
+        launch = design.kernel.launch
+        return {"schedule": None, "shared_bytes": launch.shared_bytes, "resident": launch.resident}
     if design.kernel.spec["depthwise"]:
         return {"schedule": None}
     if shape:
@@ -29,8 +33,15 @@ def explain(design: Design, shape: dict[str, int] | None, device: Device) -> dic
 
 
 def describe(kernel: dict[str, Any]) -> Iterator[str]:
-    if (spec := kernel["spec"])["depthwise"]:
-        yield f"{kernel['name']}: {spec['dtype']['a']} to {spec['dtype']['out']}, {spec['epilogue']}"
+    spec = kernel["spec"]
+    title = f"{kernel['name']}: {spec['dtype']['a']} to {spec['dtype']['out']}, {spec['epilogue']}"
+    if "patch" in spec:
+        yield title
+        yield f"  patch      {Patch(**spec['patch'])}"
+        yield f"  tile       {spec['tile'][0] // PIXELS} lines of {PIXELS} pixels, by {spec['tile'][1]} filters"
+        yield f"  shared     {kernel['shared_bytes']:,} bytes, with {kernel['resident']} block(s) on an SM"
+    elif spec["depthwise"]:
+        yield title
         each = f"each warp with {spec['strip'][2]} channels of 16" if "strip" in spec else "each with 8 channels of 4"
         yield f"  depthwise  {DEPTHWISE_THREADS} threads, {each} pixels"
     else:

@@ -47,7 +47,7 @@ def conv2d(
 
 def compare(values: Values) -> tuple[Mismatch, str]:
     (x, w), call = values.arrays, values.call
-    axes = axes_of(x.shape[1:3], w.shape[1:3], call.options["stride"], call.options["padding"])
+    axes = axes_of(x.shape[1:3], w.shape[1:3], *(call.options[key] for key in ("stride", "padding", "dilation")))
     reference = conv2d(x, w, axes, call.options["groups"], types_in(call.spec), values.operands, indexed_shapes(call))
     mismatch, name = reference.worst(values.outputs)
     if name == MAIN:

@@ -1,4 +1,4 @@
-"""A convolution with a fused epilogue. It runs as a GEMM whose A is the image, or on a direct kernel if depthwise."""
+"""A convolution with a fused epilogue. It runs as a GEMM whose A is the image, or on a direct kernel."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -7,10 +7,11 @@ from ...core.errors import ArgumentError
 from ...core.manifest import Kernel
 from ...epilogue import MAIN
 from ...helpers import pad_channels, repack
-from ...integers import ceil_div
+from ...integers import ceil_div, minimum, round_up
 from ...planning.arguments import Elements, HostScalar, Int32, Int64, Mapped, Named, OutputElements, Values, named
 from ...planning.call import Operands
 from ...planning.planner import Outcome, Planner
+from ...planning.select import Selection
 from ...planning.views import ALIGNMENT, SCRATCH, View, dense_strides, merged_stride
 from ...product import bind as product
 from ...product import ports
@@ -19,10 +20,11 @@ from ...product.cost import copy_us
 from ...product.reductions import Reductions
 from ...product.schedule import Schedule, Tiles, Tiling, data_parallel
 from ...product.spec import strip_of
-from ...tracing import opaque
+from ...tracing import opaque, where
 from ..pack_filter.packing import Packing, by_taps
 from .choose import STAGE_BYTES, WIDE, Chosen, Gemm, Loader, filters_fit, loadable
 from .infer import Checked
+from .patch import VECTOR, Images, PatchTiling, patch_tiling
 
 _DEPTHWISE_PIXELS, _DEPTHWISE_CHANNELS = 4, 8  # of one thread
 DEPTHWISE_TILE_PIXELS = 64  # of a kernel that works in strips
@@ -67,7 +69,15 @@ class DepthwiseFilter(NamedTuple):
     filter_stride: Int64
 
 
-class DepthwiseOutput(NamedTuple):
+class StridedFilter(NamedTuple):
+    filter: Elements
+    filter_step: Int64
+    filter_row_step: Int64
+    filter_column_step: Int64
+    filter_channel_step: Int64
+
+
+class DirectOutput(NamedTuple):
     d_data: OutputElements
     d_stride: Int64
     lines: Int32  # the rows of all the images
@@ -77,16 +87,20 @@ class DepthwiseOutput(NamedTuple):
 
 def bind(planner: Planner, chosen: Chosen) -> Outcome:
     """From here on the pixels are one axis, and each group is a batch."""
-    checked, kernel, gemm = chosen
+    checked, selection, gemm = chosen
     ports.allow_in_place(planner, checked.formula, checked.operands, checked.outputs)
     groups, operands = checked.groups if gemm else 1, dict(checked.operands)
     for name, kind in checked.formula.plain_arrays:
         if isinstance(view := operands[name], View):
             operands[name] = ports.by_groups(repack.as_rows(planner, view, contiguous=kind == "element"), groups)
-    return _bind_gemm(planner, checked, gemm, operands) if gemm else _bind_depthwise(planner, checked, kernel, operands)
+    if gemm:
+        return _bind_gemm(planner, checked, gemm, selection, operands)
+    if tiling := patch_tiling(selection.kernel):
+        return _bind_patch(planner, checked, tiling, selection, operands)
+    return _bind_depthwise(planner, checked, selection.kernel, operands)
 
 
-def _bind_gemm(planner: Planner, checked: Checked, gemm: Gemm, operands: Operands) -> Outcome:
+def _bind_gemm(planner: Planner, checked: Checked, gemm: Gemm, selection: Selection, operands: Operands) -> Outcome:
     x, b = _filled(planner, checked.x, gemm.image, checked.groups), _filters(planner, checked)
     own = _image(checked, x, checked.groups) | named(Loading(int(gemm.loader)))
     if gemm.loader is Loader.TILED:
@@ -95,7 +109,23 @@ def _bind_gemm(planner: Planner, checked: Checked, gemm: Gemm, operands: Operand
         own |= named(product.MappedMatrix(Mapped(x, walk=gemm.walk) if gemm.walk else None, None, 0), "a")
         own |= named(product.StridedMatrix.of(x), "a")
     arrays = product.Product(x, b_parts(b, checked.formula), checked.outputs, checked.formula, operands, checked.groups)
-    return product.launch(planner, arrays, gemm.problem, gemm.selection, checked.asked, own)
+    return product.launch(planner, arrays, gemm.problem, selection, checked.asked, own)
+
+
+def _bind_patch(
+    planner: Planner, checked: Checked, tiling: PatchTiling, selection: Selection, operands: Operands
+) -> Outcome:
+    kernel, (places, deep) = selection.kernel, tiling.tiles(Images(*checked.outputs.shape))
+    if places * deep >= 2**31:
+        raise ArgumentError("the output is too large for a patch kernel. Split the batch.")
+    x = _filled(planner, checked.x, loadable(checked.x, 1, round_up(checked.x.shape[3], VECTOR)), 1)
+    targets = ports.Targets(planner, checked.formula, checked.outputs)
+    most = planner.device.places(planner.sms, kernel.launch.resident or 1)
+    blocks = minimum(places * deep, where(most < deep, most, most // deep * deep))  # so that each keeps its filters
+    filters = named(StridedFilter(checked.w, *checked.w.strides))
+    planner.launch(kernel, blocks, _image(checked, x, 1), filters, _pointwise(planner, checked, targets, operands))
+    targets.copy_out()
+    return Outcome(kernel, blocks, selection.us, sizes=selection.sizes)
 
 
 def _bind_depthwise(planner: Planner, checked: Checked, kernel: Kernel, operands: Operands) -> Outcome:
@@ -117,18 +147,24 @@ def _bind_depthwise(planner: Planner, checked: Checked, kernel: Kernel, operands
     if "strip" in kernel.spec:
         _launch_strips(planner, checked, kernel, targets, operands, values)
     else:
-        out = targets.matrices[MAIN]
-        values |= named(DepthwiseOutput(out, out.strides[1], lines, packing.outputs, out.aligned(ALIGNMENT)))
-        for name, kind in checked.formula.operands:
-            if isinstance(operand := operands[name], HostScalar) or kind == "device_scalar":
-                values |= ports.operand(planner, name, kind, operand)
-            else:
-                values |= named(ports.OperandData(operand), name)
-                values |= named(ports.OperandStride(operand.strides[2 if kind == "column" else 1]), name)
+        values |= _pointwise(planner, checked, targets, operands)
         planner.launch(kernel, planner.looping_blocks(ceil_div(threads, kernel.launch.block)), values)
     targets.copy_out()
     moved = x.elements * x.size + checked.outputs.elements * checked.types.out_bytes
     return Outcome(kernel, planner.sms, copy_us(moved // 2, planner.device))
+
+
+def _pointwise(planner: Planner, checked: Checked, targets: ports.Targets, operands: Operands) -> Values:
+    """The output and the operands, as `direct.cuh` takes them."""
+    out, shape = targets.matrices[MAIN], checked.outputs.shape
+    values = named(DirectOutput(out, out.strides[1], math.prod(shape[:2]), shape[3], out.aligned(ALIGNMENT)))
+    for name, kind in checked.formula.operands:
+        if isinstance(operand := operands[name], HostScalar) or kind == "device_scalar":
+            values |= ports.operand(planner, name, kind, operand)
+        else:
+            values |= named(ports.OperandData(operand), name)
+            values |= named(ports.OperandStride(operand.strides[2 if kind == "column" else 1]), name)
+    return values
 
 
 def _launch_strips(

@@ -3,17 +3,18 @@
 import dataclasses
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ...core.driver import Device
 from ...core.errors import ArgumentError, no_kernel
 from ...core.manifest import Kernel
 from ...core.tensormap import Im2col
 from ...helpers import pad_channels, repack
 from ...integers import gcd
 from ...planning.planner import Planner
-from ...planning.select import Selection
+from ...planning.select import Estimate, Selection
 from ...planning.views import ALIGNMENT, View, dense_strides, merged_stride
 from ...product.bind import MAX_EXTENT
 from ...product.choose import ProductRequest
@@ -22,6 +23,7 @@ from ...product.schedule import Problem
 from ...tracing import opaque
 from ..pack_filter import Packing
 from .infer import MAX_REACH, Checked
+from .patch import Images, Patch, estimate_us, patch_tiling
 
 STAGE_BYTES = 128  # of one pixel
 WIDE = 32  # channels, from which the transposing copy is the quicker one
@@ -38,14 +40,21 @@ class Loader(enum.IntEnum):
 @dataclass(frozen=True)
 class ConvRequest(ProductRequest):
     depthwise: bool
+    patch: Patch | None
 
     def config(self) -> dict[str, object]:
         name = f"{'depthwise' if self.depthwise else 'conv'}_{self.types.format.a.dtype}"
         return super().config() | {"name": name, "depthwise": "true" if self.depthwise else None}
 
     def serving(self, kernels: Sequence[Kernel], name: str | None) -> Sequence[Kernel]:
-        """A depthwise kernel is always quicker than a product, where there is one."""
-        kernels = self.with_types(kernels, name)
+        """The kernels that were made for the call's geometry, or else a depthwise one, or else the products."""
+        alike = self.with_types(kernels, name)
+        patches = {kernel: tiling.patch for kernel in alike if (tiling := patch_tiling(kernel))}
+        if made := [kernel for kernel, patch in patches.items() if patch == self.patch]:
+            return made
+        kernels = [kernel for kernel in alike if kernel not in patches]
+        if name and not kernels:
+            raise ArgumentError(f"kernel '{name}' serves only {patches[alike[0]]}.")
         if self.depthwise and (direct := [kernel for kernel in kernels if is_depthwise(kernel)]):
             return direct[:1]
         # To a product, each channel of a depthwise convolution is a group, with no neighbours.
@@ -55,8 +64,16 @@ class ConvRequest(ProductRequest):
         reason = f"kernel '{name}' is depthwise, and needs as many groups as there are channels and filters, 2 or more."
         raise ArgumentError(reason) if name and not needs_direct else no_kernel(self.config())
 
+    def estimate(self, kernel: Kernel, problem: Any, device: Device, sms: int) -> Estimate:
+        if tiling := patch_tiling(kernel):
+            return Estimate(estimate_us(kernel, tiling, problem, device, sms))
+        return super().estimate(kernel, problem, device, sms)
+
+    def brackets(self, problem: Problem | Images) -> Iterable[tuple[Problem, Problem]]:
+        return () if isinstance(problem, Images) else super().brackets(problem)
+
     def follows_tuning(self, kernel: Kernel) -> bool:
-        return not is_depthwise(kernel) and super().follows_tuning(kernel)
+        return bool(patch_tiling(kernel)) or (not is_depthwise(kernel) and super().follows_tuning(kernel))
 
 
 class Gemm(NamedTuple):
@@ -66,13 +83,12 @@ class Gemm(NamedTuple):
     loader: Loader
     walk: Im2col | None
     problem: Problem
-    selection: Selection
 
 
 class Chosen(NamedTuple):
     checked: Checked  # its views are broadcast
-    kernel: Kernel
-    gemm: Gemm | None  # None for a depthwise kernel
+    selection: Selection
+    gemm: Gemm | None  # None for a direct kernel
 
 
 def is_depthwise(kernel: Kernel) -> bool:
@@ -83,16 +99,18 @@ def choose(planner: Planner, checked: Checked) -> Chosen | None:
     checked = _broadcast(checked)
     x, w, out = checked.x, checked.w, checked.outputs
     depthwise = bool(checked.groups > 1 and checked.groups == x.shape[3] == w.shape[0] == out.shape[3])
-    selector = planner.selector(ConvRequest("conv2d", checked.types, (), checked.asked, depthwise))
+    selector = planner.selector(ConvRequest("conv2d", checked.types, (), checked.asked, depthwise, Patch.of(checked)))
     if not out.elements:
         reduce_nothing(planner, checked.formula, out)
         return None
     if is_depthwise(selector.kernels[0]):
-        return Chosen(checked, selector.kernels[0], None)
+        return Chosen(checked, Selection(selector.kernels[0], 0.0), None)
+    if patch_tiling(selector.kernels[0]):
+        return Chosen(checked, selector.select(Images(*out.shape), out.shape), None)
     image, loader, walk = _loading(checked)
     problem = _problem(checked, image, loader)
     selection = selector.select(problem.bucket(), (*problem[:4], w.shape[3]))
-    return Chosen(checked, selection.kernel, Gemm(image, loader, walk, problem, selection))
+    return Chosen(checked, selection, Gemm(image, loader, walk, problem))
 
 
 def loadable(x: View, groups: int, channels: int) -> View:

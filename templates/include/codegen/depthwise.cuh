@@ -1,46 +1,18 @@
-// Depthwise convolution, directly: each channel has its own filter, so there is nothing for tensor cores to share.
+// Depthwise convolution, of any geometry and without tensor cores.
 // A thread takes 8 channels of a few adjacent pixels. Overlapping taps are served by L1.
 #pragma once
 
-#include <codegen/dependency.cuh>
-#include <codegen/functions.cuh>
-#include <codegen/image.cuh>
-//
-#include <cutlass/numeric_conversion.h>
+#include <codegen/direct.cuh>
 
 namespace codegen::depthwise {
+using namespace direct;
 
-constexpr int kThreads = 128, kChannels = 8, kPixels = 4;
-
-// An epilogue's operands, as functions of the pixel and the channel.
-struct Scalar {
-  float value;
-  __device__ float operator()(int, int) const { return value; }
-};
-
-template <class Element, bool ByPixel, bool ByChannel>
-struct Operand {
-  const Element* data;
-  int64_t stride;  // between pixels, unless there are only channels
-  bool needed = true;
-
-  __device__ float operator()(int pixel, int channel) const {
-    return needed ? float(data[(ByPixel ? pixel : channel) * stride + (ByPixel && ByChannel ? channel : 0)]) : 0.0f;
-  }
-};
+constexpr int kThreads = 128, kPixels = 4;
 
 template <class Element>
 struct Filter {
   const Element* data;  // [tap][channel], in rows that start on 16 bytes
   int64_t stride;
-};
-
-template <class Element>
-struct Output {
-  Element* data;  // [pixel][channel]
-  int64_t stride;
-  int lines, channels;  // a line is a row of one image
-  int aligned;          // rows start on 16 bytes
 };
 
 using Sums = cutlass::Array<float, kChannels>;
@@ -52,23 +24,6 @@ __device__ Sums load(const Element* data, bool inside) {
   for (int i = 0; i < int(sizeof(bits)) / 16; ++i) bits[i] = inside ? reinterpret_cast<const uint4*>(data)[i] : uint4{};
   return cutlass::NumericArrayConverter<float, Element, kChannels>{}(
       reinterpret_cast<const cutlass::Array<Element, kChannels>&>(bits));
-}
-
-template <class Element>
-__device__ void store(const Output<Element>& out, int pixel, int channel, const Sums& sums) {
-  alignas(16) const auto narrow = cutlass::NumericArrayConverter<Element, float, kChannels>{}(sums);
-  Element* target = out.data + pixel * out.stride + channel;
-  if (out.aligned && channel + kChannels <= out.channels) {
-    CUTE_UNROLL
-    for (int i = 0; i < int(sizeof(narrow)) / 16; ++i) {
-      reinterpret_cast<uint4*>(target)[i] = reinterpret_cast<const uint4*>(&narrow)[i];
-    }
-    return;
-  }
-  CUTE_UNROLL
-  for (int c = 0; c < kChannels; ++c) {
-    if (channel + c < out.channels) target[c] = narrow[c];
-  }
 }
 
 // Correct for any number of blocks.
@@ -108,7 +63,9 @@ __device__ void run(const Image<Element>& image, const Filter<Element>& filter, 
     }
     CUTE_UNROLL
     for (int p = 0; p < kPixels; ++p) {
-      if (p < count) store(out, pixel + p, channel, sums[p]);
+      if (p >= count) continue;
+      alignas(16) const auto narrow = cutlass::NumericArrayConverter<Result, float, kChannels>{}(sums[p]);
+      store(out, pixel + p, channel, narrow);
     }
   }
 }
