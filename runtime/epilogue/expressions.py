@@ -4,6 +4,7 @@ import ast
 from collections.abc import Collection
 
 from ..core.errors import suggestion
+from . import advice
 from .dialects import FUNCTIONS, REDUCTIONS, RESERVED_FUNCTIONS, ROTATIONS, Dialect
 from .program import Statement
 from .source import MAX_NODES, ProgramError, Source, too_deep
@@ -60,11 +61,7 @@ class Expressions:
                 defaults = [ast.copy_location(ast.Constant(0.01), node)] * self._missing_arguments(node, name)
                 call = branch(name, *args, *defaults)
                 return call._replace(op="own", text=name) if name in self._own else call
-        raise self.error(
-            node,
-            "an expression may hold only numbers, names, + - * / **, single comparisons, and functions with positional"
-            f" arguments; found a Python {type(getattr(node, 'op', node)).__name__}.",
-        )
+        raise self.error(node, advice.for_expression(node))
 
     def array(self, node: ast.Subscript, name: str, depth: int = 1) -> Node:
         """An operand or an output, with its index."""

@@ -6,6 +6,7 @@ import warnings
 from typing import NamedTuple
 
 from ..core.errors import ArgumentError
+from .advice import FOR_CHARACTER
 from .dialects import Dialect
 
 MAX_LENGTH = 2000  # of one statement, or of an expression
@@ -43,9 +44,8 @@ class Source:
             text = re.sub(r"(?m)^[^\S\n]+", lambda found: " " * len(found[0]), re.sub(r"#.*", "", text))
         if stray := re.search(f"[^{_ALLOWED}%;\n]" if dialect.has_programs else f"[^{_ALLOWED}]", text):
             hint = ", which is one arithmetic expression on one line" * (not dialect.has_programs)
-            hint += ". A power is written x ** 2" * (stray[0] == "^")
-            reason = f"{stray[0]!r} cannot appear in the {dialect.name}{hint}."
-            raise ProgramError(_position(text, stray.start()), reason)
+            reason = f"{stray[0]!r} cannot appear in the {dialect.name}{hint}. {FOR_CHARACTER.get(stray[0], '')}"
+            raise ProgramError(_position(text, stray.start()), reason.rstrip())
         self._lines = text.split("\n")
 
     def statements(self) -> list[ast.stmt]:

@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Sequence
 
+from . import advice
 from .dialects import EPILOGUE, REDUCTIONS, Dialect
 from .expressions import Expressions
 from .program import FRAGMENT_COLUMNS, MAIN, Epilogue, Statement
@@ -74,8 +75,7 @@ def _assignment(node: ast.stmt, expressions: Expressions, dialect: Dialect) -> S
             " expression goes on one line, unless it is in brackets.",
         )
     if not (isinstance(node, ast.Assign) and (name := _assigned_name(node)) and dialect.has_programs):
-        statements = ", `name = expression` or `name[index] = expression`" * dialect.has_programs
-        raise expressions.error(node, f"expected an expression{statements}; found a Python {type(node).__name__}.")
+        raise expressions.error(node, advice.for_statement(node, dialect.has_programs))
     if earlier := expressions.done.get(name):
         raise expressions.error(node, f"'{name}' is assigned twice; the first is at {earlier.position}.")
     if name in (MAIN, *dialect.terms, *"e" * ("e" in dialect.reserved)):

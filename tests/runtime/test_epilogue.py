@@ -3,6 +3,7 @@
 import ast
 import re
 
+import numpy
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,6 +12,7 @@ import runtime
 from codegen.render import render
 from runtime.epilogue import Node, parse
 
+from ..support import reference
 from ..support.helpers import design
 
 ACC = Node("term", text="acc")
@@ -86,13 +88,19 @@ REFUSED = [
     ("# acc", "is not an expression"),
     ("acc^2", "x ** 2"),
     ("acc // 2", "'//' takes an integer"),
-    ("acc.real", "Attribute"),
-    ("acc if x else 0", "IfExp"),
+    ("acc.real", "no modules or methods"),
+    ("torch.tanh(acc)", "by its name alone"),
+    ("acc if x else 0", "Write where(condition, a, b)"),
+    ("if x: acc", "write where(condition, a, b)"),
+    ("acc > 0 and x > 0", "no 'and'"),
+    ("(acc > 0) | (x > 0)", "for either"),
+    ("y = acc; y += 1; y", "assigned once"),
+    ("acc + c[m][n]", "one pair of brackets"),
     ("0 < acc < 1", "single comparisons"),
-    ("acc + True", "Constant"),
-    ("acc + 1j", "Constant"),
-    ("clamp(acc, low=0, high=1)", "positional"),
-    ("max(*acc, 1)", "Starred"),
+    ("acc + True", "Write 1 or 0"),
+    ("acc + 1j", "only numbers"),
+    ("clamp(acc, low=0, high=1)", "Give them in order"),
+    ("max(*acc, 1)", "only numbers"),
     ("__import__(acc)", "unknown function"),
     ("sigmod(acc)", "Did you mean 'sigmoid'?"),
     ("clamp(acc, 1)", "takes 3 arguments, not 2"),
@@ -121,6 +129,17 @@ REFUSED = [
 def test_anything_outside_the_language_is_refused_with_the_cause(source, cause):
     with pytest.raises(runtime.ArgumentError, match=re.escape(cause)):
         parse(source)
+
+
+@pytest.mark.parametrize("a", [-2.5, 0, 3])
+@pytest.mark.parametrize("b", [-1, 2])
+def test_the_advice_for_logic_means_what_python_does(a, b):
+    with pytest.raises(runtime.ArgumentError) as caught:
+        parse("acc and x")
+    advised = re.search(r"write (.*) for both, (.*) for either, and (.*) for the opposite", str(caught.value)).groups()
+    for source, expected in zip(advised, (a > 0 and b > 0, a > 0 or b > 0, not a > 0), strict=True):
+        formula, one = parse(f"acc * ({source})"), numpy.ones((1, 1))
+        assert reference.gemm(one, one, formula, {"a": a, "b": b}, "fp32").value.item() == expected
 
 
 expressions = st.recursive(

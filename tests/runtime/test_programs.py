@@ -30,7 +30,7 @@ REFUSED = [
     ("s[m] = acc", "many elements would go to each place"),
     ("s[slot[m]] = acc", "many elements would go to each place"),
     ("h = acc", "has no output"),
-    ("h = acc; h += 1; h", "AugAssign"),
+    ("h = acc; h += 1; h", "assigned once"),
     ("out[m, n] = acc", "a last bare expression"),
     ("_x[m, n] = acc", "column 1: '_x' is reserved"),
     ("n = 3; acc", "cannot be assigned"),
