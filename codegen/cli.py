@@ -7,7 +7,7 @@ import typer
 
 from cutlass_codegen import runtime
 
-from .commands import bench, build, config, doctor, emit, explain, export, tune, verify
+from .commands import bench, build, cache, config, doctor, emit, explain, export, tune, verify
 from .errors import CheckError
 from .processes import exiting_on_signals
 
@@ -27,6 +27,7 @@ for command in (
     bench.bench,
     tune.tune,
     export.export,
+    cache.cache,
     config.schema,
     doctor.doctor,
 ):

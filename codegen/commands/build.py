@@ -11,6 +11,7 @@ from cutlass_codegen.runtime.core import cubins
 from cutlass_codegen.runtime.core.bundle import CUBINS, Bundle
 from cutlass_codegen.runtime.core.files import write_atomically
 
+from ..sass import disassemble, disassembler
 from .common import BundleArgument, JobsOption, RayOption, compile_with_progress, print_table
 
 
@@ -20,9 +21,12 @@ def build(
     ray: RayOption = None,
     lineinfo: Annotated[bool, typer.Option("--lineinfo", help="Keep source lines, for profilers.")] = False,
     ptx: Annotated[bool, typer.Option("--ptx", help="Also write each kernel's PTX.")] = False,
+    sass: Annotated[bool, typer.Option("--sass", help="Also write each kernel's machine code, as text.")] = False,
 ) -> None:
     """Compile a bundle, so that it loads with no compiler."""
     bundle = Bundle(path)
+    if sass:
+        disassembler()  # so that its absence shows before the compiles
     flags = ("-lineinfo",) * lineinfo
     programs = [dataclasses.replace(bundle.program(kernel), flags=flags) for kernel in bundle.kernels]
     binaries, errors = {}, []
@@ -34,10 +38,12 @@ def build(
             continue
         log_file.unlink(missing_ok=True)
         cubins.write(path / CUBINS, program.name, program.digest, binary)
-        if text:
-            write_atomically(log_file.with_suffix(".ptx"), text.encode())
-        else:  # it may be that of an older source
-            log_file.with_suffix(".ptx").unlink(missing_ok=True)
+        code = disassemble(path / CUBINS / f"{program.name}.cubin", lineinfo) if sass else None
+        for suffix, listing in ((".ptx", text), (".sass", code)):
+            if listing:
+                write_atomically(log_file.with_suffix(suffix), listing.encode())
+            else:  # it may be that of an older source
+                log_file.with_suffix(suffix).unlink(missing_ok=True)
         binaries[program.name] = binary
 
     rows = [

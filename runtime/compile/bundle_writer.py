@@ -127,7 +127,7 @@ def _finish(folder: Path) -> None:
     for path in _written(folder):
         if not (pending / path).exists():
             (folder / path).unlink(missing_ok=True)
-            for suffix in (".cubin", ".json", ".ptx", ".log") if path.endswith(".cu") else ():
+            for suffix in (".cubin", ".json", ".ptx", ".sass", ".log") if path.endswith(".cu") else ():
                 (folder / CUBINS / path).with_suffix(suffix).unlink(missing_ok=True)
     for file in sorted(pending.rglob("*"), key=lambda file: file == pending / MANIFEST):
         target = folder / file.relative_to(pending)

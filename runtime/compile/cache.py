@@ -7,10 +7,10 @@ import warnings
 from pathlib import Path
 
 from ..core import cubins
-from ..core.errors import CompileError, log
+from ..core.errors import ArgumentError, CompileError, log
 from ..core.files import write_atomically
 from ..core.program import Binary, Program
-from . import toolchain
+from . import eviction, toolchain
 
 ENVIRONMENT = "CUTLASS_CODEGEN_CACHE"
 LOCK_SECONDS = 600.0  # a killed builder's lock goes with it; this bounds the wait for one that is only stopped
@@ -32,7 +32,7 @@ def default_folder() -> Path | None:
 def lookup(program: Program, folder: Path | None = None) -> Binary | None:
     key = toolchain.cache_key(program)
     folder = folder or default_folder()
-    return cubins.read(folder, key, key) if folder else None
+    return _read(folder, key) if folder else None
 
 
 def store(program: Program, binary: Binary, folder: Path | None = None) -> None:
@@ -41,6 +41,7 @@ def store(program: Program, binary: Binary, folder: Path | None = None) -> None:
     with contextlib.suppress(OSError):
         if folder := folder or default_folder():
             cubins.write(folder, key, key, binary)
+            _make_room(folder, key)
 
 
 def compile_cached(program: Program, folder: Path | None = None) -> Binary:
@@ -52,7 +53,7 @@ def compile_cached(program: Program, folder: Path | None = None) -> Binary:
     if folder is None:
         _warn(program, "there is no home folder")
         return _compile(program)
-    if binary := cubins.read(folder, key, key):
+    if binary := _read(folder, key):
         return binary
     with contextlib.ExitStack() as stack:
         try:
@@ -63,12 +64,26 @@ def compile_cached(program: Program, folder: Path | None = None) -> Binary:
             return _compile(program)
         if binary := cubins.read(folder, key, key):
             return binary
+        stack.callback(_make_room, folder, key)
         binary = _compile(program, folder / f"{key}.log")
         try:
             cubins.write(folder, key, key, binary)
         except OSError as error:
             _warn(program, str(error))
         return binary
+
+
+def _read(folder: Path, key: str) -> Binary | None:
+    if binary := cubins.read(folder, key, key):
+        eviction.note_use(folder, key)
+    return binary
+
+
+def _make_room(folder: Path, newest: str) -> None:
+    try:
+        eviction.shrink(folder, eviction.limit(), newest)
+    except (ArgumentError, OSError) as error:
+        warnings.warn(f"the compile cache is not kept within its limit: {error}", RuntimeWarning, stacklevel=2)
 
 
 def _compile(program: Program, log_file: Path | None = None) -> Binary:

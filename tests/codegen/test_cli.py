@@ -143,6 +143,30 @@ def test_ptx_is_written_when_asked_for_and_never_left_stale(command, tiny):
     assert list(tiny.rglob("*.ptx")) == []
 
 
+def test_machine_code_is_written_when_asked_for_and_never_left_stale(command, tiny):
+    assert command("build", "-j1", "--sass", "--lineinfo").status == 0
+    assert re.search(r'one\.cu", line 1.*STG', (tiny / "cubin/one.sass").read_text(), re.DOTALL)
+    assert command("build", "-j1").status == 0
+    assert list(tiny.rglob("*.sass")) == []
+
+
+def test_machine_code_without_a_disassembler_says_what_to_install_before_it_compiles(command, tiny, monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda *_, **__: None)
+    status, _, message = command("build", "--sass")
+    assert (status, built(tiny)) == (2, {})
+    assert "pip install nvidia-cuda-nvdisasm" in message
+
+
+def test_cache_counts_the_kernels_and_clears_nothing_else(command, tiny, tmp_path):
+    assert "holds 0 kernels" in command("cache").out
+    command("build", "-j1")
+    (tmp_path / "cache" / "notes.json").write_text("mine")
+    assert re.search(r"holds 2 kernels in \S+ MB\. Its limit is 1,000 MB", command("cache").out)
+    assert re.match(r"Removed 2 kernels.*\n.* holds 0 kernels", command("cache", tmp_path / "cache", "--clear").out)
+    assert [file.name for file in (tmp_path / "cache").iterdir()] == ["notes.json"]
+    assert command("cache", "mistyped", "--clear").status == 2
+
+
 def test_lineinfo_reaches_the_cubin(command, tiny):
     command("build", "-j1")
     assert b".debug_line" not in built(tiny)["one"]

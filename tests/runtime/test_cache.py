@@ -13,9 +13,9 @@ import warnings
 import pytest
 
 from runtime import CompileError
-from runtime.compile import cache, toolchain
+from runtime.compile import cache, eviction, toolchain
 from runtime.core.manifest import sha256
-from runtime.core.program import Program
+from runtime.core.program import Binary, Program
 
 from ..support.helpers import ROOT, run_python
 
@@ -171,6 +171,42 @@ def test_a_user_with_no_home_is_warned_and_nothing_is_written(tmp_path, cubin, m
     with pytest.warns(RuntimeWarning, match="no home"):
         assert cache.compile_cached(PROGRAM).cubin == cubin
     assert os.listdir() == []
+
+
+@pytest.fixture
+def three_fit(monkeypatch):
+    """Five programs, in a cache that holds three."""
+    monkeypatch.setenv("CUTLASS_CODEGEN_CACHE_MB", "1")
+    monkeypatch.setattr(toolchain, "compile_program", lambda program: Binary(bytes(300_000), 0, 0, False))
+    return [dataclasses.replace(PROGRAM, flags=(f"-DN={index}",)) for index in range(5)]
+
+
+def test_the_least_recently_used_go_first(tmp_path, three_fit):
+    (mine := tmp_path / "weights.cubin").write_bytes(bytes(2_000_000))
+    for index in (0, 1, 2, 0, 3, 4):
+        cache.compile_cached(three_fit[index], tmp_path)
+        for file in tmp_path.iterdir():  # a minute passes
+            os.utime(file, (0, file.stat().st_mtime - 60))
+    assert [bool(cache.lookup(program, tmp_path)) for program in three_fit] == [True, False, False, True, True]
+    assert len({file.stem for file in tmp_path.iterdir() if file != mine}) == 3
+    assert mine.exists()
+
+
+def test_an_entry_that_is_being_built_is_not_removed(start, tmp_path):
+    (builder,) = start(STUCK_WHILE_WRITING)
+    assert [eviction.remove(tmp_path, entry) for entry in eviction.entries(tmp_path)] == [False]
+    builder.kill(), builder.wait()
+    assert [eviction.remove(tmp_path, entry) for entry in eviction.entries(tmp_path)] == [True]
+    assert [*tmp_path.iterdir()] == []
+
+
+@pytest.mark.parametrize("limit", ["0", "2GB", "-1", "1.5"])
+def test_a_limit_that_cannot_be_read_warns_and_removes_nothing(tmp_path, three_fit, monkeypatch, limit):
+    monkeypatch.setenv("CUTLASS_CODEGEN_CACHE_MB", limit)
+    for program in three_fit:
+        with pytest.warns(RuntimeWarning, match="whole number of megabytes"):
+            cache.compile_cached(program, tmp_path)
+    assert all(cache.lookup(program, tmp_path) for program in three_fit)
 
 
 def test_the_environment_chooses_the_folder(tmp_path, monkeypatch):

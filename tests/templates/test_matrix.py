@@ -1,15 +1,12 @@
 """Every kernel of the matrix, through the real NVRTC and then on the GPU."""
 
-import importlib.util
-import os
 import re
-import subprocess
-from pathlib import Path
 
 import hypothesis
 import pytest
 from hypothesis import strategies as st
 
+from codegen import sass
 from codegen.checks.verify import verify
 from codegen.errors import RuleError
 from codegen.helpers import HELPERS, helper
@@ -41,11 +38,8 @@ def slow_but_for_one_of_each_kind(cases):
 
 
 def disassemble(cubin, folder):
-    """With the test extra's tools, or else a toolkit's."""
-    wheels = [str(Path(root, "cu13/bin")) for root in importlib.util.find_spec("nvidia").submodule_search_locations]
     (folder / "kernel.cubin").write_bytes(cubin)
-    environment = {**os.environ, "PATH": os.pathsep.join([*wheels, os.environ["PATH"]])}
-    return subprocess.check_output(["nvdisasm", "-c", folder / "kernel.cubin"], env=environment, text=True)
+    return sass.disassemble(folder / "kernel.cubin")
 
 
 @pytest.mark.parametrize("case", list(slow_but_for_one_of_each_kind(matrix.designs())), ids=matrix.describe)
