@@ -21,8 +21,11 @@ HEADER_PACKAGES = {
     "nvidia-cuda-cccl": ("nvidia", "cu13/include/cccl", "cuda/std/type_traits"),
 }
 
-# -modify-stack-limit=false: a failed compile otherwise leaves the whole process's stack limit raised.
-OPTIONS = ("-std=c++17", "-default-device", "-DNDEBUG", "-Xptxas=-v", "-modify-stack-limit=false", "--no-cache")
+OPTIONS = (
+    *("-std=c++17", "-default-device", "-DNDEBUG", "-Xptxas=-v", "--no-cache"),
+    "-modify-stack-limit=false",  # a failed compile otherwise leaves the whole process's stack limit raised
+    "-D_CCCL_META_UNROLL_LIMIT=2",  # at its default of 16, libcu++'s type lists take a second to preprocess
+)
 PRECOMPILED_BYTES = 512 << 20  # CuTe with every wgmma takes 430 MiB
 _OUR_HEADERS = "include/codegen/"
 _TORCHS_HEADERS = ("cuda_stdint.h", "cudalibxt.h")  # of CUPTI and cuFFT. Installing torch must not change a cache key.
