@@ -23,6 +23,7 @@ from .config import Config, add_image
 DEPTH = 16  # a tile's K, which is one instruction's
 MAX_LINES, MAX_WARPS = 16, 8
 _OTHER_REGISTERS = 64  # beside the weights and the sums
+_VECTOR_REGISTERS = 4  # for the addresses of each vector of a pixel that a warp reads
 _MAX_REGISTERS, _SM_REGISTERS, _MAX_RESIDENT = 248, 65_536, 6
 _CURABLE = ("patch",)
 _TILES = [
@@ -104,6 +105,7 @@ def _budget(tiling: PatchTiling, out_size: int, arch: str, chosen: bool) -> Budg
         reason = f"two patches and the results need {shared_bytes:,} bytes of shared memory, and {arch} has {most:,}."
         raise RuleError(key, reason)
     # While the weights arrive, each register's two halves are apart. Each quarter of an SM has its own registers.
-    registers = min(round_up(tiling.steps + max(tiling.steps, 4 * tiling.lines) + _OTHER_REGISTERS, 8), _MAX_REGISTERS)
+    held = tiling.steps + max(tiling.steps, 4 * tiling.lines) + _VECTOR_REGISTERS * patch.vectors(VECTOR)
+    registers = min(round_up(held + _OTHER_REGISTERS, 8), _MAX_REGISTERS)
     fit = (x for x in range(_MAX_RESIDENT, 0, -1) if ceil_div(x * tiling.warps, 4) * 128 * registers <= _SM_REGISTERS)
     return Budget(shared_bytes, next(x for x in fit if archs.holds(arch, shared_bytes, x)))
