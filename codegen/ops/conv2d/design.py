@@ -1,5 +1,7 @@
 """A convolution's kinds of kernel, and the JIT's candidates."""
 
+import contextlib
+import dataclasses
 from typing import Any, NamedTuple
 
 from cutlass_codegen.runtime.core.manifest import Entry, Kernel
@@ -16,10 +18,10 @@ from ...product import catalog, ports
 from ...product import design as product
 from ...product.design import design_product, type_keys, types_of
 from ...render import CPP_TYPES, Design
-from ...targets.product import Choices, largest_box
+from ...targets.product import Choices, largest_box, times
 from ...targets.sm80.product import WAITING_BYTES
 from . import direct, patch
-from .config import Config, add_image
+from .config import Config, PatchKeys, add_image
 
 DEPTHWISE_THREADS = 128
 _STRIP_LOOKAHEAD = 4
@@ -55,12 +57,29 @@ def tunings(config: Config) -> list[dict[str, Any]]:
 
 
 def candidates(request: ConvRequest, arch: str, sms: int) -> list[Design]:
+    if made := _patches(request, arch):
+        return made
     if not request.depthwise:
         return catalog.candidates(Config, design, POOL, request, arch, sms)
     name = catalog.kernel_name(Config, request.types, arch, "depthwise")
     return [
         design(Config.model_construct(name=name, op="conv2d", arch=arch, depthwise=True, **request.types.keys()), name)
     ]
+
+
+def _patches(request: ConvRequest, arch: str) -> list[Design]:
+    """Those of the kernels for small groups that pass the rules."""
+    if not request.patch:
+        return []
+    geometry, found = dataclasses.asdict(request.patch), []
+    keys: dict[str, Any] = {"op": "conv2d", "arch": arch, "patch": PatchKeys.model_construct(**geometry)}
+    keys |= request.types.keys()
+    words = "patch{size[0]}x{size[1]}", "s{stride}d{dilation}", "{channels}to{filters}"
+    for tile in patch.pool(request.patch):
+        name = catalog.kernel_name(Config, request.types, arch, *(x.format(**geometry) for x in words), times(tile))
+        with contextlib.suppress(RuleError):
+            found.append(design(Config.model_construct(name=name, tile=tile, **keys), name))
+    return found
 
 
 def _depthwise(config: Config, family: str, keys: dict[str, Any]) -> Design:

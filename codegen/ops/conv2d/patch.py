@@ -10,7 +10,7 @@ from cutlass_codegen.runtime.core.manifest import Entry, Kernel
 from cutlass_codegen.runtime.dtypes import DTYPES
 from cutlass_codegen.runtime.integers import ceil_div, round_up
 from cutlass_codegen.runtime.ops.conv2d import bind
-from cutlass_codegen.runtime.ops.conv2d.patch import PIXELS, VECTOR, PatchTiling
+from cutlass_codegen.runtime.ops.conv2d.patch import PIXELS, VECTOR, Patch, PatchTiling
 
 from ... import designing
 from ...abi import Signature
@@ -60,6 +60,16 @@ def tunings(config: Config) -> list[dict[str, Any]]:
     return [{"tile": (PIXELS * y, VECTOR * x, DEPTH)} for y in (2, 4, 7, 8, 14) for x in (warps, 2 * warps, 2)]
 
 
+def pool(patch: Patch) -> list[tuple[int, int, int]]:
+    """The tiles that the JIT chooses among."""
+    return [(PIXELS * lines, VECTOR * _best_warps(patch), DEPTH) for lines in ((8, 7, 2), (4, 2))[patch.stride > 1]]
+
+
+def _best_warps(patch: Patch) -> int:
+    """Those that read the fewest channels for each filter."""
+    return min((4, 3, 5, 6, 7), key=lambda count: patch.vectors(VECTOR * count) / count)
+
+
 def _fit(config: Config) -> tuple[PatchTiling, Budget]:
     types = types_of(config)
     direct.refuse_keys(config, "patch", [*(key for key in config.TILING if key != "tile"), "depthwise"])
@@ -75,13 +85,11 @@ def _fit(config: Config) -> tuple[PatchTiling, Budget]:
 
 
 def _tilings(config: Config) -> Iterator[PatchTiling]:
-    """By default, with the warps that read the fewest channels for each filter."""
     assert config.patch
     patch = config.patch.geometry()
     if not config.tile:
-        warps = min((4, 3, 5, 6, 7), key=lambda count: patch.vectors(VECTOR * count) / count)
         lines = (8, 4, 2, 1) if patch.stride == 1 else (4, 2, 1)
-        yield from (PatchTiling(patch, y, x) for x in (warps, 1) for y in lines)
+        yield from (PatchTiling(patch, y, x) for x in (_best_warps(patch), 1) for y in lines)
     elif config.tile in _TILES:
         yield PatchTiling(patch, config.tile[0] // PIXELS, config.tile[1] // VECTOR)
     else:
