@@ -25,11 +25,34 @@ class Members(dict[str, str]):
         return ", ".join(self.values())
 
 
-class Signature:
+class _Run:
+    """Adjacent parameters, and the lines that declare them."""
+
     def __init__(self) -> None:
         self.parameters: list[Parameter] = []
-        self.lines: list[list[str]] = []
+        self.lines: list[list[str]] = [[]]
+
+    def add(self, parameter: Parameter, declaration: str) -> None:
+        if sum(len(x) + 2 for x in self.lines[-1]) + len(declaration) >= _LINE:
+            self.lines.append([])
+        self.lines[-1].append(declaration)
+        self.parameters.append(parameter)
+
+
+class Signature:
+    """Tensor maps come last. A kernel waits for memory at each new line of its parameters, so the rest are together."""
+
+    def __init__(self) -> None:
+        self._scalars, self._maps = _Run(), _Run()
         self._groups: dict[tuple[str, str], Members] = {}
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        return self._scalars.parameters + self._maps.parameters
+
+    @property
+    def lines(self) -> list[list[str]]:
+        return [line for line in self._scalars.lines + self._maps.lines if line]
 
     def add(
         self,
@@ -46,17 +69,16 @@ class Signature:
         tensor maps in order. `renamed` is what C++ calls a lone parameter, if not what the manifest does.
         """
         if not same_line:
-            self.lines.append([])
+            self._scalars.lines.append([])
         formats = iter(maps)
         for group in groups:
             members = self._groups[group.__name__, prefix] = Members()
             for field in fields(group, prefix):
                 name, is_map = renamed or field.parameter, field.type.manifest == "tensor_map"
-                self.parameters.append(
-                    _parameter(field.parameter, field.type.manifest, *(next(formats) if is_map else ()))
-                )
+                parameter = _parameter(field.parameter, field.type.manifest, *(next(formats) if is_map else ()))
                 members[field.name] = f"&{name}" if is_map else name
-                self._declare(f"{field.type.cpp.format(element=element)} {name}")
+                run = self._maps if is_map else self._scalars
+                run.add(parameter, f"{field.type.cpp.format(element=element)} {name}")
         return self
 
     def members(self, group: str, prefix: str = "") -> Members:
@@ -65,11 +87,6 @@ class Signature:
 
     def has(self, group: str, prefix: str = "") -> bool:
         return (group, prefix) in self._groups
-
-    def _declare(self, declaration: str) -> None:
-        if sum(len(x) + 2 for x in self.lines[-1]) + len(declaration) >= _LINE and self.lines[-1]:
-            self.lines.append([])
-        self.lines[-1].append(declaration)
 
 
 _parameter = functools.lru_cache(maxsize=4096)(Parameter)  # the members of a large sweep share theirs

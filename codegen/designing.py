@@ -65,7 +65,7 @@ def advice(
 
     advised = []
     for value in sorted(options.get(key, ()), key=distance):
-        if works(**{key: value, "stages": "auto"}):
+        if works(**{key: value, "stages": getattr(config, "stages", None) and "auto"}):  # 0 is another skeleton
             advised.append(
                 f"The nearest that works is {show(value)}{', with stages: auto' * (not works(**{key: value}))}."
             )

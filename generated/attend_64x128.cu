@@ -26,10 +26,9 @@ static_assert(Attention<AttendAttention>::kThreads == 256 && Attention<AttendAtt
 static_assert(Attention<AttendAttention>::is_launched_as({64, 128}, /* boxes */ {64, 64, 64}));
 
 extern "C" __global__ void __launch_bounds__(256, 1) attention_attend_64x128(
-    const __grid_constant__ TensorMap q, int q_by_batch, int q_by_head, int query_rows,
-    const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap k_run, int k_by_batch, int k_by_head,
-    int run,
-    const __grid_constant__ TensorMap v, const __grid_constant__ TensorMap v_run, int v_by_batch, int v_by_head,
+    int q_by_batch, int q_by_head, int query_rows,
+    int k_by_batch, int k_by_head, int run,
+    int v_by_batch, int v_by_head,
     bfloat16_t* out, int64_t out_batch_stride, int64_t out_head_stride, int64_t out_query_stride,
     float* lse, int64_t lse_batch_stride, int64_t lse_head_stride, int64_t lse_query_stride,
     float scale, int left, int right, int top_left,
@@ -39,8 +38,10 @@ extern "C" __global__ void __launch_bounds__(256, 1) attention_attend_64x128(
     const int* cu_seqlens_q, int cu_seqlens_q_stride, int cu_seqlens_q_wide,
     const int* cu_seqlens_k, int cu_seqlens_k_stride, int cu_seqlens_k_wide,
     int head_tiles, int pack, int pack_reciprocal, int tile_queries,
-    int section, int whole_tiles, int splits, int chunk, uint64_t* tickets,
-    uint64_t* counters, float* partials, float* partial_sums, int slot_rows) {
+    int section, int whole_tiles, int splits, int chunk, uint64_t* tickets, int in_turn,
+    uint64_t* counters, float* partials, float* partial_sums, int slot_rows,
+    const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap k_run,
+    const __grid_constant__ TensorMap v, const __grid_constant__ TensorMap v_run) {
   Attention<AttendAttention>::run(
       {{&q, nullptr, q_by_batch, q_by_head}, {&k, &k_run, k_by_batch, k_by_head}, {&v, &v_run, v_by_batch, v_by_head},
        query_rows, {Pages{{page_table, page_table_stride, page_table_wide}, page_table_batch_stride, page_size, pages}, run}, scale},
@@ -51,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) attention_attend_64x128(
                Sequences{queries, {cu_seqlens_q, cu_seqlens_q_stride, cu_seqlens_q_wide}, {}},
                Sequences{keys, {cu_seqlens_k, cu_seqlens_k_stride, cu_seqlens_k_wide}, {kv_lengths, kv_lengths_stride, kv_lengths_wide}},
                Window{left, right, top_left}},
-       Division{section, whole_tiles, splits, chunk}, tickets});
+       Division{section, whole_tiles, splits, chunk}, tickets, in_turn});
 }
 
 }  // namespace codegen::sm90::kernels

@@ -32,19 +32,21 @@ struct BlasGemm {
 
 // manifest.json launches this kernel with these sizes.
 static_assert(Skeleton<BlasGemm>::kThreads == 384 && Skeleton<BlasGemm>::kSharedBytes == 229504);
-static_assert(Skeleton<BlasGemm>::is_launched_as({64, 256, 64}, {2, 1}, /* boxes */ {64, 64, 64, 64}));
+static_assert(Skeleton<BlasGemm>::is_launched_as({64, 256, 64}, {2, 1, 1}, /* boxes */ {64, 64, 64, 64}));
 
 extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) gemm_blas(
-    const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap a_edge, int a_batched,
-    const __grid_constant__ TensorMap b, const __grid_constant__ TensorMap b_edge, int b_batched,
-    const __grid_constant__ TensorMap d, int d_mapped, float* d_data, int64_t d_stride, int64_t d_batch_stride,
+    int a_batched,
+    int b_batched,
+    int d_mapped, float* d_data, int64_t d_stride, int64_t d_batch_stride,
     int m, int n, int k,
     int tiles_m, int tiles_n, int batches, int band, int along_n, int k_tiles,
     int whole_tiles, int splits, int head, int tail_workers, int finishers,
     uint64_t* counters, float* partials,
     float x_alpha,
     float x_beta,
-    const float* x_c, int64_t stride_c, int64_t batch_stride_c) {
+    const float* x_c, int64_t stride_c, int64_t batch_stride_c,
+    const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap a_edge, const __grid_constant__ TensorMap b,
+    const __grid_constant__ TensorMap b_edge, const __grid_constant__ TensorMap d) {
   Skeleton<BlasGemm>::run(
       {{&a, &a_edge, a_batched}, {&b, &b_edge, b_batched}, {}, m, n, k},
       {m, n},

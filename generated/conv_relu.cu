@@ -33,23 +33,25 @@ struct ConvReluConv2d {
 
 // manifest.json launches this kernel with these sizes.
 static_assert(Skeleton<ConvReluConv2d>::kThreads == 384 && Skeleton<ConvReluConv2d>::kSharedBytes == 231680);
-static_assert(Skeleton<ConvReluConv2d>::is_launched_as({128, 128, 64}, {2, 1}, /* boxes */ {64, 128, 64, 64}));
+static_assert(Skeleton<ConvReluConv2d>::is_launched_as({128, 128, 64}, {2, 1, 1}, /* boxes */ {64, 128, 64, 64}));
 
 extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) conv2d_conv_relu(
-    const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap a_edge, int a_batched,
+    int a_batched,
     int loader, int stage_row, int stage_column, int stage_channel,
-    const __grid_constant__ TensorMap b, const __grid_constant__ TensorMap b_edge, int b_batched,
+    int b_batched,
     const half_t* image, int channels, int64_t image_step, int64_t group_step,
     int height, int height_out, int height_taps, int height_stride, int height_dilation, int height_padding,
     int64_t height_step,
     int width, int width_out, int width_taps, int width_stride, int width_dilation, int width_padding,
     int64_t width_step,
-    const __grid_constant__ TensorMap d, int d_mapped, half_t* d_data, int64_t d_stride, int64_t d_batch_stride,
+    int d_mapped, half_t* d_data, int64_t d_stride, int64_t d_batch_stride,
     int m, int n, int k,
     int tiles_m, int tiles_n, int batches, int band, int along_n, int k_tiles,
     int whole_tiles, int splits, int head, int tail_workers, int finishers,
     uint64_t* counters, float* partials,
-    const half_t* x_bias, int64_t stride_bias, int64_t batch_stride_bias) {
+    const half_t* x_bias, int64_t stride_bias, int64_t batch_stride_bias,
+    const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap a_edge, const __grid_constant__ TensorMap b,
+    const __grid_constant__ TensorMap b_edge, const __grid_constant__ TensorMap d) {
   Skeleton<ConvReluConv2d>::run(
       {{{&a, &a_edge, a_batched}, {&b, &b_edge, b_batched}, {}, m, n, k},
        {image,

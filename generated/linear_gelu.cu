@@ -32,17 +32,19 @@ struct LinearGeluGemm {
 
 // manifest.json launches this kernel with these sizes.
 static_assert(Skeleton<LinearGeluGemm>::kThreads == 384 && Skeleton<LinearGeluGemm>::kSharedBytes == 229504);
-static_assert(Skeleton<LinearGeluGemm>::is_launched_as({128, 256, 64}, {2, 1}, /* boxes */ {64, 128, 64, 128}));
+static_assert(Skeleton<LinearGeluGemm>::is_launched_as({128, 256, 64}, {2, 1, 1}, /* boxes */ {64, 128, 64, 128}));
 
 extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) gemm_linear_gelu(
-    const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap a_edge, int a_batched,
-    const __grid_constant__ TensorMap b, const __grid_constant__ TensorMap b_edge, int b_batched,
-    const __grid_constant__ TensorMap d, int d_mapped, bfloat16_t* d_data, int64_t d_stride, int64_t d_batch_stride,
+    int a_batched,
+    int b_batched,
+    int d_mapped, bfloat16_t* d_data, int64_t d_stride, int64_t d_batch_stride,
     int m, int n, int k,
     int tiles_m, int tiles_n, int batches, int band, int along_n, int k_tiles,
     int whole_tiles, int splits, int head, int tail_workers, int finishers,
     uint64_t* counters, float* partials,
-    const bfloat16_t* x_bias, int64_t stride_bias, int64_t batch_stride_bias) {
+    const bfloat16_t* x_bias, int64_t stride_bias, int64_t batch_stride_bias,
+    const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap a_edge, const __grid_constant__ TensorMap b,
+    const __grid_constant__ TensorMap b_edge, const __grid_constant__ TensorMap d) {
   Skeleton<LinearGeluGemm>::run(
       {{&a, &a_edge, a_batched}, {&b, &b_edge, b_batched}, {}, m, n, k},
       {m, n},

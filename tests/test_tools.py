@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from runtime.core.driver import Device
-from runtime.product import cost
+from runtime.product import cost, model
 from runtime.product.schedule import Problem, Tiling, count_tiles, data_parallel, divide
 from tools import fit_cost_model
 
@@ -20,11 +20,11 @@ def test_the_fit_finds_a_rate_that_has_changed():
     tiling = Tiling((64, 64, 64), (2, 2), (1, 1), 5, False, 1, "auto", skeleton="sm80", resident=2)
     shapes = []
     for problem in (Problem(m, n, k, 1, 2) for m in (16, 200) for n in (256, 1024) for k in (512, 2048, 8192)):
-        model = cost.PortableModel(problem, tiling, H100, true)
+        timer = model.PortableModel(problem, tiling, H100, true)
         whole = data_parallel(count_tiles(problem, tiling), tiling, 264)
-        schedules = [divide(whole, 264, x) for x in model.strategies(whole, 264, ("auto", None))]
-        shapes.append([fit_cost_model.Time(problem, tiling, x, model.estimate(x)) for x in schedules])
-    fitted = fit_cost_model.fit(shapes, H100, cost.PORTABLE_RATES)
+        schedules = [divide(whole, 264, x) for x in timer.strategies(whole, 264, ("auto", None))]
+        shapes.append([fit_cost_model.Time(problem, tiling, x, timer.estimate(x)) for x in schedules])
+    fitted = fit_cost_model.fit(shapes, H100, "sm80")
     assert fitted.spread == pytest.approx(true.spread, rel=0.15)
     assert fitted.memory_share == true.memory_share
 
@@ -33,6 +33,7 @@ def test_the_fit_finds_a_rate_that_has_changed():
 def test_measured_times_can_be_fitted(tmp_path, portable_arch):
     times = tmp_path / "times.jsonl"
     measure = [sys.executable, ROOT / "tools/time_schedules.py", times, "--arch", portable_arch, "--shapes", "4"]
+    measure += ["--processes", "2"]
     subprocess.run(measure, check=True)
     output = subprocess.check_output([sys.executable, ROOT / "tools/fit_cost_model.py", times], text=True)
     assert len(fit_cost_model.read(times)[1]) == 4

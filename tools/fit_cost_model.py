@@ -4,9 +4,9 @@ import argparse
 import itertools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import TypeAdapter
@@ -18,7 +18,7 @@ from cutlass_codegen.runtime.product.schedule import Problem, Schedule, Tiling
 
 PULL = 0.3  # towards the present rates, which keeps those that the times say little about
 # Free, the first two go beyond the hardware's limits, and mislead on other cards. Plain products never meet the others.
-KEPT = ("memory_share", "shared_bytes", "late_bytes", "whole_strips", "slices")
+KEPT = ("memory_share", "shared_bytes", "late_bytes", "whole_strips", "slices", "splits", "lone_promotion")
 OUTLIER = 0.05  # the relative error beyond which a time counts for less
 
 
@@ -27,6 +27,10 @@ class Time(NamedTuple):
     tiling: Tiling
     schedule: Schedule
     us: float
+    peer_us: float = math.nan  # cuBLAS's
+
+
+Rates = Mapping[str, Any]  # for each skeleton
 
 
 def read(path: Path) -> tuple[Device, list[list[Time]]]:
@@ -37,28 +41,30 @@ def read(path: Path) -> tuple[Device, list[list[Time]]]:
     return device, [list(same) for _, same in itertools.groupby(times, lambda x: x.problem)]
 
 
-def estimates(times: Sequence[Time], device: Device, rates: cost.Rates) -> list[float]:
-    return [cost.model_of(x.problem, x.tiling, device, rates).estimate(x.schedule) for x in times]
+def estimates(times: Sequence[Time], device: Device, rates: Rates) -> list[float]:
+    return [cost.model_of(x.problem, x.tiling, device, rates[x.tiling.skeleton]).estimate(x.schedule) for x in times]
 
 
-def fit(shapes: Sequence[Sequence[Time]], device: Device, start: cost.Rates) -> cost.Rates:
+def fit(shapes: Sequence[Sequence[Time]], device: Device, skeleton: str) -> Any:
     """Least squares on logarithms. An error that all of a shape's times share changes no choice, so it counts half."""
-    free = {name: rate for name, rate in start._asdict().items() if name not in KEPT}
+    _, start = cost.MODELS[skeleton]
+    shapes = [own for times in shapes if (own := [x for x in times if x.tiling.skeleton == skeleton])]
+    free = {name: rate for name, rate in start._asdict().items() if name not in KEPT and 0 < rate < math.inf}
 
-    def rates(logs: Sequence[float]) -> cost.Rates:
+    def rates(logs: Sequence[float]) -> Any:
         return start._replace(**{name: free[name] * math.exp(log) for name, log in zip(free, logs, strict=True)})
 
     def residuals(logs: Sequence[float]) -> list[float]:
         found = [PULL * log for log in logs]
         for times in shapes:
-            errors = np.log(estimates(times, device, rates(logs))) - np.log([x.us for x in times])
+            errors = np.log(estimates(times, device, {skeleton: rates(logs)})) - np.log([x.us for x in times])
             found.extend(errors - errors.mean() / 2)
         return found
 
     return rates(least_squares(residuals, np.zeros(len(free)), loss="soft_l1", f_scale=OUTLIER, ftol=1e-4).x)
 
 
-def quality(shapes: Sequence[Sequence[Time]], device: Device, rates: cost.Rates) -> str:
+def quality(shapes: Sequence[Sequence[Time]], device: Device, rates: Rates) -> str:
     errors, losses = list[float](), []
     for times in shapes:
         pairs = list(zip(estimates(times, device, rates), (x.us for x in times), strict=True))
@@ -72,11 +78,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("times", type=Path)
     device, shapes = read(parser.parse_args().times)
-    _, start = cost.MODELS[shapes[0][0].tiling.skeleton]
-    fitted, held_out = fit([x for index, x in enumerate(shapes) if index % 4], device, start), shapes[::4]
-    for name, old, new in zip(cost.Rates._fields, start, fitted, strict=True):
-        if not math.isclose(new, old, rel_tol=0.005):
-            print(f"{name}={new:.3g},")
+    kept, held_out = [x for index, x in enumerate(shapes) if index % 4], shapes[::4]
+    start = {x.tiling.skeleton: cost.MODELS[x.tiling.skeleton][1] for times in shapes for x in times}
+    fitted = {skeleton: fit(kept, device, skeleton) for skeleton in start}
+    for skeleton, rates in fitted.items():
+        print(f"# {skeleton}")
+        for name, old, new in zip(rates._fields, start[skeleton], rates, strict=True):
+            if not math.isclose(new, old, rel_tol=0.005):
+                print(f"{name}={new:.3g},")
     for name, rates in (("present", start), ("fitted", fitted)):
         print(f"The {name} rates, on {len(held_out)} shapes left out of the fit: {quality(held_out, device, rates)}.")
 

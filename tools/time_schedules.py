@@ -1,18 +1,25 @@
-"""Times the JIT's pool of bf16 GEMM kernels under several schedules, on random shapes, for `fit_cost_model.py`."""
+"""Times the JIT's bf16 GEMM kernels under several schedules, on random shapes, for `fit_cost_model.py`.
+
+Preparing a shape takes far longer than timing it. So several processes prepare one each, and then time in turn.
+"""
 
 import argparse
+import contextlib
 import functools
 import json
-import math
+import multiprocessing
 import random
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
+from multiprocessing.synchronize import Barrier, Lock
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from cutlass_codegen.bench import timing
 from cutlass_codegen.build import compile_all
-from cutlass_codegen.errors import RuleError
-from cutlass_codegen.ops.gemm import config as gemm
+from cutlass_codegen.ops import OPERATIONS
 from cutlass_codegen.ops.gemm.bench import GemmContest
 from cutlass_codegen.ops.gemm.workloads import GemmWorkload
 from cutlass_codegen.render import Design, render
@@ -20,71 +27,134 @@ from cutlass_codegen.resolver import Resolver
 from cutlass_codegen.runtime import Library
 from cutlass_codegen.runtime.core import driver
 from cutlass_codegen.runtime.formats import Format
+from cutlass_codegen.runtime.ops.gemm.choose import GemmRequest
 from cutlass_codegen.runtime.product import cost
+from cutlass_codegen.runtime.product.choose import Usable
 from cutlass_codegen.runtime.product.schedule import Choice, Problem, Schedule
-from cutlass_codegen.runtime.product.spec import spec_of, tiling_of
-from cutlass_codegen.targets import target_for
+from cutlass_codegen.runtime.product.spec import Types, spec_of, tiling_of
 
 CHOICES: list[Choice] = [("auto", None), ("data_parallel", None), ("stream_k", None)]
 CHOICES += [("split_k", splits) for splits in (2, 4, 12)]
-RANGES = ((8, 8192), (128, 8192), (128, 16384))  # of M, N and K
-HOPELESS = 2.0  # times the lowest estimate for a shape, above which a schedule is not timed
+# The ranges of M, N and K, which are drawn from in turn: general, with few rows, small, and tall.
+RANGES = (
+    ((128, 8192), (128, 8192), (128, 16384)),
+    ((1, 256), (128, 32768), (256, 16384)),
+    ((1, 4096), (8, 2048), (8, 2048)),
+    ((128, 8192), (128, 8192), (128, 8192)),
+    ((4096, 400_000), (16, 1024), (16, 1024)),
+)
+HOPELESS = 1.7  # times the lowest estimate for a shape, above which a schedule is not timed
+BEST, OTHERS = 20, 20  # how many of the rest are timed: each skeleton's lowest estimates, and some at random
+
+Shape = tuple[int, int, int]
 
 
-def designs(arch: str) -> Iterator[Design]:
-    """Without wide clusters, for which only the driver knows how many run at once."""
-    _, pool = target_for(arch).pool(Format.of("bf16", "bf16"), "col", False, gemm.POOL)
-    for index, choices in enumerate(pool):
-        keys = {"name": f"pool_{index}", "op": "gemm", "dtype": "bf16", "arch": arch, **choices._asdict()}
-        try:
-            if math.prod(choices.cluster) <= 2:
-                yield gemm.design(gemm.Config.model_validate(keys), "pool")
-        except RuleError:  # it does not fit this architecture
-            continue
+class Candidate(NamedTuple):
+    estimate: float
+    name: str
+    choice: Choice
+    schedule: Schedule
 
 
-def candidates(problem: Problem, pool: list[Design]) -> list[tuple[Design, Choice, Schedule, float]]:
+def draw(generator: random.Random, ranges: Sequence[tuple[int, int]]) -> Shape:
+    """Half have rows that start on whole lines, as most models' do."""
+    m, *rest = (low * (high / low) ** generator.random() for low, high in ranges)
+    step = generator.choice((8, 64))
+    n, k = (round(x / 8) * 8 if x < step else round(x / step) * step for x in rest)
+    return round(m), n, k
+
+
+@functools.cache
+def designs(arch: str) -> dict[str, Design]:
+    types, layout = Types(Format.of("bf16", "bf16"), "bf16", "acc", ()), (("a", "row"), ("b", "col"))
+    request = GemmRequest("gemm", types, layout, None, Usable(("row",), ("col",)))
+    return {x.kernel.name: x for x in OPERATIONS["gemm"].candidates(request, arch, driver.device(0).sms)}
+
+
+@functools.cache
+def library(arch: str, name: str) -> Library:
+    return Library(Resolver(only=designs(arch)[name]), compile=True, cache_dir=None, repack="error")
+
+
+def candidates(problem: Problem, pool: dict[str, Design]) -> list[Candidate]:
     device, found = driver.device(0), {}
-    for design in pool:
+    for name, design in pool.items():
         spec, tiling = spec_of(design.kernel), tiling_of(design.kernel)
         workers = cost.likely_workers(device.sms, tiling, device)
         for choice in CHOICES if spec.schedule == "auto" else [("data_parallel", None)]:
             estimate, schedule = cost.best_schedule(problem, tiling, device, workers, choice)
-            found[design.kernel.name, schedule] = design, choice, schedule, estimate
-    lowest = min(estimate for *_, estimate in found.values())
-    return [x for x in found.values() if x[-1] < HOPELESS * lowest]
+            found[name, schedule] = Candidate(estimate, name, choice, schedule)
+    ranked = sorted(found.values(), key=lambda x: x.estimate)
+    hopeful = [x for x in ranked if x.estimate < HOPELESS * ranked[0].estimate]
+    skeletons = ([x for x in hopeful if pool[x.name].kernel.skeleton == name] for name in cost.MODELS)
+    best = sorted((x for alike in skeletons for x in alike[:BEST]), key=lambda x: x.estimate)
+    rest = [x for x in hopeful if x not in best]
+    return best + random.Random(problem.m).sample(rest, min(OTHERS, len(rest)))
 
 
-def records(m: int, n: int, k: int, pool: list[Design], libraries: dict[str, Library]) -> Iterator[dict[str, Any]]:
-    def call(design: Design, choice: Choice, index: int) -> None:
-        sets[index].inputs.run(libraries[design.kernel.name].gemm, schedule=choice[0], splits=choice[1])
+class Timer:
+    """What each process runs."""
 
-    problem = Problem.of(m, n, k, 1, 2, (2 * k, 2 * k, 2 * n))
-    sets = timing.rotation(lambda: GemmContest(GemmWorkload("fit", m, n, k)))
-    chosen = candidates(problem, pool)
-    calls = [functools.partial(call, design, choice) for design, choice, *_ in chosen]
-    times = timing.microseconds(calls, len(sets), 2 * chosen[0][-1], rounds=4)
-    for (design, _, schedule, _), us in zip(chosen, times, strict=True):
-        yield {"problem": problem, "tiling": tiling_of(design.kernel), "schedule": schedule, "us": us}
+    def __init__(self, arch: str, barrier: Barrier, lock: Lock, output: Path) -> None:
+        self.arch, self.barrier, self.lock, self.output = arch, barrier, lock, output
+
+    def __call__(self, shapes: Sequence[Shape]) -> None:
+        for shape in shapes:
+            try:
+                lines = [json.dumps(record) + "\n" for record in self.records(*shape)]
+            except BaseException:
+                self.barrier.abort()  # or the others would wait for this one
+                raise
+            with self.lock, self.output.open("a") as output:
+                output.writelines(lines)
+            torch.cuda.empty_cache()
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        torch.cuda.synchronize()
+        self.barrier.wait()
+        with self.lock:
+            yield
+        self.barrier.wait()
+
+    def records(self, m: int, n: int, k: int) -> Iterator[dict[str, Any]]:
+        def call(candidate: Candidate, index: int) -> None:
+            kind, splits = candidate.choice
+            sets[index].inputs.run(library(self.arch, candidate.name).gemm, schedule=kind, splits=splits)
+
+        problem = Problem.of(m, n, k, 1, 2, (2 * k, 2 * k, 2 * n))
+        sets = timing.rotation(lambda: GemmContest(GemmWorkload("fit", m, n, k)))
+        chosen, peers = candidates(problem, designs(self.arch)), [x.peers()["cublas"] for x in sets]
+        calls: list[timing.Call] = [lambda index: peers[index](), *(functools.partial(call, x) for x in chosen)]
+        peer_us, *times = timing.microseconds(calls, len(sets), 4 * chosen[0].estimate, rounds=3, alone=self.alone)
+        for x, us in zip(chosen, times, strict=True):
+            tiling = tiling_of(designs(self.arch)[x.name].kernel)
+            yield {"problem": problem, "tiling": tiling, "schedule": x.schedule, "us": us, "peer_us": peer_us}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="gets a line of JSON for the device, and one for each time")
     parser.add_argument("--arch", help="the default is the GPU's own")
-    parser.add_argument("--shapes", type=int, default=240)
+    parser.add_argument("--shapes", type=int, default=420, help="rounded down to a multiple of the processes")
+    parser.add_argument("--processes", type=int, default=14)
     parser.add_argument("--seed", type=int, default=1)
     arguments, device = parser.parse_args(), driver.device(0)
-    generator = random.Random(arguments.seed)
-    pool = list(designs(arguments.arch or device.arch))
-    list(compile_all([render(design) for design in pool]))
-    libraries = {x.kernel.name: Library(Resolver(only=x), compile=True, cache_dir=None, repack="error") for x in pool}
-    with arguments.output.open("x", buffering=1) as output:
+    generator, count, arch = random.Random(arguments.seed), arguments.processes, arguments.arch or device.arch
+    rounds = [
+        [draw(generator, RANGES[x % len(RANGES)]) for _ in range(count)] for x in range(arguments.shapes // count)
+    ]
+    list(compile_all([render(design) for design in designs(arch).values()]))
+    with arguments.output.open("x") as output:
         print(json.dumps(device), file=output)
-        for _ in range(arguments.shapes):
-            m, n, k = (8 * round(low * (high / low) ** generator.random() / 8) for low, high in RANGES)
-            for record in records(m, n, k, pool, libraries):
-                print(json.dumps(record), file=output)
+    context = multiprocessing.get_context("spawn")
+    timer = Timer(arch, context.Barrier(count), context.Lock(), arguments.output)
+    processes = [context.Process(target=timer, args=[shapes]) for shapes in zip(*rounds, strict=True)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    sys.exit(any(process.exitcode for process in processes))
 
 
 if __name__ == "__main__":

@@ -179,6 +179,11 @@ Flag = Annotated[bool, PlainValidator(flag), WithJsonSchema({"type": "boolean"})
 Stages = Annotated[
     int | Literal["auto"], PlainValidator(_stages), WithJsonSchema({"anyOf": [_COUNT, {"const": "auto"}]})
 ]
+StagesOrNone = Annotated[
+    int | Literal["auto"],
+    PlainValidator(lambda value: 0 if word_of(value) == "0" else _stages(value)),
+    WithJsonSchema({"anyOf": [_COUNT, {"enum": [0, "auto"]}]}),
+]
 Archs = Annotated[
     tuple[str, ...],
     PlainValidator(_archs),

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from cutlass_codegen.runtime.core.archs import HOPPER, HOPPER_SKELETON
 from cutlass_codegen.runtime.core.driver import Device
@@ -23,7 +23,7 @@ from .config import SkeletonConfig
 
 PER_LAYER = 8
 # The sizes of M that a layer's kernels are chosen for. Odd numbers of tiles are there because they suit other clusters.
-_ROWS = (1, 16, 64, 128, 192, 256, 384, 512, 640, 896, 1024, 1408, 2048, 2688, 4096, 5504, 8192)
+_ROWS = (1, 16, 32, 64, 128, 192, 256, 384, 512, 640, 896, 1024, 1408, 2048, 2688, 4096, 5504, 8192, 32768, 262144)
 
 Designer = Callable[[Any, str], Design]
 
@@ -35,23 +35,43 @@ def candidates(
     request: ProductRequest,
     arch: str,
     sms: int,
+    flags: tuple[str, ...] = (),
 ) -> list[Design]:
-    """The kernels that serve a request and pass the rules. `usual` is as `Target.pool` takes it."""
+    """The kernels that serve a request and pass the rules. `usual` is as `Target.pool` takes it.
+
+    `flags` are keys of the operation's own, which are set in each.
+    """
     types, layout = request.types, dict(request.layout)
+    kind = _Kind(model, design, request.op, types, arch, flags)
     b_layout, pool = target_for(arch).pool(types.format, layout.get("b", "col"), types.formula.b_parts, usual)
     orders = tuple((layout | {"b": b_layout} if layout else {}).items())
-    scaled = dict.fromkeys(
-        x._replace(tile=(x.tile[0], width, tile_depth(types.format, x.tile[2])))
-        for x in pool
-        for width in widths_for(types.formula, x.tile[1])
-    )
-    found = (_design(model, design, request.op, types, orders, arch, x) for x in scaled if math.prod(x.cluster) <= sms)
-    designs = [x for x in found if x]
+    designs = _legal(kind, orders, [x for x in pool if math.prod(x.cluster) * x.cluster_k <= sms])
     if not designs and arch == HOPPER and types.formula.span > 1:  # the portable tiles come in more widths
-        return candidates(model, design, usual, request, arch.removesuffix("a"), sms)
+        return candidates(model, design, usual, request, arch.removesuffix("a"), sms, flags)
     # A kernel that shares no tiles has more registers in which to load its operands ahead.
-    twins = (_design(model, design, request.op, types, orders, arch, _unshared(x.kernel)) for x in designs if _waits(x))
-    return designs + [x for x in twins if x]
+    designs += _legal(kind, orders, [_unshared(x.kernel) for x in designs if _waits(x)])
+    return designs + _legal(kind, (), target_for(arch, stages=0).pool(types.format, "col", 1, ())[1])
+
+
+class _Kind(NamedTuple):
+    """What all of a request's kernels have in common."""
+
+    model: type[SkeletonConfig]
+    design: Designer
+    op: str
+    types: Types
+    arch: str
+    flags: tuple[str, ...]
+
+
+def _legal(kind: _Kind, layout: tuple[tuple[str, str], ...], pool: Sequence[Choices]) -> list[Design]:
+    form = kind.types.format
+    scaled = dict.fromkeys(
+        x._replace(tile=(x.tile[0], width, x.tile[2] if form.quantized else tile_depth(form, x.tile[2])))
+        for x in pool
+        for width in widths_for(kind.types.formula, x.tile[1])
+    )
+    return [found for x in scaled if (found := _design(kind, layout, x))]
 
 
 def _waits(design: Design) -> bool:
@@ -61,25 +81,21 @@ def _waits(design: Design) -> bool:
 
 def _unshared(kernel: Kernel) -> Choices:
     spec = spec_of(kernel)
-    return Choices(spec.tile, spec.cluster, spec.pingpong, spec.stages, "data_parallel")
+    return Choices(spec.tile, spec.cluster, spec.pingpong, spec.stages, "data_parallel", cluster_k=spec.cluster_k)
 
 
-@functools.lru_cache(maxsize=4096)
-def _design(
-    model: type[SkeletonConfig],
-    design: Designer,
-    op: str,
-    types: Types,
-    layout: tuple[tuple[str, str], ...],
-    arch: str,
-    choices: Choices,
-) -> Design | None:
-    cluster = f"c{times(choices.cluster)}" if target_for(arch).has_clusters else ""
-    words = "".join(order for _, order in layout), times(choices.tile), cluster, "pingpong" if choices.pingpong else ""
-    name = kernel_name(model, types, arch, *words, "unshared" * (choices.schedule != "auto"))
-    keys: dict[str, Any] = types.keys() | choices._asdict() | {"layout": dict(layout)}
+@functools.lru_cache(maxsize=16384)
+def _design(kind: _Kind, layout: tuple[tuple[str, str], ...], choices: Choices) -> Design | None:
+    cluster = times(choices.cluster) + f"x{choices.cluster_k}" * (choices.cluster_k > 1)
+    words = [*kind.flags, "".join(order for _, order in layout), times(choices.tile)]
+    words += [f"c{cluster}"] * target_for(kind.arch, choices.stages).has_clusters
+    words += [f"w{times(choices.warps)}"] * bool(choices.warps) + ["unstaged"] * (choices.stages == 0)
+    words += ["pingpong"] * choices.pingpong + ["unshared"] * (choices.schedule != "auto")
+    name = kernel_name(kind.model, kind.types, kind.arch, *words)
+    keys: dict[str, Any] = kind.types.keys() | choices._asdict() | dict.fromkeys(kind.flags, True)
     try:
-        return design(model.model_construct(name=name, op=op, arch=arch, **keys), name)
+        config = kind.model.model_construct(name=name, op=kind.op, arch=kind.arch, layout=dict(layout), **keys)
+        return kind.design(config, name)
     except RuleError as error:
         if error.key == "arch":
             raise DeviceError(error.reason) from None

@@ -13,7 +13,7 @@ from cutlass_codegen.runtime.quantized.layout import GROUP_SIZES
 
 from ..abi import Signature
 from ..config import fields
-from ..config.fields import Count, Expression, Flag, KernelConfig, OperandTypes, OutputTypes, Stages
+from ..config.fields import Count, Expression, Flag, KernelConfig, OperandTypes, OutputTypes, StagesOrNone
 from ..targets.product import Gather, Geometry
 
 _DTYPE_KEYS = ("a", "b", "out")
@@ -24,6 +24,7 @@ class SkeletonConfig(KernelConfig):
         "tile",
         "warps",
         "cluster",
+        "cluster_k",
         "stages",
         "pingpong",
         "schedule",
@@ -60,8 +61,10 @@ class SkeletonConfig(KernelConfig):
     """The warps along M and N that work on one tile. On sm_90a they come in warpgroups of 4 along M."""
     cluster: Annotated[tuple[int, ...], PlainValidator(fields.extents((2, 1))), fields.extents_schema(2)] = ()
     """On sm_90a, the blocks along M and N that share their loads by multicast. The default is [2, 1]."""
-    stages: Stages = "auto"
-    """The tiles of A and B in flight."""
+    cluster_k: Count = 1
+    """On sm_90a, a cluster's blocks along K. They add up their sums through distributed shared memory."""
+    stages: StagesOrNone = "auto"
+    """The tiles of A and B in flight. With 0, they go straight to registers, which suits small products."""
     pingpong: Flag = False
     """On sm_90a, two teams of warps take turns on tiles, which hides the epilogue."""
     schedule: Annotated[str, PlainValidator(fields.choice(SCHEDULES)), WithJsonSchema({"enum": list(SCHEDULES)})] = (
@@ -82,6 +85,13 @@ class SkeletonConfig(KernelConfig):
     def orders(self) -> dict[str, str]:
         """The layouts of A and B."""
         return {"a": "row", "b": "col"}
+
+    def template_name(self) -> str:
+        return self.TEMPLATE
+
+    def gather(self, skeleton: str) -> Gather | None:
+        """None if A is a plain matrix."""
+        return self.GATHERS.get(skeleton, Gather()) if self.GATHERS else None
 
     def add_loads(self, signature: Signature, geometry: Geometry) -> None:
         """Adds the parameters that follow A's, if the operation loads A in its own way."""

@@ -41,6 +41,7 @@ def design_product(config: SkeletonConfig, family: str, op: str, keys: dict[str,
         "tile": geometry.tile,
         "warps": geometry.warps,
         "cluster": geometry.cluster,
+        **({"cluster_k": config.cluster_k} if config.cluster_k > 1 else {}),
         "stages": budget.stages,
         "pingpong": config.pingpong,
         "schedule": schedule,
@@ -53,7 +54,7 @@ def design_product(config: SkeletonConfig, family: str, op: str, keys: dict[str,
     ways = budget.lookahead, geometry.keeps_periods, config.GROUPED, config.SIDE_BY_SIDE
     joining = ports.Joining(types, strip.columns, geometry.add_map, *ways)
     signature = _signature(config, geometry, joining)
-    sizes = budget.threads, math.prod(geometry.cluster), budget.shared_bytes
+    sizes = budget.threads, math.prod(geometry.cluster) * config.cluster_k, budget.shared_bytes
     entry = Entry(f"{op}_{config.name}", *sizes, tuple(signature.parameters), budget.resident)
     context = {
         "struct": designing.struct_name(family, designing.struct_name(op, "")),
@@ -62,7 +63,7 @@ def design_product(config: SkeletonConfig, family: str, op: str, keys: dict[str,
         "folder": geometry.skeleton,
         **ports.program_context(signature, joining),
     }
-    kernel = Kernel(config.name, family, op, config.target, spec, entry, config.TEMPLATE, geometry.skeleton)
+    kernel = Kernel(config.name, family, op, config.target, spec, entry, config.template_name(), geometry.skeleton)
     return Design(kernel, signature, context)
 
 
@@ -88,17 +89,20 @@ def tunings(config: SkeletonConfig) -> list[dict[str, Any]]:
 
 def geometry_of(config: SkeletonConfig) -> Geometry:
     """With what the config gives, which the rules have not seen."""
-    types, target = types_of(config), target_for(config.target)
+    types, target = types_of(config), target_for(config.target, config.stages)
     kind, k_major = target.product, (config.orders()["a"] == "row", config.orders()["b"] == "col")
-    tiling = config.tile, config.warps, config.cluster or kind.CLUSTER, config.stages, config.pingpong
-    return kind(config.target, target.name, *tiling, types, *k_major, False, config.GATHERS.get(target.name))
+    cluster = config.cluster or (kind.CLUSTER if config.cluster_k == 1 else (1, 1))
+    tiling = config.tile, config.warps, cluster, config.stages, config.pingpong
+    return kind(
+        config.target, target.name, *tiling, types, *k_major, False, config.gather(target.name), config.cluster_k
+    )
 
 
 def _fit(config: SkeletonConfig) -> tuple[Geometry, Budget]:
     """Fills in the tile and warps that the config leaves out, with the first that pass the rules."""
     given = geometry_of(config)
     # With auto, a tile that leaves no registers for the reduction is data-parallel.
-    sharing = {"auto": (True, False), "data_parallel": (False,)}.get(_schedule(config), (True,))
+    sharing = {"auto": (True, False)[config.stages == 0 :], "data_parallel": (False,)}.get(_schedule(config), (True,))
     defaults = ((m, width, k) for m, n, k in given.default_tiles() for width in widths_for(given.epilogue, n))
     tiled = [given] if config.tile else [dataclasses.replace(given, tile=tile) for tile in dict.fromkeys(defaults)]
     roomy = [x for x in tiled if x.may_hold_stages()]

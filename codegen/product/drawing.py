@@ -1,6 +1,7 @@
 """A GEMM kernel's explanation, as text and as an image."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,21 +15,21 @@ _LISTED_PIECES = 3
 def describe(kernel: dict[str, Any]) -> Iterator[str]:
     spec, budget = kernel["spec"], kernel["budget"]
     mode = "ping-pong: two teams of " if spec["pingpong"] else "cooperative: " * (not budget["resident"])
-    cluster = f", cluster {times(spec['cluster'])}" * (not budget["resident"])
+    along_k = f" and {spec['cluster_k']} along K" if "cluster_k" in spec else ""
+    cluster = f", cluster {times(spec['cluster'])}{along_k}" * (not budget["resident"])
+    sharing = f", and {budget['threads'] // 32 // math.prod(spec['warps'])} along K" * (not spec["stages"])
     boxes = ", ".join(
         f"{name} {budget[name]['inner']}x{budget[name]['outer']}" for name in ("a", "b", "store") if name in budget
     )
     by = f" by {spec['dtype']['b']} in groups of {spec['group_size']}" if "group_size" in spec else ""
     yield f"{kernel['name']}: {spec['dtype']['a']}{by} to {spec['dtype']['out']}, {spec['epilogue']}"
     yield f"  tile       {times(spec['tile'])}{cluster}, schedule {spec['schedule']}"
-    yield f"  warps      {mode}{times(spec['warps'])}; {threads_text(budget)}"
+    yield f"  warps      {mode}{times(spec['warps'])}{sharing}; {threads_text(budget)}"
     yield f"  {kernel['mma']:10} {times(kernel['instruction'])}"
     yield f"  registers  {budget['accumulators']} of a thread's {budget['registers']} are accumulators"
     buffers = f", and {budget['store_buffers']} store buffers a warp" if "store_buffers" in budget else ""
-    yield (
-        f"  shared     {budget['shared_bytes']:,} of {budget['shared_limit']:,} bytes: {budget['stages']} stages of"
-        f" {budget['stage_bytes']:,}{buffers}"
-    )
+    stages = f"{budget['stages']} stages of {budget['stage_bytes']:,}" if budget["stages"] else "no stages"
+    yield f"  shared     {budget['shared_bytes']:,} of {budget['shared_limit']:,} bytes: {stages}{buffers}"
     yield from [f"  TMA boxes  {boxes}"] * (not budget["resident"])
     if "outputs" in spec or kernel["program"]["passes"] > 1:
         yield from _program(**kernel["program"])

@@ -1,6 +1,5 @@
 """What a GEMM kernel's numbers come to, and which SM does which part of a problem."""
 
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -92,14 +91,14 @@ def _schedule(design: Design, geometry: Geometry, shape: dict[str, int], device:
     time, schedule = cost.best_schedule(problem, tiling, device, workers, spec.choice(None))
     if schedule.whole_tiles + schedule.slots > MAX_PIECES:
         raise UsageError(f"--shape: this has over {MAX_PIECES:,} pieces of work, which is too many to list.")
-    blocks = math.prod(spec.cluster)
+    blocks = tiling.blocks
     return {
         "shape": shape,
         "sms": device.sms,
         "blocks": schedule.workers * blocks,
         "kind": str(schedule),
         "estimated_us": round(time, 1),
-        "cluster_tile": [spec.tile[0] * spec.cluster[0], spec.tile[1] * spec.cluster[1], spec.tile[2]],
+        "cluster_tile": [spec.tile[0] * spec.cluster[0], spec.tile[1] * spec.cluster[1], spec.tile[2] * spec.cluster_k],
         "scratch_bytes": 4 * sum(tiling.scratch_words(schedule.shared_tiles, schedule.slots)),
         **schedule._asdict(),
         "work": [

@@ -2,11 +2,11 @@
 
 from cutlass_codegen.runtime.core.archs import skeleton_for
 
-from . import sm80, sm90
+from . import sm80, sm90, unstaged
 from .product import Target
 
-TARGETS = {target.name: target for target in (sm90.TARGET, sm80.TARGET)}
+TARGETS = {target.name: target for target in (sm90.TARGET, sm80.TARGET, unstaged.TARGET)}
 
 
-def target_for(arch: str) -> Target:
-    return TARGETS[skeleton_for(arch)]
+def target_for(arch: str, stages: object = "auto") -> Target:
+    return unstaged.TARGET if stages == 0 else TARGETS[skeleton_for(arch)]

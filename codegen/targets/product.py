@@ -52,13 +52,15 @@ class Gather(NamedTuple):
 
 
 class Choices(NamedTuple):
-    """One tiling in a pool of the JIT. Its K is for 16-bit elements, and is scaled for others."""
+    """One tiling in a pool of the JIT. Its K is for 16-bit elements, and is scaled for others unless B is quantized."""
 
     tile: tuple[int, int, int]
     cluster: tuple[int, int] = (1, 1)
     pingpong: bool = False
     stages: int | str = "auto"
     schedule: str = "auto"
+    warps: Extents = ()
+    cluster_k: int = 1
 
 
 class Target(NamedTuple):
@@ -103,6 +105,7 @@ class Geometry(abc.ABC):
     b_k_major: bool
     shares_tiles: bool
     gather: Gather | None
+    cluster_k: int = 1
     keeps_periods: bool = False  # an operand such as c[pos[m], n % 128] is loaded once for a whole strip
 
     @abc.abstractmethod
@@ -213,7 +216,7 @@ class Geometry(abc.ABC):
     def codes_stage(self) -> tuple[Box, int]:
         """A quantized B's factors, which are columns by groups in three planes, and all its bytes."""
         (_, tile_n, tile_k), form = self.tile, self.format
-        box = Box(run := tile_n // self.b_parts, tile_k // (form.b.block or tile_k), form.size)
+        box = Box(run := tile_n // self.b_parts, max(tile_k // (form.b.block or tile_k), 1), form.size)
         return box, self.b_parts * (run * tile_k * form.b.bits // 8 + round_up(len(TERMS) * math.prod(box), 128))
 
     def port_registers(self) -> tuple[int, int]:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 HOPPER = "sm_90a"  # the only one with wgmma and TMA kernels; every other gets the portable ones
 OLDEST = (8, 0)
-# The two families of kernels. Each is a folder of headers and templates, and a package of the generator's rules.
-HOPPER_SKELETON, PORTABLE_SKELETON = SKELETONS = ("sm90", "sm80")
+# The families of kernels. Each is a folder of headers and templates, and a package of the generator's rules.
+HOPPER_SKELETON, PORTABLE_SKELETON, UNSTAGED_SKELETON = SKELETONS = ("sm90", "sm80", "unstaged")
 _RESERVED_BYTES = 1024  # of shared memory, that the driver keeps beside each block
 _ORIN = (8, 7)
 _NAME = re.compile(r"sm_([1-9][0-9]?)([0-9])a?")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
-from ..core.archs import PORTABLE_SKELETON
+from ..core.archs import HOPPER_SKELETON
 from ..core.manifest import Kernel
 from ..epilogue import Epilogue
 from ..helpers import repack
@@ -12,10 +12,10 @@ from ..planning.call import Operands
 from ..planning.planner import Outcome, Planner
 from ..planning.select import Selection
 from ..planning.tuning import Win
-from ..planning.views import View
+from ..planning.views import ALIGNMENT, View
 from ..tracing import opaque
 from . import cost
-from .choose import batched, usable
+from .choose import batched, merges, reads_any_strides, usable
 from .outputs import Outputs
 from .ports import Targets, operands_of
 from .reductions import Reductions
@@ -45,6 +45,13 @@ class StridedMatrix(NamedTuple):
     def of(view: View) -> "StridedMatrix":
         """For `[batch, rows, columns]`."""
         return StridedMatrix(view, view.strides[1] * view.size, view.strides[0] * view.size)
+
+
+class AlongK(NamedTuple):
+    """More of a `StridedMatrix`, for a kernel that takes any strides."""
+
+    k_stride: Int64
+    vector_k: Int32  # how much of K can be loaded 16 bytes at a time
 
 
 class Sizes(NamedTuple):
@@ -124,7 +131,7 @@ def launch(
 def workers_of(planner: Planner, kernel: Kernel) -> int:
     """The clusters that run at once."""
     tiling = tiling_of(kernel)
-    if kernel.skeleton == PORTABLE_SKELETON:
+    if kernel.skeleton != HOPPER_SKELETON:
         return cost.likely_workers(planner.sms, tiling, planner.device)
     most = planner.max_clusters(kernel) or cost.likely_workers(planner.device.sms, tiling, planner.device)
     return max(1, min(planner.sms // kernel.launch.cluster, most))
@@ -141,8 +148,12 @@ def matrix(planner: Planner, kernel: Kernel, prefix: str, view: View, k_major: b
     view = view if k_major else view.transposed()
     if not view.elements:  # every load is out of bounds, so any aligned address will do
         view = planner.scratch(prefix, (1, 1, 1), (0, 0, 0), view.dtype)
+    if reads_any_strides(kernel):
+        view = batched(view if merges(view) else repack.packed_copy(planner, view))
+        vector_k = view.shape[2] // 8 * 8 if view.aligned(ALIGNMENT) else 0
+        return named(StridedMatrix.of(view), prefix) | named(AlongK(view.strides[2] * view.size, vector_k), prefix)
     view = batched(view if usable(view) else repack.packed_copy(planner, view))
-    if kernel.skeleton == PORTABLE_SKELETON:
+    if kernel.skeleton != HOPPER_SKELETON:
         return named(StridedMatrix.of(view), prefix)
     if not k_major:
         return named(MappedMatrix(Mapped(view), None, view.strides[0] != 0), prefix)

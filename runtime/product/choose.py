@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..core.archs import UNSTAGED_SKELETON
 from ..core.driver import Device
 from ..core.errors import ArgumentError, ArgumentTypeError, Error, no_kernel
 from ..core.manifest import Kernel
@@ -59,6 +60,30 @@ def estimate_product(kernel: Kernel, problem: Problem, device: Device, sms: int,
     workers = cost.likely_workers(sms, tiling, device)
     us, _ = cost.best_strategy(problem, tiling, device, workers, spec_of(kernel).choice(asked))
     return Estimate(us, excess_sms=max(0, kernel.launch.cluster - sms))
+
+
+class Usable(NamedTuple):
+    """The layouts in which A and B need no copy."""
+
+    a: tuple[str, ...]
+    b: tuple[str, ...]
+
+    @staticmethod
+    def of(a: View, b: Sequence[View]) -> "Usable":
+        return Usable(usable_layouts([a], "row", "col"), usable_layouts(b, "col", "row"))
+
+    def estimate(self, kernel: Kernel, problem: Problem, device: Device, sms: int, asked: Choice | None) -> Estimate:
+        """With the copies that this kernel would need."""
+        layout, types = spec_of(kernel).layout, types_of(kernel)
+        rows = problem.m * (layout["a"] not in self.a) + problem.n * types.sums * (layout["b"] not in self.b)
+        if reads_any_strides(kernel):
+            return estimate_product(kernel, problem._replace(gathered=rows > 0), device, sms, asked)
+        copied_bytes = problem.batch * rows * problem.k * types.format.size
+        return with_copy(estimate_product(kernel, problem, device, sms, asked), copied_bytes, device)
+
+
+def reads_any_strides(kernel: Kernel) -> bool:
+    return kernel.skeleton == UNSTAGED_SKELETON and not types_of(kernel).format.quantized
 
 
 def with_copy(estimate: Estimate, copied_bytes: int, device: Device) -> Estimate:

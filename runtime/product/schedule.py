@@ -31,7 +31,7 @@ class Problem(NamedTuple):
     # The largest power of two, up to a 128-byte line, that the rows of A, B and the output start on.
     alignments: tuple[int, ...] = (_LINE,) * 3
     a_share: float = 1.0  # of A's elements that are distinct in memory
-    gathered: bool = False  # threads copy A, and not TMA
+    gathered: bool = False  # threads copy A, and not TMA. An unstaged kernel loads single elements.
     grouped: bool = False  # a group's rows beyond its last warpgroup cost next to nothing
 
     @staticmethod
@@ -67,6 +67,12 @@ class Tiling(NamedTuple):
     resident: int = 1  # the blocks that share an SM
     spreads: bool = True  # the parts of a shared tile may each finish some of it
     late_bytes: int = 0  # of the operands that a tile's epilogue must wait for
+    cluster_k: int = 1
+
+    @property
+    def blocks(self) -> int:
+        """Of a cluster."""
+        return math.prod(self.cluster) * self.cluster_k
 
     def scratch_words(self, shared_tiles: int, slots: int) -> tuple[int, int]:
         """For a 64-bit counter for each warp of each shared tile, and for a tile of fp32 for each slot."""
@@ -148,7 +154,7 @@ def checked_splits(splits: Any) -> int:
 def count_tiles(problem: Problem, tiling: Tiling) -> Tiles:
     (tile_m, tile_n, tile_k), (cluster_m, cluster_n) = tiling.tile, tiling.cluster
     m, n = ceil_div(problem.m, tile_m * cluster_m), ceil_div(problem.n * tiling.sums, tile_n * cluster_n)
-    return Tiles(m, n, problem.batch, maximum(ceil_div(problem.k, tile_k), 1))
+    return Tiles(m, n, problem.batch, maximum(ceil_div(problem.k, tile_k * tiling.cluster_k), 1))
 
 
 def divide(whole: Schedule, workers: int, strategy: Strategy) -> Schedule:
@@ -169,7 +175,7 @@ def data_parallel(counts: Tiles, tiling: Tiling, workers: int) -> Schedule:
     # A band crosses the shorter side, so the larger operand is read the fewest times. Its width makes a wave square.
     along_n = tiling.raster == "along_n" or (tiling.raster == "auto" and tiles_m * height > tiles_n * width)
     across, aspect = (tiles_n, height / width) if along_n else (tiles_m, width / height)
-    band = ceil_div(across, max(1, round(across / math.sqrt(workers * aspect))))
+    band = across if tiles <= workers else ceil_div(across, max(1, round(across / math.sqrt(workers * aspect))))
     return Schedule(
         min(workers, tiles), tiles_m, tiles_n, batches, band, int(along_n), k_tiles, tiles, 1, k_tiles, 0, 1
     )

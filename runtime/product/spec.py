@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from ..core import manifest
+from ..core.archs import UNSTAGED_SKELETON
 from ..core.errors import ArgumentError, ArgumentTypeError
 from ..core.manifest import Kernel
 from ..dtypes import ALL_DTYPES, DTYPES
@@ -94,6 +95,7 @@ class Spec:
     splits: int | None
     raster: str
     late_bytes: int = 0  # of the operands that a tile's epilogue must wait for
+    cluster_k: int = 1
 
     def choice(self, asked: Choice | None) -> Choice:
         """A call overrides the config, except that a data-parallel kernel has no code for anything else."""
@@ -126,7 +128,8 @@ def strip_of(kernel: Kernel) -> Strip:
 @functools.lru_cache(maxsize=65536)
 def spec_of(kernel: Kernel) -> Spec:
     spec = manifest.decode(Spec, kernel.spec, f"the manifest's kernel '{kernel.name}'")
-    if spec.layout.keys() != {"a", "b"} or min(*spec.tile, *spec.warps, *spec.cluster, spec.stages) < 1:
+    stages = 1 if kernel.skeleton == UNSTAGED_SKELETON else spec.stages
+    if spec.layout.keys() != {"a", "b"} or min(*spec.tile, *spec.warps, *spec.cluster, spec.cluster_k, stages) < 1:
         raise manifest.damaged(kernel)
     return spec
 
@@ -142,4 +145,5 @@ def tiling_of(kernel: Kernel) -> Tiling:
         kernel.launch.resident or 1,
         types.formula.finishes_fragments,
         spec.late_bytes,
+        spec.cluster_k,
     )

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
-from ..core.archs import PORTABLE_SKELETON
+from ..core.archs import HOPPER_SKELETON
 from ..core.errors import ArgumentError, ArgumentTypeError
 from ..core.manifest import Kernel
 from ..helpers import repack
@@ -130,7 +130,7 @@ class Quantized:
         layout, columns = self.layout, self.layout.shape[-1]
         words, count, n = self.words, self.matrices, columns // parts
         factors = self.factors.reshaped(shape := (count, *layout.factors_shape[-3:]), dense_strides(shape))
-        if not layout.slabs:  # the kernel reads the second stage, whose factors are out of bounds and so are zero
+        if not layout.slabs:  # the kernel reads a later stage, whose factors are out of bounds and so are zero
             words, count = planner.scratch("codes", (4 * columns * SLAB_WORDS,), (1,), "int32"), 1
             factors = planner.scratch("factors", (1, 1, 1, columns), (0, 0, 0, 1), factors.dtype)
         shift = 0 if not layout.slabs else 30 if layout.group_size is None else layout.group_size // 256
@@ -140,7 +140,7 @@ class Quantized:
             part = factors.narrowed(-1, index * n, n)
             part = repack.packed_copy(planner, part) if part.misalignment else part
             values |= named(Codes(words._replace(offset=words.offset + index * n * SLAB_WORDS * 4)), prefix)
-            if kernel.skeleton == PORTABLE_SKELETON:
+            if kernel.skeleton != HOPPER_SKELETON:
                 values |= named(StridedFactors(part, *(x * part.size for x in part.strides[2::-1])), prefix)
             else:
                 values |= named(MappedFactors(Mapped(part)), prefix)

@@ -69,7 +69,6 @@ def test_a_bad_call_is_refused_before_any_launch(jit, fake_gpu, changes, kind, t
 @pytest.mark.parametrize(
     ("channels", "size", "options", "expected", "depth"),
     [
-        (24, 1, {}, "tiled", 24),
         (96, 1, {"stride": 2}, "im2col", 96),
         (128, 3, {"padding": [1, 1]}, "im2col", 9 * 128),
         (128, 3, {"stride": 9}, "gather", 9 * 128),
@@ -113,6 +112,17 @@ def test_the_yaml_of_a_missing_kernel_serves_the_call(fake_gpu, tmp_path, option
     (tmp_path / "tiles.yaml").write_text("kernels:" + str(caught.value).split("config:")[1])
     kernels = library_of(tmp_path / "new", *loader.load(tmp_path / "tiles.yaml").designs)
     assert convolve(kernels.conv2d, **options).dtype == "fp32"
+
+
+def test_a_pointwise_kernel_takes_plain_products_and_leaves_the_rest(fake_gpu, tmp_path):
+    kernels = library_of(tmp_path, design("general", "conv2d"), design("made", "conv2d", pointwise=True))
+    for options in ({}, {"stride": 2}, {"padding": 1}):
+        convolve(kernels.conv2d, w=(16, 1, 1, 8), **options)
+    assert [x["kernel"] for x in fake_gpu.launches] == ["made", "general", "general"]
+    convolve(kernels["general"], w=(16, 1, 1, 8))
+    assert Loader(fake_gpu.launches[-1]["loader"]) is Loader.TILED
+    with pytest.raises(ValueError, match="serves only 1x1 filters"):
+        convolve(kernels["made"])
 
 
 def test_a_patch_kernel_takes_its_own_geometry_and_leaves_the_rest_to_a_product(fake_gpu, tmp_path):

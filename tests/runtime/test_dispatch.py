@@ -181,7 +181,7 @@ def test_a_gpu_before_ampere_is_refused_by_name(monkeypatch, tmp_path, designs):
 def test_a_saved_jit_serves_the_same_calls_without_compiling(fake_gpu, tmp_path):
     def calls(library):
         library.gemm(Array(4096, 512), Array(512, 4096), epilogue="relu(acc)")
-        library.gemm(Array(3, 77), weight(32, 77))
+        library.gemm(Array(3000, 777), weight(3200, 777))
         return [launch["kernel"] for launch in fake_gpu.launches[-4:]]
 
     jit = codegen.jit()
@@ -195,6 +195,12 @@ def test_a_saved_jit_serves_the_same_calls_without_compiling(fake_gpu, tmp_path)
 def test_every_m_of_one_layer_compiles_at_most_eight_kernels(fake_gpu, n, k):
     jit, b = codegen.jit(), weight(n, k)
     assert 3 <= len({jit.plan("gemm", Array(m, k), b).kernel for m in range(1, 8193, 1 if n == k else 29)}) <= 8
+
+
+def test_a_small_product_is_one_launch_whatever_its_strides(fake_gpu):
+    codegen.jit().gemm(Array(3, 77), Array(77, 32))
+    (launch,) = fake_gpu.launches
+    assert (launch["a_stride"], launch["a_vector_k"], launch["b_stride"], launch["b_k_stride"]) == (154, 0, 2, 64)
 
 
 def test_few_tiles_are_shared_along_k_unless_the_call_says_otherwise(kernels):

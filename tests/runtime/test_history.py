@@ -94,7 +94,7 @@ def test_a_size_that_grows_is_seldom_planned_afresh(fake_gpu, monkeypatch, size)
 def test_a_driver_that_hides_addresses_in_its_tensor_maps_sets_them_itself(monkeypatch):
     gpu, library = FakeGpu(monkeypatch, hidden=True), codegen.jit()
     for rows in (256, 256, 384):
-        library.gemm(a := Array(rows, 64), Array(64, 64).T)
+        library.gemm(a := Array(rows, 64), Array(64, 64).T, schedule="stream_k")
         first, unsafe_bit, _, second = gpu.launches[-1]["a"]
         assert (first, second, unsafe_bit) == (a.address, a.address, 0)
 

@@ -84,6 +84,15 @@ CORNERS = [
     {"op": "attention", "head_dim": 256, "causal": True},
     {"op": "attention", "head_dim": 24, "tile": "256x48", "warps": "8x1", "stages": 5},
     {"op": "conv2d", "tile": "256x32x64", "cluster": "1x3", "schedule": "data_parallel"},
+    {"tile": "144x128x64", "warps": "1x8", "cluster": "1x2", "epilogue": "gelu(acc + bias[n]) + c[m, n]"},
+    {"tile": "16x128x128", "warps": "1x4", "layout": {"b": "row"}, "epilogue": "silu(gate) * up"},
+    {"dtype": {"a": "e4m3", "b": "e5m2"}, "precision": "fast", "tile": "48x192x128", "warps": "1x12", "cluster_k": 2},
+    {"op": "moe_gemm", "tile": "32x128x64", "warps": "1x8"},
+    {"tile": "64x32x128", "cluster_k": 8},
+    {"tile": "128x128x64", "cluster": "2x2", "cluster_k": 2, "epilogue": "silu(gate + bg[n]) * up + c[m, n]"},
+    {"dtype": "int8", "tile": "192x96x128", "cluster": "1x2", "cluster_k": 3, "schedule": "stream_k"},
+    {"dtype": "fp32", "tile": "32x128x32", "cluster_k": 4},
+    {"op": "conv2d", "pointwise": True, "tile": "128x48x128", "cluster_k": 2, "epilogue": "relu(acc + bias[n])"},
     {"dtype": "fp32"},
     {"dtype": {"a": "e4m3", "b": "e5m2", "out": "e4m3"}, "epilogue": "acc * sa[m] * sb[n]"},
     {"dtype": "int8"},
@@ -100,6 +109,9 @@ CORNERS = [
         "tile": "48x192x128",
         "epilogue": "acc + c[m, n]",
     },
+    {"dtype": {"a": "bf16", "b": "int4"}, "tile": "32x128x128", "cluster_k": 3},
+    {"dtype": {"a": "bf16", "b": "int8"}, "tile": "256x128x64", "cluster": "1x2"},
+    {"dtype": {"a": "fp16", "b": "int8"}, "group_size": 32, "tile": "16x64x64", "cluster": "2x1", "cluster_k": 2},
     {"dtype": {"a": "fp16", "b": "int8"}, "tile": "128x256x128", "cluster": "1x2", "schedule": "stream_k"},
     {
         "op": "grouped_gemm",
@@ -115,6 +127,7 @@ PORTABLE_CORNERS = [
     {"tile": "16x16x64", "warps": "1x1", "stages": 2, "raster": "along_n"},
     {"tile": "96x192x64", "warps": "2x3", "schedule": "split_k", "splits": 5},
     {"tile": "128x128x32", "warps": "8x2", "epilogue": "relu(acc + r[m]) * c[m, n]"},
+    {"op": "conv2d", "pointwise": True, "tile": "64x64x64", "epilogue": "sigmoid(gate) * up"},
     {"op": "attention", "head_dim": 64, "tile": "128x64", "warps": "4x1"},
     {"op": "attention", "head_dim": 128, "tile": "128x128", "warps": "4x1"},
     {"op": "attention", "head_dim": 256, "causal": True},
@@ -129,6 +142,20 @@ PORTABLE_CORNERS = [
     {"op": "grouped_gemm", "dtype": {"a": "fp16", "b": "int8"}, "tile": "32x32x128"},
     {"op": "moe_gemm", "dtype": {"a": "bf16", "b": "int4"}, "tile": "64x128x128", "epilogue": "gate * s[e] * up"},
 ]
+UNSTAGED = [
+    {},
+    {"tile": "16x8x32", "dtype": {"a": "fp16", "out": "fp32"}, "epilogue": "alpha * acc + beta[()] * c[m, n]"},
+    {"tile": "32x32x128", "epilogue": "silu(gate + bg[n]) * (up + bu[n])"},
+    {"tile": "64x96x64", "warps": "2x2", "epilogue": "gelu(acc * scale[m] + bias[n])"},
+    {"tile": "128x24x32", "warps": "8x1", "raster": "along_m"},
+    {"tile": "48x32x32", "epilogue": "silu(acc[2 * n]) * acc[2 * n + 1]"},
+    {"tile": "16x32x64", "epilogue": "y = acc + c[m, n]; squares[m] = sum(y * y); peaks[n] = max(y); y"},
+    {"tile": "16x128x32", "warps": "1x2", "epilogue": "s[m, n // 128] = max(abs(acc)); acc / s[m, n // 128]"},
+    {"op": "conv2d", "pointwise": True, "tile": "32x16x64", "epilogue": "relu(acc + bias[n] + c[m, n]) * r[m]"},
+    {"dtype": {"a": "bf16", "b": "int4"}, "tile": "16x56x128"},
+    {"dtype": {"a": "fp16", "b": "int4"}, "group_size": 32, "tile": "32x64x128", "epilogue": "silu(gate + bg[n]) * up"},
+    {"dtype": {"a": "bf16", "b": "int8", "out": "fp32"}, "group_size": 64, "tile": "32x48x128", "warps": "2x2"},
+]
 DIRECT = [
     {"op": "conv2d", "depthwise": True, "dtype": "fp16", "epilogue": "relu6(acc + bias[n])"},
     {
@@ -140,6 +167,7 @@ DIRECT = [
     {"op": "conv2d", "patch": {"size": 3, "channels": 4}, "epilogue": "relu(acc + bias[n])"},
     {"op": "conv2d", "patch": {"size": 7, "channels": 1}, "dtype": "fp16", "tile": "112x48x16"},
     {"op": "conv2d", "patch": {"size": 3, "stride": 2, "channels": 24}},
+    {"op": "conv2d", "patch": {"size": 3, "stride": 2, "channels": 2, "images": 2}, "epilogue": "acc * r[m] + c[m, n]"},
     {"op": "conv2d", "patch": {"size": [1, 4], "stride": 3, "dilation": 2, "channels": 1, "filters": 2}},
     {
         "op": "conv2d",
@@ -195,7 +223,8 @@ def specs():
     """Those for Hopper, and the portable ones."""
     rows = [keys_of(op, row) for op in FACTORS for row in chosen_rows(op)]
     hopper, portable = ([keys for keys in rows if (keys["arch"] == HOPPER) == which] for which in (True, False))
-    return hopper + CORNERS + DIRECT, portable + PORTABLE_CORNERS + DIRECT
+    everywhere = DIRECT + [keys | {"stages": 0} for keys in UNSTAGED]
+    return hopper + CORNERS + everywhere, portable + PORTABLE_CORNERS + everywhere
 
 
 def designs():

@@ -10,6 +10,8 @@ import runtime
 
 from ..support.attention import assert_attends, qkv
 from ..support.gpu import GUARD, poisoned, randn
+from ..support.helpers import run_python
+from ..support.scarcity import SCARCITY
 
 pytestmark = pytest.mark.gpu
 
@@ -266,6 +268,36 @@ def test_parts_are_merged_to_the_same_bits_every_time(jit, torch):
     first = jit.attention(q, k, v)
     assert_attends(first, q, k, v)
     assert all(torch.equal(jit.attention(q, k, v), first) for _ in range(100))
+
+
+@pytest.mark.parametrize(("heads", "group", "queries", "d"), [(28, 7, 1, 128), (2, 1, 21, 40), (1, 1, 1, 256)])
+def test_many_parts_each_merge_a_share(jit, torch, heads, group, queries, d):
+    arrays = qkv(1, heads, queries, 20_000, d, group)
+    assert jit.plan("attention", *arrays).schedule == "split_keys"
+    check(jit, *arrays, causal=True)
+
+
+@pytest.mark.parametrize("scarcity", SCARCITY)
+def test_parts_that_cannot_all_run_at_once_merge_to_the_same_bits(arch, scarcity):
+    source = """
+        import sys, torch, codegen
+        from tests.support.attention import qkv
+        from tests.support.scarcity import SCARCITY
+        jit, arrays = codegen.jit(arch=sys.argv[1]), qkv(1, 28, 1, 8192, 128, 7)
+        alone = jit.attention(*arrays)
+        out, (stream, crowd) = torch.full_like(alone, float("nan")), SCARCITY[sys.argv[2]]()
+        torch.cuda.synchronize()
+        crowd()
+        jit.attention(*arrays, out=out, stream=stream)
+        stream.synchronize()
+        print(torch.equal(out, alone))
+    """
+    assert run_python(source, arch, scarcity, timeout=120) == "True"
+
+
+@pytest.mark.parametrize(("length", "causal"), [(77, False), (197, False), (512, True)])
+def test_many_short_sequences(jit, torch, length, causal):
+    check(jit, *qkv(37, 12, length, length), causal=causal)
 
 
 def test_two_streams_share_nothing(jit, torch):

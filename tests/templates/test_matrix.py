@@ -31,6 +31,7 @@ def slow_but_for_one_of_each_kind(cases):
             case.kernel.op,
             spec.get("depthwise"),
             "patch" in spec,
+            case.kernel.skeleton,
             getattr(case.context.get("geometry"), "product", None),
         )
         yield pytest.param(case, marks=[pytest.mark.slow] * (kind in seen))
@@ -52,13 +53,18 @@ def test_compiles_to_wgmma_and_tma_without_spills(case, tmp_path):
     if spec.get("depthwise") or "patch" in spec:
         assert all(word in code for word in (["LDG.E.128"] if spec["depthwise"] else ["HMMA", "LDSM", "LDGSTS"]))
         return
-    assert ("IM2COL" in code) == (case.kernel.op == "conv2d")
-    assert ("LDGSTS" in code) == (case.kernel.op not in ("gemm", "attention"))
+    if spec["stages"] == 0:
+        assert all(word in code for word in ("HMMA", "LDG.E.128"))
+        return
+    op = "gemm" if "pointwise" in spec else case.kernel.op
+    assert ("IM2COL" in code) == (op == "conv2d")
+    assert ("LDGSTS" in code) == (op not in ("gemm", "attention"))
+    assert ("STAS" in code) == ("cluster_k" in spec)
     across = spec["tile"][0] if spec["warps"][0] == 1 else spec["tile"][1] // spec["warps"][1]
     assert f"GMMA.64x{across}x" in code
     assert "UTMALDG" in code
     assert ("UTMASTG" in code) == (case.kernel.op != "attention")
-    assert ("MULTICAST" in code) == (case.kernel.launch.cluster > 1)
+    assert ("MULTICAST" in code) == (max(spec.get("cluster", [1])) > 1)
 
 
 def portable_cases():
@@ -67,7 +73,7 @@ def portable_cases():
     for index in range(len(matrix.specs()[1])):
         first = matrix.portable_design(index, "sm_89")
         spec = first.kernel.spec
-        kind = first.kernel.op, spec.get("depthwise"), "patch" in spec, "group_size" in spec
+        kind = first.kernel.op, spec.get("depthwise"), "patch" in spec, "group_size" in spec, first.kernel.skeleton
         archs = [PORTABLE_ARCHS[index % len(PORTABLE_ARCHS)]] if kind in seen else PORTABLE_ARCHS
         yield from (matrix.portable_design(index, arch) or first for arch in archs)
         seen.add(kind)
@@ -80,7 +86,8 @@ def test_compiles_to_mma_sync_and_cp_async(case, tmp_path):
     assert binary.registers * entry.block * (entry.resident or 1) <= 65536
     code = disassemble(binary.cubin, tmp_path)
     assert not any(word in code for word in ("GMMA", "UTMA"))
-    assert all(word in code for word in (["LDG.E.128"] if case.kernel.spec.get("depthwise") else ["MMA.168", "LDGSTS"]))
+    loads = "LDG.E.128" if case.kernel.spec.get("stages") == 0 else "LDGSTS"
+    assert all(word in code for word in (["LDG.E.128"] if case.kernel.spec.get("depthwise") else ["MMA.168", loads]))
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """Tiles that are shared along K: results, repeatability, and progress when SMs are scarce."""
 
+import itertools
+
 import pytest
 
 from runtime.core.archs import HOPPER
@@ -49,6 +51,30 @@ def test_the_epilogue_runs_once_on_the_whole_sum_even_in_place(kernels, options)
         operands = {"bias": randn(n), "scale": randn(m), "beta": 0.5}
         out = c.clone()
         assert_matches(kernels["full"](a, b, c=out, out=out, **operands, **options), a, b, FULL, c=c, **operands)
+
+
+@pytest.mark.parametrize("keys", [{"tile": "64x32x64", "cluster_k": 8}, {"tile": "128x96x64", "cluster_k": 3}], ids=str)
+def test_a_cluster_along_k_sums_each_tile_once_and_repeats_its_bits(torch, tmp_path, keys):
+    kernel = library_of(tmp_path, design(epilogue=FULL, **keys))["kernel"]
+    for m, n, k in [(1, 8, 0), (20, 250, 72), (100, 250, 9000), (2500, 1600, 130), (1100, 1200, 4000)]:
+        (a, b), operands = problem(m, n, k or 1), {"bias": randn(n), "scale": randn(m), "beta": 0.5, "c": randn(m, n)}
+        a, b = a[:, :k], b[:k]
+        for options in ({"schedule": "data_parallel"}, {"schedule": "data_parallel", "sms": 8}, {"splits": 3}):
+            first = kernel(a, b, out=poisoned(m, n)[0], **operands, **options)
+            assert_matches(first, a, b, FULL, **operands)
+            assert all(torch.equal(kernel(a, b, **operands, **options), first) for _ in range(20))
+
+
+@pytest.mark.parametrize("keys", [{"cluster": "2x2"}, {"cluster": "1x1", "pingpong": True}, {"cluster_k": 2}], ids=str)
+def test_a_tall_product_keeps_b_in_its_stages_only_where_they_line_up(tmp_path, keys):
+    kernel = library_of(tmp_path, design(tile="128x64x64", stages=6, **keys))["kernel"]
+    for n, k, schedule in itertools.product(
+        (40, 128, 136), (24, 128, 184, 256, 384, 448), ("data_parallel", "stream_k")
+    ):
+        a, b = problem(9000, n, k)
+        assert_matches(kernel(a, b, out=poisoned(9000, n)[0], schedule=schedule, sms=8), a, b)
+    a, b = randn(5, 900, 64), randn(5, 64, 40, order="col")
+    assert_matches(kernel(a, b, sms=4), a, b)
 
 
 def test_whole_waves_need_no_scratch(kernels, torch):

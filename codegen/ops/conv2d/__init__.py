@@ -14,6 +14,7 @@ OPERATION = Operation(
     fault=config.fault,
     helpers=lambda spec: [*helpers(spec), "pad_channels"],
     candidates=design.candidates,
+    shortlist=design.shortlist,
     tunings=design.tunings,
     peer=calls.peer,
     call=calls.call,

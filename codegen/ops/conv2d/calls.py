@@ -43,7 +43,8 @@ def call(spec: dict[str, Any], shape: dict[str, Any]) -> Call:
 
 
 def awkward_cases(spec: dict[str, Any], sms: int) -> Iterator[Case]:
-    kind = _patch_sizes if "patch" in spec else _depthwise_sizes if spec["depthwise"] else _awkward_sizes
+    kinds = {"patch": _patch_sizes, "depthwise": _depthwise_sizes, "pointwise": _pointwise_sizes}
+    kind = next((sizes for key, sizes in kinds.items() if spec.get(key)), _awkward_sizes)
     for sizes in kind(spec, sms):
         shape = dict(zip(_KEYS, sizes, strict=True))
         shape["filters"] = product.whole_columns(spec, shape["filters"])
@@ -78,6 +79,14 @@ def _depthwise_sizes(spec: dict[str, Any], sms: int) -> list[tuple[Any, ...]]:
         (sms, 20, 21, 72, 3, 1),
     ]
     return [(n, h, w, c, c, size, stride, c) for n, h, w, c, size, stride in sizes]
+
+
+def _pointwise_sizes(spec: dict[str, Any], sms: int) -> list[tuple[Any, ...]]:
+    """Tiny; unaligned; ragged; few tiles with a long K; and over two tiles for each SM."""
+    m, n, k = spec["tile"]
+    sizes = [(1, 1, 3, 7, 10), (1, 3, m // 3 + 1, 3 * k + 1, 2 * n + 2), (3, 10, 13, k + 8, n + 16)]
+    sizes += [(1, 7, 9, 8200, n + 16), (ceil_div(2 * sms * m, 400), 21, 20, 72, 16)]
+    return [(*x, 1, 1, 1) for x in sizes]
 
 
 def _awkward_sizes(spec: dict[str, Any], sms: int) -> list[tuple[Any, ...]]:

@@ -8,6 +8,7 @@ from cutlass_codegen.runtime import epilogue
 from cutlass_codegen.runtime.core import manifest
 from cutlass_codegen.runtime.core.archs import HOPPER_SKELETON, PORTABLE_SKELETON
 from cutlass_codegen.runtime.ops.conv2d import bind
+from cutlass_codegen.runtime.ops.conv2d.choose import POINTWISE
 from cutlass_codegen.runtime.ops.conv2d.infer import CONV, filters_fault
 from cutlass_codegen.runtime.ops.conv2d.patch import MAX_CHANNELS, MAX_FILTERS, Patch
 
@@ -47,6 +48,12 @@ def _at_most(most: int) -> AfterValidator:
     return AfterValidator(check)
 
 
+def _one_or_two(value: int) -> int:
+    if value > 2:
+        raise ValueError(f"a tile spans 1 or 2 images, not {value}.")
+    return value
+
+
 class PatchKeys(Section):
     """The one geometry that the kernel serves. Images may have any size and padding, and any number of groups."""
 
@@ -58,6 +65,8 @@ class PatchKeys(Section):
     """Of one group. Depthwise convolution has 1."""
     filters: Annotated[Count, _at_most(MAX_FILTERS)] | None = None
     """Of one group. The default is its channels."""
+    images: Annotated[Count, AfterValidator(_one_or_two)] = 1
+    """That a tile spans. With 2, a line is 8 pixels of each, which suits narrow outputs."""
 
     def geometry(self) -> Patch:
         return Patch(self.size, self.stride, self.dilation, self.channels, self.filters or self.channels)
@@ -66,7 +75,7 @@ class PatchKeys(Section):
 class Config(SkeletonConfig):
     """A convolution with a fused epilogue. The tile's M counts pixels, and its N filters."""
 
-    SWEEPABLE: ClassVar = ("dtype", "precision", *SkeletonConfig.TILING, "depthwise", "arch")
+    SWEEPABLE: ClassVar = ("dtype", "precision", *SkeletonConfig.TILING, "depthwise", "pointwise", "arch")
     TEMPLATE: ClassVar = "conv2d.cu.j2"
     PREFIX: ClassVar = "conv"
     DIALECT: ClassVar = CONV
@@ -78,6 +87,8 @@ class Config(SkeletonConfig):
 
     depthwise: Flag = False
     """A direct kernel, for convolutions with one filter for each channel. It has no tile."""
+    pointwise: Flag = False
+    """Only for 1x1 filters on every pixel, in one group. It is a GEMM's kernel, and can have any tiling of one."""
     patch: PatchKeys | None = None
     """A kernel on tensor cores for groups of few channels, compiled for this geometry. Of the tiling, it has a tile."""
     epilogue: Annotated[StrictStr, AfterValidator(lambda x: epilogue.parse(x, CONV).text)] | None = None
@@ -85,12 +96,19 @@ class Config(SkeletonConfig):
     shapes: tuple[ConvShapes, ...] = ()
     """The problems that `codegen verify` runs."""
 
+    def template_name(self) -> str:
+        return SkeletonConfig.TEMPLATE if self.pointwise else self.TEMPLATE
+
+    def gather(self, skeleton: str) -> Gather | None:
+        return None if self.pointwise else super().gather(skeleton)
+
     def add_loads(self, signature: Signature, geometry: Geometry) -> None:
-        if geometry.skeleton == HOPPER_SKELETON:  # the portable kernel always gathers
+        if geometry.gather and geometry.skeleton == HOPPER_SKELETON:  # the portable kernel always gathers
             signature.add(bind.Loading, bind.StageStep)
 
     def add_mainloop(self, signature: Signature, geometry: Geometry) -> None:
-        add_image(signature, geometry.elements[0])
+        if geometry.gather:
+            add_image(signature, geometry.elements[0])
 
 
 def add_image(signature: Signature, dtype: str) -> None:
@@ -104,6 +122,8 @@ def fault(spec: dict[str, Any], shape: dict[str, int]) -> str:
         return f"{groups} groups do not divide the channels and the filters."
     if spec["depthwise"] and not channels == filters == groups > 1:
         return "a depthwise kernel needs as many groups as there are channels and filters, and at least 2."
+    if "pointwise" in spec and (shape["size"], shape["stride"], groups) != (1, 1, 1):
+        return f"this kernel serves only {POINTWISE}."
     if patch := spec.get("patch"):
         given = Patch((shape["size"],) * 2, shape["stride"], patch["dilation"], channels // groups, filters // groups)
         if groups == 1 or given != (served := manifest.decode(Patch, patch, "patch")):

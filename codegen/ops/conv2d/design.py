@@ -1,13 +1,15 @@
 """A convolution's kinds of kernel, and the JIT's candidates."""
 
-import contextlib
-import dataclasses
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from cutlass_codegen.runtime.core.driver import Device
 from cutlass_codegen.runtime.core.manifest import Entry, Kernel
 from cutlass_codegen.runtime.dtypes import FLOATS
 from cutlass_codegen.runtime.ops.conv2d import bind
 from cutlass_codegen.runtime.ops.conv2d.choose import ConvRequest
+from cutlass_codegen.runtime.ops.conv2d.patch import PatchTiling
 from cutlass_codegen.runtime.product.bind import Raster, Sizes
 from cutlass_codegen.runtime.product.spec import Types
 
@@ -20,6 +22,7 @@ from ...product.design import design_product, type_keys, types_of
 from ...render import CPP_TYPES, Design
 from ...targets.product import Choices, largest_box, times
 from ...targets.sm80.product import WAITING_BYTES
+from ..gemm import config as gemm
 from . import direct, patch
 from .config import Config, PatchKeys, add_image
 
@@ -43,6 +46,7 @@ def design(config: Config, family: str) -> Design:
     if odd := {config.dtype[key] for key in config.dtype.keys() - {"out"}} - {*FLOATS}:
         raise RuleError("dtype", f"a convolution takes fp16, bf16 and fp32, not {min(odd)}.")
     keys = {"depthwise": config.depthwise, "shapes": problems(config.shapes)}
+    keys |= {"pointwise": True} if config.pointwise else {}
     if config.patch:
         return patch.design(config, family, keys)
     return _depthwise(config, family, keys) if config.depthwise else design_product(config, family, "conv2d", keys)
@@ -59,6 +63,8 @@ def tunings(config: Config) -> list[dict[str, Any]]:
 def candidates(request: ConvRequest, arch: str, sms: int) -> list[Design]:
     if made := _patches(request, arch):
         return made
+    if request.pointwise:
+        return catalog.candidates(Config, design, gemm.POOL, request, arch, sms, ("pointwise",))
     if not request.depthwise:
         return catalog.candidates(Config, design, POOL, request, arch, sms)
     name = catalog.kernel_name(Config, request.types, arch, "depthwise")
@@ -67,26 +73,35 @@ def candidates(request: ConvRequest, arch: str, sms: int) -> list[Design]:
     ]
 
 
+def shortlist(
+    request: ConvRequest, kernels: Sequence[Kernel], problem: Any, device: Device, sms: int
+) -> Sequence[Kernel]:
+    return catalog.shortlist(request, kernels, problem, device, sms) if request.pointwise else kernels
+
+
 def _patches(request: ConvRequest, arch: str) -> list[Design]:
     """Those of the kernels for small groups that pass the rules."""
-    if not request.patch:
-        return []
-    geometry, found = dataclasses.asdict(request.patch), []
-    keys: dict[str, Any] = {"op": "conv2d", "arch": arch, "patch": PatchKeys.model_construct(**geometry)}
-    keys |= request.types.keys()
-    words = "patch{size[0]}x{size[1]}", "s{stride}d{dilation}", "{channels}to{filters}"
-    for tile in patch.pool(request.patch):
-        name = catalog.kernel_name(Config, request.types, arch, *(x.format(**geometry) for x in words), times(tile))
-        with contextlib.suppress(RuleError):
-            found.append(design(Config.model_construct(name=name, tile=tile, **keys), name))
-    return found
+    tilings = patch.pool(request.patch) if request.patch else ()
+    return [found for x in tilings if (found := _patch(x, request.types, arch))]
+
+
+@functools.lru_cache(maxsize=4096)
+def _patch(tiling: PatchTiling, types: Types, arch: str) -> Design | None:
+    own, tile = patch.keys_of(tiling), patch.tile_of(tiling)
+    geometry = "patch{size[0]}x{size[1]}_s{stride}d{dilation}_{channels}to{filters}".format(**own)
+    name = catalog.kernel_name(Config, types, arch, geometry, times(tile), "paired" * (tiling.images > 1))
+    keys: dict[str, Any] = types.keys() | {"patch": PatchKeys.model_construct(**own), "tile": tile}
+    try:
+        return design(Config.model_construct(name=name, op="conv2d", arch=arch, **keys), name)
+    except RuleError:
+        return None
 
 
 def _depthwise(config: Config, family: str, keys: dict[str, Any]) -> Design:
     types = types_of(config)
     if types.sums > 1:
         raise RuleError("epilogue", "a depthwise kernel has one sum for each channel, so it has no 'gate' and 'up'.")
-    direct.refuse_keys(config, "depthwise", config.TILING)
+    direct.refuse_keys(config, "depthwise", [*config.TILING, "pointwise"])
     add_image(signature := Signature(), types.format.a.dtype)
     signature.add(bind.DepthwiseFilter, element=CPP_TYPES[types.format.a.dtype])
     in_strips = not direct.is_pointwise(types)

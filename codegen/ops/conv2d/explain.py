@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from cutlass_codegen.runtime.core import manifest
 from cutlass_codegen.runtime.core.driver import Device
 from cutlass_codegen.runtime.helpers.pad_channels import padded
 from cutlass_codegen.runtime.ops.conv2d.patch import PIXELS, Patch
@@ -37,8 +38,9 @@ def describe(kernel: dict[str, Any]) -> Iterator[str]:
     title = f"{kernel['name']}: {spec['dtype']['a']} to {spec['dtype']['out']}, {spec['epilogue']}"
     if "patch" in spec:
         yield title
-        yield f"  patch      {Patch(**spec['patch'])}"
-        yield f"  tile       {spec['tile'][0] // PIXELS} lines of {PIXELS} pixels, by {spec['tile'][1]} filters"
+        yield f"  patch      {manifest.decode(Patch, spec['patch'], 'patch')}"
+        line = f"{PIXELS // 2} pixels of two images" if "images" in spec["patch"] else f"{PIXELS} pixels"
+        yield f"  tile       {spec['tile'][0] // PIXELS} lines of {line}, by {spec['tile'][1]} filters"
         yield f"  shared     {kernel['shared_bytes']:,} bytes, with {kernel['resident']} block(s) on an SM"
     elif spec["depthwise"]:
         yield title

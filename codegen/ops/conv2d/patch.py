@@ -43,7 +43,7 @@ def design(config: Config, family: str, keys: dict[str, Any]) -> Design:
     add_image(signature, types.format.a.dtype)
     signature.add(bind.StridedFilter, element=CPP_TYPES[types.format.a.dtype])
     context = direct.add_pointwise(signature, types)
-    own = {"patch": dataclasses.asdict(tiling.patch), "tile": (PIXELS * tiling.lines, VECTOR * tiling.warps, DEPTH)}
+    own = {"patch": keys_of(tiling), "tile": tile_of(tiling)}
     symbol, parameters = f"conv2d_{config.name}", tuple(signature.parameters)
     entry = Entry(symbol, 32 * tiling.warps, 1, budget.shared_bytes, parameters, budget.resident)
     kernel = Kernel(config.name, family, "conv2d", config.target, type_keys(types) | own | keys, entry, "patch.cu.j2")
@@ -60,9 +60,18 @@ def tunings(config: Config) -> list[dict[str, Any]]:
     return [{"tile": (PIXELS * y, VECTOR * x, DEPTH)} for y in (2, 4, 7, 8, 14) for x in (warps, 2 * warps, 2)]
 
 
-def pool(patch: Patch) -> list[tuple[int, int, int]]:
-    """The tiles that the JIT chooses among."""
-    return [(PIXELS * lines, VECTOR * _best_warps(patch), DEPTH) for lines in ((8, 7, 2), (4, 2))[patch.stride > 1]]
+def keys_of(tiling: PatchTiling) -> dict[str, Any]:
+    return dataclasses.asdict(tiling.patch) | ({"images": tiling.images} if tiling.images > 1 else {})
+
+
+def tile_of(tiling: PatchTiling) -> tuple[int, int, int]:
+    return PIXELS * tiling.lines, VECTOR * tiling.warps, DEPTH
+
+
+def pool(patch: Patch) -> list[PatchTiling]:
+    """What the JIT chooses among."""
+    warps = dict.fromkeys((_best_warps(patch), *[2, 3] * (patch.filters <= VECTOR)))
+    return [PatchTiling(patch, *x) for x in itertools.product((14, 7, 4, 2), warps, (1, 2))]
 
 
 def _best_warps(patch: Patch) -> int:
@@ -72,7 +81,7 @@ def _best_warps(patch: Patch) -> int:
 
 def _fit(config: Config) -> tuple[PatchTiling, Budget]:
     types = types_of(config)
-    direct.refuse_keys(config, "patch", [*(key for key in config.TILING if key != "tile"), "depthwise"])
+    direct.refuse_keys(config, "patch", [*(key for key in config.TILING if key != "tile"), "depthwise", "pointwise"])
     if types.format.size != 2:
         raise RuleError("dtype", f"a patch kernel takes fp16 and bf16, not {types.format.a.dtype}.")
     if not direct.is_pointwise(types):
@@ -86,12 +95,12 @@ def _fit(config: Config) -> tuple[PatchTiling, Budget]:
 
 def _tilings(config: Config) -> Iterator[PatchTiling]:
     assert config.patch
-    patch = config.patch.geometry()
+    patch, images = config.patch.geometry(), config.patch.images
     if not config.tile:
         lines = (8, 4, 2, 1) if patch.stride == 1 else (4, 2, 1)
-        yield from (PatchTiling(patch, y, x) for x in (_best_warps(patch), 1) for y in lines)
+        yield from (PatchTiling(patch, y, x, images) for x in (_best_warps(patch), 1) for y in lines)
     elif config.tile in _TILES:
-        yield PatchTiling(patch, config.tile[0] // PIXELS, config.tile[1] // VECTOR)
+        yield PatchTiling(patch, config.tile[0] // PIXELS, config.tile[1] // VECTOR, images)
     else:
         raise RuleError(
             "tile",
@@ -106,7 +115,7 @@ def _budget(tiling: PatchTiling, out_size: int, arch: str, chosen: bool) -> Budg
     if tiling.steps + 4 * tiling.lines + _OTHER_REGISTERS > _MAX_REGISTERS:
         reason = f"a thread holds {tiling.steps} registers of weights and {4 * tiling.lines} of sums, and has room for"
         raise RuleError(key, f"{reason} {_MAX_REGISTERS - _OTHER_REGISTERS}.")
-    pixels = patch.span(tiling.lines, 0) * round_up(patch.span(PIXELS, 1), patch.stride)
+    pixels = tiling.images * patch.span(tiling.lines, 0) * round_up(patch.span(tiling.run, 1), patch.stride)
     results = tiling.lines * PIXELS * (tiling.warps * VECTOR * out_size | 16)
     shared_bytes, most = 2 * pixels * 16 * (tiling.vectors | 1) + results, archs.facts(arch).shared_bytes
     if shared_bytes > most:

@@ -14,18 +14,26 @@ from ...render import Design
 from ...targets.product import Choices
 
 _LAYOUT_KEYS = ("a", "b")
-_PAIRED = ((128, 256, 64), (128, 192, 64), (128, 160, 64), (128, 128, 64), (128, 96, 64), (128, 64, 64))
 
+# What is left of some 120 tilings, after leaving out those that the cost model seldom chose with profit.
 POOL = (
-    *(
-        Choices(tile, pair)
-        for tile in (*_PAIRED, (192, 192, 64), (64, 128, 64), (64, 64, 128))
-        for pair in ((2, 1), (1, 2))
-    ),
-    *(Choices(tile, (1, 2)) for tile in ((256, 160, 64), (256, 128, 64), (128, 224, 64))),
-    *(Choices(tile, (2, 2)) for tile in ((128, 256, 64), (128, 192, 64), (128, 128, 64), (128, 64, 64), (64, 64, 128))),
-    *(Choices(tile, (2, 1), pingpong=True) for tile in ((128, 192, 64), (128, 128, 64))),
-    *(Choices(tile, (1, 1)) for tile in ((128, 64, 64), (64, 112, 128), (64, 64, 128), (64, 32, 128))),
+    *(Choices((128, n, 64), (2, 1)) for n in (256, 192, 176, 160, 128, 64)),
+    *(Choices((128, n, 64), (1, 2)) for n in (256, 224, 160, 128, 112, 64)),
+    *(Choices((192, n, 64), (2, 1)) for n in (192, 128)),
+    *(Choices((m, n, 64), (1, 2)) for m, n in ((256, 160), (256, 128), (192, 192), (192, 128), (192, 96))),
+    *(Choices(tile, (2, 2)) for tile in ((256, 128, 64), (128, 128, 64), (128, 64, 64))),
+    *(Choices((128, n, 64), (2, 1), pingpong=True) for n in (192, 128)),
+    *(Choices((128, n, 64), (1, 2), pingpong=True) for n in (160, 128)),
+    *(Choices((128, n, 64), pingpong=True) for n in (192, 128, 96, 64, 32)),
+    *(Choices((128, n, 64)) for n in (160, 128, 112, 96, 80, 64)),
+    *(Choices((256, n, 64)) for n in (64, 32)),
+    *(Choices((64, n, 64)) for n in (128, 96, 64, 32)),
+    *(Choices((64, n, 128)) for n in (112, 64, 32, 16)),
+    Choices((64, 32, 128), (1, 4)),
+    *(Choices((64, n, 128), cluster_k=k) for n, k in ((64, 2), (32, 2), (64, 4), (32, 4), (16, 4))),
+    Choices((128, 128, 64), (2, 1), cluster_k=2),
+    *(Choices((m, 128, 64), warps=(1, 8)) for m in (160, 144, 96, 80, 32)),
+    *(Choices((m, 64, 128), warps=(1, 4)) for m in (32, 16)),
 )
 
 

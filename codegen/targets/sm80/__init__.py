@@ -13,7 +13,7 @@ POOL = (
     *(Choices(tile) for tile in ((128, 256, 64), (128, 256, 32), (128, 128, 32), (128, 64, 64), (64, 128, 64))),
     *(Choices(tile) for tile in ((64, 64, 64), (128, 32, 64), (32, 128, 64), (16, 128, 64), (16, 64, 64))),
 )
-QUANTIZED_POOL = (*(Choices((m, 128, 64)) for m in (16, 32, 64, 128)), Choices((16, 64, 64)))
+QUANTIZED_POOL = (*(Choices((m, 128, 128)) for m in (16, 32, 64, 128)), Choices((16, 64, 128)))
 
 
 def _pool(form: Format, b_layout: str, b_parts: int, usual: Sequence[Choices]) -> tuple[str, Sequence[Choices]]:

@@ -133,8 +133,9 @@ class Geometry(shared.Geometry):
         )
 
     def _check_arch(self) -> None:
-        if math.prod(self.cluster) > 1:
-            raise RuleError("cluster", f"kernels for {self.arch} have no clusters, which only those for sm_90a do.")
+        if math.prod(self.cluster) * self.cluster_k > 1:
+            key = "cluster_k" if self.cluster_k > 1 else "cluster"
+            raise RuleError(key, f"kernels for {self.arch} have no clusters, which only those for sm_90a do.")
         if self.pingpong:
             raise RuleError("pingpong", f"kernels for {self.arch} have one team of warps. Only sm_90a has two.")
         if self.format.size == 1 and not self.format.integer and capability_of(self.arch) < _FIRST_WITH_FP8:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from cutlass_codegen.runtime.formats import Format
-from cutlass_codegen.runtime.integers import round_up
+from cutlass_codegen.runtime.integers import ceil_div, round_up
 from cutlass_codegen.runtime.product.bind import MappedMatrix
 from cutlass_codegen.runtime.product.weights import Codes, MappedFactors
 from cutlass_codegen.runtime.quantized.layout import TERMS
@@ -67,7 +67,8 @@ class Geometry(shared.Geometry):
 
     @property
     def product(self) -> str:
-        return product_for(self.format, self.b_k_major)
+        usual = product_for(self.format, self.b_k_major)
+        return "exchanged" if usual == "shared" and self.warps in _TURNED_WARPS else usual
 
     @property
     def elements(self) -> tuple[str, str]:
@@ -76,7 +77,7 @@ class Geometry(shared.Geometry):
     @property
     def turned(self) -> bool:
         """Whether the instruction's rows are B's columns."""
-        return self.product in TURNED
+        return self.product in (*TURNED, "exchanged")
 
     @property
     def slice_stride(self) -> int:
@@ -104,14 +105,16 @@ class Geometry(shared.Geometry):
             return f"{start}_RS<Major::K, Major::K>"
         if form.size == 2:
             a, b = ("Major::K" if x else "Major::MN" for x in (self.a_k_major, self.b_k_major))
-            return f"{start}_SS<{a}, {b}>"
-        return f"{start}_{'RS' if self.turned else 'SS'}_TN" + "<>" * (not form.integer)
+            return f"{start}_SS<{b}, {a}>" if self.turned else f"{start}_SS<{a}, {b}>"
+        return f"{start}_{'RS' if self.product in TURNED else 'SS'}_TN" + "<>" * (not form.integer)
 
     def default_tiles(self) -> Sequence[Extents]:
         return [(m, n, tile_depth(self.format)) for m, n in (_TURNED_TILES if self.turned else _TILES)]
 
     def default_warps(self) -> Sequence[Extents]:
-        return _TURNED_WARPS if self.turned else ((4, 1), (8, 1), (4, 2)) if self.pingpong else _WARPS
+        if self.turned:
+            return _TURNED_WARPS
+        return ((4, 1), (8, 1), (4, 2)) if self.pingpong else _WARPS
 
     def tunings(self) -> list[dict[str, Any]]:
         rows, columns = (16, 32, 48, 96) * self.turned + (64, 128, 192, 256), (*range(32, 257, 32), 112)
@@ -149,6 +152,7 @@ class Geometry(shared.Geometry):
     def budget(self) -> Budget:
         _check_shape(self)
         self.check_columns()
+        summing_bytes = _summing_bytes(self)
         producer_registers, registers = (GATHER_REGISTERS if self.gather else REGISTERS)[self.consumer_groups]
         store, (accumulators, lookahead), (b_box, b_bytes) = (
             self.store_box(),
@@ -163,7 +167,7 @@ class Geometry(shared.Geometry):
             rest = round_up(16 * (stages + 1) + SCHEDULER_BYTES, 128)
             rest += self.tile[0] * self.gather.row_bytes if self.gather else 0
             rest += 2 * a_bytes * self.format.split  # A's remainders
-            return buffers * buffer_bytes + self.trading_bytes + stages * (a_bytes + b_bytes) + rest
+            return buffers * buffer_bytes + self.trading_bytes + summing_bytes + stages * (a_bytes + b_bytes) + rest
 
         matrices = sum(not x.reduction for x in self.epilogue.outputs.values())
         boxes = max(matrices * self.strip.slices * self.strip.columns // store.inner, 1)
@@ -177,6 +181,21 @@ class Geometry(shared.Geometry):
         return Budget(
             *sizes, None, registers, accumulators, lookahead, store, producer_registers, buffers, _a_box(self), b_box
         )
+
+
+def _summing_bytes(geometry: Geometry) -> int:
+    """Where a cluster's blocks along K leave their sums for each other, as `cluster_sum.cuh` has it."""
+    if (parts := geometry.cluster_k) == 1:
+        return 0
+    if geometry.gather:
+        raise RuleError("cluster_k", "only a GEMM and a pointwise convolution can have a cluster along K.")
+    if geometry.pingpong:
+        raise RuleError("pingpong", "a cluster along K has one team of warps.")
+    if geometry.trades:
+        need = f"the epilogue needs {geometry.epilogue.columns} columns of the output together"
+        raise RuleError("warps", f"{need}, and with a cluster along K each warp must have them.")
+    warps = math.prod(geometry.warps)
+    return ceil_div(warps, parts) * (parts - 1) * 4 * geometry.tile[0] * geometry.tile[1] // warps + 128
 
 
 def _map_format(dtype: str, box: Box) -> MapFormat:
@@ -200,9 +219,10 @@ def _b_stage(geometry: Geometry) -> tuple[Box, int]:
 
 def _check_shape(geometry: Geometry) -> None:
     (tile_m, tile_n, tile_k), size = geometry.tile, geometry.format.size
-    if (blocks := math.prod(geometry.cluster)) > MAX_CLUSTER:
-        reason = f"a {times(geometry.cluster)} cluster has {blocks} blocks, and sm_90a allows {MAX_CLUSTER}."
-        raise RuleError("cluster", reason)
+    cluster = (*geometry.cluster, *[geometry.cluster_k] * (geometry.cluster_k > 1))
+    if (blocks := math.prod(cluster)) > MAX_CLUSTER:
+        reason = f"a {times(cluster)} cluster has {blocks} blocks, and sm_90a allows {MAX_CLUSTER}."
+        raise RuleError("cluster_k" if geometry.cluster_k > MAX_CLUSTER else "cluster", reason)
     geometry.check_layouts()
     if tile_m % (16 if geometry.turned else 64):
         why = "16" if geometry.turned else "64, the rows of one wgmma"
@@ -218,7 +238,10 @@ def _check_shape(geometry: Geometry) -> None:
             f"the tile is {times(geometry.tile)}. For this operation its M is a multiple of {gather.rows} and at most"
             f" {MAX_BOX}, and its K is {depth}.",
         )
-    (_check_turned_warps if geometry.turned else _check_warps)(geometry)
+    if geometry.product == "exchanged":
+        _check_exchanged_warps(geometry)
+    else:
+        (_check_turned_warps if geometry.turned else _check_warps)(geometry)
     if geometry.instruction_n > MAX_INSTRUCTION_N:
         reason = f"each warpgroup would take {geometry.instruction_n} columns, and a wgmma has {MAX_INSTRUCTION_N}."
         raise RuleError("tile", reason)
@@ -245,6 +268,16 @@ def _check_warps(geometry: Geometry) -> None:
         raise RuleError("tile", reason)
 
 
+def _check_exchanged_warps(geometry: Geometry) -> None:
+    exchanges = f"{times(geometry.warps)} warps exchange A and B"
+    if geometry.pingpong:
+        raise RuleError("pingpong", f"{exchanges}, and make one team.")
+    if not geometry.a_k_major:
+        raise RuleError("layout", f"{exchanges}, and need a: row.")
+    if geometry.tile[1] != (needed := 16 * geometry.warps[1] * geometry.b_parts):
+        raise RuleError("warps", f"{exchanges}, and cover {needed} columns. Tile N is {geometry.tile[1]}.")
+
+
 def _check_turned_warps(geometry: Geometry) -> None:
     (_, tile_n, tile_k), (warps_m, warps_n), name = geometry.tile, geometry.warps, geometry.format.name
     if warps_m != 1 or warps_n not in (4, 8, 12):
@@ -258,8 +291,11 @@ def _check_turned_warps(geometry: Geometry) -> None:
         raise RuleError("warps", f"{warps_n} warps cover {step} columns at a time, and tile N is {tile_n}.")
     if geometry.format.quantized and tile_n > (most := MAX_BOX * geometry.b_parts):
         raise RuleError("tile", f"tile N is {tile_n}, and for a quantized kernel is at most {most}.")
-    if tile_k != (depth := tile_depth(geometry.format)):
-        raise RuleError("tile", f"tile K is {tile_k}, and must be {depth} when B goes through registers.")
+    form = geometry.format
+    depths = [64] * (form.quantized and form.b.bits == 8) + [tile_depth(form)]  # 64 bytes of a column make a slab
+    if tile_k not in depths:
+        allowed = " or ".join(map(str, depths))
+        raise RuleError("tile", f"tile K is {tile_k}, and must be {allowed} when B goes through registers.")
 
 
 def _registers(geometry: Geometry, limit: int) -> tuple[int, int]:
@@ -267,7 +303,7 @@ def _registers(geometry: Geometry, limit: int) -> tuple[int, int]:
     accumulators = geometry.tile[0] * geometry.tile[1] // (32 * math.prod(geometry.warps))
     form = geometry.format
     accumulators += accumulators // (1 if geometry.turned else geometry.mma_m) * form.promotes  # a slice's at a time
-    if geometry.turned:  # B
+    if geometry.product in TURNED:  # B
         columns = geometry.tile[1] // geometry.warps[1]
         accumulators += columns // 16 * QUANTIZED_SLICE_REGISTERS if form.quantized else columns * (1 + form.split)
     accumulators = max(accumulators, geometry.trading_registers())
@@ -276,7 +312,7 @@ def _registers(geometry: Geometry, limit: int) -> tuple[int, int]:
     others += shared.REDUCTION_REGISTERS * (geometry.shares_tiles and not (form.promotes or form.quantized))
     if accumulators + others > limit:
         raise geometry.too_many_registers(accumulators, others, limit)
-    check_instruction(geometry.instruction_n, geometry.consumer_groups, geometry.turned)
+    check_instruction(geometry.instruction_n, geometry.consumer_groups, geometry.product in TURNED)
     spare = limit - accumulators - others
     if fragment and geometry.product == "shared" and not geometry.pingpong:  # it loads them as it multiplies
         spare += -SHARING_MARGIN if geometry.shares_tiles else LOOKAHEAD_SLACK * (not geometry.gather)

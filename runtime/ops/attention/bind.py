@@ -121,6 +121,7 @@ class Cuts(NamedTuple):
 
 class Tickets(NamedTuple):
     tickets: Counters  # null if each block has one piece of work
+    in_turn: Int32  # the blocks take turns, and draw none
 
 
 class Partials(NamedTuple):
@@ -209,7 +210,7 @@ def _scratch(planner: Planner, kernel: Kernel, work: Division, rows: int) -> Val
     tickets = planner.words("tickets", 2 if work.draws_tickets else 0)
     counters = planner.words("counters", 2 * slots * math.prod(spec.warps))
     sums, partials = planner.words("sums", slots * rows), planner.words("partials", slots * rows * spec.head_dim_v)
-    return named(Tickets(tickets)) | named(Partials(counters, partials, sums, rows))
+    return named(Tickets(tickets, work.in_turn)) | named(Partials(counters, partials, sums, rows))
 
 
 def _sequences(checked: Checked) -> Values:

@@ -19,6 +19,8 @@ _COPY_US = 0.06  # to issue the loads of one run of keys
 _SM_BYTES_PER_US = 40e3  # between one SM and L2
 _MEMORY_SHARE = 0.9  # of the peak
 _LAUNCH_US, _PIECE_US, _MERGE_US = 2.0, 1.2, 2.0
+_MANY = 8  # parts, from which each merges a share if they all run at once
+_SHORT_US = 16.0  # the longest piece that blocks take in turn
 _SHARPNESS = 5  # of the soft maximum of an SM's time and memory's
 _SAMPLES = 32  # of the tiles of one head, whose lengths stand for all of them
 
@@ -33,9 +35,8 @@ def best_strategy(problem: Problem, tiling: Tiling, device: Device, sms: int) ->
     samples = min(rows, _SAMPLES)
     firsts = (index * (rows - 1) // max(samples - 1, 1) * tile_queries for index in range(samples))
     blocks = [_blocks(problem, first, tile_queries, tile[1]) for first in firsts]
-    timer = _Timer(
-        problem, tile, _block_us(problem, tiling, device), device, places, blocks, rows * problem.group // pack
-    )
+    block_us = _block_us(problem, tiling, device)
+    timer = _Timer(problem, tile, block_us, device, places, blocks, rows * problem.group // pack)
     part_us = 4 * min(tile[0], pack * problem.queries) * problem.columns / 2 / _SM_BYTES_PER_US
 
     tiles, longest = problem.batches * problem.heads // pack * rows, most_blocks(problem, tile_queries, tile[1])
@@ -49,9 +50,11 @@ def best_strategy(problem: Problem, tiling: Tiling, device: Device, sms: int) ->
             whole, splits, chunk = divide(known_lengths, tile, places, strategy)[5:8]
             if splits > 1:
                 us = timer.waves(whole, 1, longest, 0) + timer.waves(tiles - whole, splits, chunk, part_us)
-                options.append((_LAUNCH_US + us + _MERGE_US + splits * part_us, whole, splits, strategy))
+                shared = splits >= _MANY and tiles * splits <= places and tiling.skeleton != PORTABLE_SKELETON
+                us += _MERGE_US + (1 if shared else splits) * part_us
+                options.append((_LAUNCH_US + us, whole, splits, strategy))
     us, _, _, strategy = min(options, key=lambda option: option[:3])
-    return strategy._replace(us=us)
+    return strategy._replace(us=us, in_turn=longest * block_us < _SHORT_US and not strategy.uneven)
 
 
 def _pack(problem: Problem, rows: int) -> int:

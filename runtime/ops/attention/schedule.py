@@ -54,6 +54,7 @@ class Strategy(NamedTuple):
     cut_waves: int = 0
     parts: int = 1  # of each of those tiles. If 0, as many as make `pieces` in all.
     pieces: int = 0
+    in_turn: bool = False
 
 
 class Division(NamedTuple):
@@ -67,6 +68,7 @@ class Division(NamedTuple):
     chunk: int
     tiles: int
     ragged: bool
+    in_turn: bool = False  # its pieces are even, and so short that drawing their tickets would hold them up
 
     @property
     def slots(self) -> int:
@@ -99,7 +101,9 @@ def divide(problem: Problem, tile: tuple[int, int], places: int, strategy: Strat
     splits = ceil_div(longest, chunk)
     whole = where(splits > 1, tiles - cut, tiles)
     workers = minimum(places, whole + (tiles - whole) * splits)
-    return Division(workers, pack, head_tiles, tile_queries, section, whole, splits, chunk, tiles, False)
+    return Division(
+        workers, pack, head_tiles, tile_queries, section, whole, splits, chunk, tiles, False, strategy.in_turn
+    )
 
 
 def most_blocks(problem: Problem, tile_queries: int, block_keys: int) -> int:

@@ -22,7 +22,7 @@ from ...product.schedule import Schedule, Tiles, Tiling, data_parallel
 from ...product.spec import strip_of
 from ...tracing import opaque, where
 from ..pack_filter.packing import Packing, by_taps
-from .choose import STAGE_BYTES, WIDE, Chosen, Gemm, Loader, filters_fit, loadable
+from .choose import STAGE_BYTES, WIDE, Chosen, Gemm, Loader, filters_fit, loadable, pointwise_filters
 from .infer import Checked
 from .patch import VECTOR, Images, PatchTiling, patch_tiling
 
@@ -101,6 +101,11 @@ def bind(planner: Planner, chosen: Chosen) -> Outcome:
 
 
 def _bind_gemm(planner: Planner, checked: Checked, gemm: Gemm, selection: Selection, operands: Operands) -> Outcome:
+    if gemm.loader is None:
+        a, halves = ports.by_groups(repack.as_rows(planner, checked.x), 1), pointwise_filters(checked)
+        halves = tuple(x.unsqueezed(0).broadcast((1, *x.shape)) for x in halves)
+        arrays = product.Product(a, halves, checked.outputs, checked.formula, operands)
+        return product.launch(planner, arrays, gemm.problem, selection, checked.asked, {})
     x, b = _filled(planner, checked.x, gemm.image, checked.groups), _filters(planner, checked)
     own = _image(checked, x, checked.groups) | named(Loading(int(gemm.loader)))
     if gemm.loader is Loader.TILED:

@@ -17,7 +17,7 @@ from ...planning.planner import Planner
 from ...planning.select import Estimate, Selection
 from ...planning.views import ALIGNMENT, View, dense_strides, merged_stride
 from ...product.bind import MAX_EXTENT
-from ...product.choose import ProductRequest
+from ...product.choose import ProductRequest, Usable, b_parts, row_bytes
 from ...product.reductions import reduce_nothing
 from ...product.schedule import Problem
 from ...tracing import opaque
@@ -26,6 +26,7 @@ from .infer import MAX_REACH, Checked
 from .patch import Images, Patch, estimate_us, patch_tiling
 
 STAGE_BYTES = 128  # of one pixel
+POINTWISE = "1x1 filters at stride 1, with no padding, in one group"
 WIDE = 32  # channels, from which the transposing copy is the quicker one
 
 
@@ -41,6 +42,7 @@ class Loader(enum.IntEnum):
 class ConvRequest(ProductRequest):
     depthwise: bool
     patch: Patch | None
+    pointwise: Usable | None  # if the convolution is a plain product
 
     def config(self) -> dict[str, object]:
         name = f"{'depthwise' if self.depthwise else 'conv'}_{self.types.format.a.dtype}"
@@ -52,9 +54,11 @@ class ConvRequest(ProductRequest):
         patches = {kernel: tiling.patch for kernel in alike if (tiling := patch_tiling(kernel))}
         if made := [kernel for kernel, patch in patches.items() if patch == self.patch]:
             return made
-        kernels = [kernel for kernel in alike if kernel not in patches]
+        if self.pointwise and (made := [kernel for kernel in alike if is_pointwise(kernel)]):
+            return self.with_schedule(made)
+        kernels = [kernel for kernel in alike if kernel not in patches and not is_pointwise(kernel)]
         if name and not kernels:
-            raise ArgumentError(f"kernel '{name}' serves only {patches[alike[0]]}.")
+            raise ArgumentError(f"kernel '{name}' serves only {patches.get(alike[0], POINTWISE)}.")
         if self.depthwise and (direct := [kernel for kernel in kernels if is_depthwise(kernel)]):
             return direct[:1]
         # To a product, each channel of a depthwise convolution is a group, with no neighbours.
@@ -67,6 +71,8 @@ class ConvRequest(ProductRequest):
     def estimate(self, kernel: Kernel, problem: Any, device: Device, sms: int) -> Estimate:
         if tiling := patch_tiling(kernel):
             return Estimate(estimate_us(kernel, tiling, problem, device, sms))
+        if self.pointwise and is_pointwise(kernel):
+            return self.pointwise.estimate(kernel, problem, device, sms, self.asked)
         return super().estimate(kernel, problem, device, sms)
 
     def brackets(self, problem: Problem | Images) -> Iterable[tuple[Problem, Problem]]:
@@ -80,7 +86,7 @@ class Gemm(NamedTuple):
     """A convolution as a product."""
 
     image: View  # the caller's, or scratch that is yet to be allocated and filled
-    loader: Loader
+    loader: Loader | None  # None for a pointwise kernel
     walk: Im2col | None
     problem: Problem
 
@@ -95,11 +101,17 @@ def is_depthwise(kernel: Kernel) -> bool:
     return kernel.spec.get("depthwise") is True
 
 
+def is_pointwise(kernel: Kernel) -> bool:
+    return kernel.spec.get("pointwise") is True
+
+
 def choose(planner: Planner, checked: Checked) -> Chosen | None:
     checked = _broadcast(checked)
     x, w, out = checked.x, checked.w, checked.outputs
     depthwise = bool(checked.groups > 1 and checked.groups == x.shape[3] == w.shape[0] == out.shape[3])
-    selector = planner.selector(ConvRequest("conv2d", checked.types, (), checked.asked, depthwise, Patch.of(checked)))
+    matrices = _matrices(checked)
+    kinds = depthwise, Patch.of(checked), matrices and Usable.of(*matrices)
+    selector = planner.selector(ConvRequest("conv2d", checked.types, (), checked.asked, *kinds))
     if not out.elements:
         reduce_nothing(planner, checked.formula, out)
         return None
@@ -107,10 +119,30 @@ def choose(planner: Planner, checked: Checked) -> Chosen | None:
         return Chosen(checked, Selection(selector.kernels[0], 0.0), None)
     if patch_tiling(selector.kernels[0]):
         return Chosen(checked, selector.select(Images(*out.shape), out.shape), None)
-    image, loader, walk = _loading(checked)
-    problem = _problem(checked, image, loader)
-    selection = selector.select(problem.bucket(), (*problem[:4], w.shape[3]))
-    return Chosen(checked, selection, Gemm(image, loader, walk, problem))
+    if matrices and is_pointwise(selector.kernels[0]):
+        (a, (b, *_)), n = matrices, out.shape[3]
+        pitches = row_bytes(a), row_bytes(b), _out_pitch(checked)
+        gemm = Gemm(x, None, None, Problem.of(a.shape[0], n, a.shape[1], 1, checked.types.out_bytes, pitches))
+    else:
+        image, loader, walk = _loading(checked)
+        gemm = Gemm(image, loader, walk, _problem(checked, image, loader))
+    return Chosen(checked, selector.select(gemm.problem.bucket(), (*gemm.problem[:4], w.shape[3])), gemm)
+
+
+def pointwise_filters(checked: Checked) -> tuple[View, ...]:
+    """B, or its gate and up halves."""
+    w = checked.w
+    return b_parts(w.reshaped((w.shape[0], w.shape[3]), (w.strides[0], w.strides[3])), checked.formula)
+
+
+def _matrices(checked: Checked) -> tuple[View, tuple[View, ...]] | None:
+    """A and B, if the convolution is a plain product. An image whose pixels are not rows will be copied."""
+    x, axes = checked.x, (checked.height, checked.width)
+    if checked.groups > 1 or not all(axis.taps == 1 and axis.stride == 1 and axis.padded == axis.size for axis in axes):
+        return None
+    shape, stride = (math.prod(x.shape[:3]), x.shape[3]), merged_stride(x.shape[:3], x.strides[:3])
+    a = repack.aligned_rows(x.name, shape, x.dtype) if stride is None else x.reshaped(shape, (stride, x.strides[3]))
+    return a, pointwise_filters(checked)
 
 
 def loadable(x: View, groups: int, channels: int) -> View:
@@ -175,14 +207,18 @@ def _problem(checked: Checked, image: View, loader: Loader) -> Problem:
     w, shape, height, width = checked.w, checked.outputs.shape, checked.height, checked.width
     k = Packing.of(w.shape, "ohwi", w.dtype).depth
     filter_pitch = w.strides[0] if filters_fit(checked) and w.shape[0] > checked.groups else 0
-    out, out_pitch = checked.outputs.first_matrix(checked.formula), 0
-    if out and repack.is_rows(out, contiguous=True):
-        out_pitch = (merged_stride(shape[:3], out.strides[:3]) or 0) * out.size
-    pitches = gcd(*image.strides[:3]) * image.size, filter_pitch * w.size, out_pitch
+    pitches = gcd(*image.strides[:3]) * image.size, filter_pitch * w.size, _out_pitch(checked)
     sizes = math.prod(shape[:3]), shape[3] // checked.groups, k, checked.groups
     problem = Problem.of(*sizes, checked.types.out_bytes, pitches)
     reuse = _reuse(height.taps * width.taps, height.stride * width.stride)
     return problem._replace(a_share=reuse, gathered=loader is Loader.GATHER)
+
+
+def _out_pitch(checked: Checked) -> int:
+    out = checked.outputs.first_matrix(checked.formula)
+    if not (out and repack.is_rows(out, contiguous=True)):
+        return 0
+    return (merged_stride(checked.outputs.shape[:3], out.strides[:3]) or 0) * out.size
 
 
 @opaque

@@ -1,14 +1,14 @@
 """The kernel for small groups, as `patch/kernel.cuh` has it: what it serves, its sizes, and about how long it takes."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...core import archs, manifest
+from ...core import manifest
 from ...core.driver import Device
 from ...core.manifest import Kernel
 from ...integers import ceil_div
-from ...product.cost import RATES
 from ...product.spec import types_of
 from ...tracing import fixed
 from .infer import Checked
@@ -16,6 +16,13 @@ from .infer import Checked
 MAX_CHANNELS = MAX_FILTERS = 32  # of a group
 PIXELS = 16  # of a tile's line
 VECTOR = 8  # the channels in 16 bytes, and the filters of a warp
+
+# A least-squares fit to an H200's times for the JIT's tiles, on the grouped convolutions of the `layers` suite.
+_LAUNCH_US, _WEIGHT_US, _TRIP_US = 2.54, 0.0154, 0.4
+_TILE_US, _VECTOR_US, _LINE_US, _STEP_US = 0.075, 0.00128, 0.0093, 0.002  # of one warp, on a busy quarter of an SM
+_LONE_WARP = 1.34  # how much longer those take where it has the quarter to itself
+_PART_LINES = 0.7  # the extra cost to memory of a tile that has no whole 64 bytes of each pixel
+_SHARPNESS = 2.4
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,12 @@ class PatchTiling(NamedTuple):
     patch: Patch
     lines: int
     warps: int
+    images: int = 1  # that share a line
+
+    @property
+    def run(self) -> int:
+        """A line's pixels in one image."""
+        return PIXELS // self.images
 
     @property
     def steps(self) -> int:
@@ -84,7 +97,7 @@ class PatchTiling(NamedTuple):
 
     def tiles(self, out: Images) -> tuple[int, int]:
         """Over the pixels, and along the filters."""
-        places = out.batch * ceil_div(out.height, self.lines) * ceil_div(out.width, PIXELS)
+        places = ceil_div(out.batch, self.images) * ceil_div(out.height, self.lines) * ceil_div(out.width, self.run)
         return places, ceil_div(out.filters, VECTOR * self.warps)
 
 
@@ -99,16 +112,24 @@ def patch_tiling(kernel: Kernel) -> PatchTiling | None:
     if "patch" not in kernel.spec:
         return None
     keys = manifest.decode(_Keys, kernel.spec, f"the manifest's kernel '{kernel.name}'")
-    if keys.tile[0] < PIXELS or keys.tile[1] < VECTOR:
+    images = kernel.spec["patch"].get("images", 1)
+    if keys.tile[0] < PIXELS or keys.tile[1] < VECTOR or images not in (1, 2):
         raise manifest.damaged(kernel)
-    return PatchTiling(keys.patch, keys.tile[0] // PIXELS, keys.tile[1] // VECTOR)
+    return PatchTiling(keys.patch, keys.tile[0] // PIXELS, keys.tile[1] // VECTOR, int(images))
 
 
 def estimate_us(kernel: Kernel, tiling: PatchTiling, out: Images, device: Device, sms: int) -> float:
-    """From the hardware's rates, with no fit. It counts a tile's border and its unused pixels, and so ranks tiles."""
-    patch, (places, deep) = tiling.patch, tiling.tiles(out)
-    outputs = tiling.lines * PIXELS * tiling.warps * VECTOR
-    loaded = 16 * patch.span(tiling.lines, 0) * patch.span(PIXELS, 1) * tiling.vectors
-    memory = (loaded + outputs * types_of(kernel).out_bytes) * device.sms / device.bytes_per_us
-    products = outputs * tiling.steps * VECTOR / archs.facts(device.arch).multiplies
-    return RATES.launch + ceil_div(places * deep, sms) * max(memory, products)
+    """A soft maximum of one block's time, an SM's, and memory's. It counts a tile's border and its unused pixels."""
+    patch, (places, deep), types = tiling.patch, tiling.tiles(out), types_of(kernel)
+    tiles = places * deep
+    blocks = max(1, min(tiles, device.places(sms, kernel.launch.resident or 1)))
+    loaded = tiling.images * patch.span(tiling.lines, 0) * patch.span(tiling.run, 1) * tiling.vectors
+    warp_us = _TILE_US + loaded / tiling.warps * _VECTOR_US + tiling.lines * (_LINE_US + tiling.steps * _STEP_US)
+    moved = math.prod(out) * (types.out_bytes + types.format.size * patch.stride**2 * patch.channels / patch.filters)
+    times = (
+        ceil_div(tiles, blocks) * (_TRIP_US + _LONE_WARP * warp_us),
+        ceil_div(tiles, sms) * tiling.warps / 4 * warp_us,
+        moved * (1 + _PART_LINES * (deep > 1 and tiling.vectors % 4 > 0)) / device.bytes_per_us,
+    )
+    weights_us = tiling.steps * _WEIGHT_US * ceil_div(blocks * tiling.warps, 4 * sms)
+    return _LAUNCH_US + weights_us + math.pow(sum(time**_SHARPNESS for time in times), 1 / _SHARPNESS)

@@ -12,28 +12,20 @@ from ...planning.planner import Planner
 from ...planning.select import Estimate, Selection
 from ...planning.views import View, merged_stride
 from ...product.bind import MAX_EXTENT, Product
-from ...product.choose import ProductRequest, b_parts, layout_of, row_bytes, usable_layouts, with_copy
+from ...product.choose import ProductRequest, Usable, b_parts, layout_of, row_bytes
 from ...product.outputs import Outputs
 from ...product.ports import allow_in_place
 from ...product.reductions import reduce_nothing
 from ...product.schedule import Problem
-from ...product.spec import spec_of
 from .infer import Checked
 
 
 @dataclass(frozen=True)
 class GemmRequest(ProductRequest):
-    usable_a: tuple[str, ...]  # the layouts of A that need no copy
-    usable_b: tuple[str, ...]
+    usable: Usable
 
     def estimate(self, kernel: Kernel, problem: Problem, device: Device, sms: int) -> Estimate:
-        layout, copied_rows = spec_of(kernel).layout, 0
-        if layout["a"] not in self.usable_a:
-            copied_rows += problem.m
-        if layout["b"] not in self.usable_b:
-            copied_rows += problem.n * self.types.sums
-        copied_bytes = problem.batch * copied_rows * problem.k * self.types.format.size
-        return with_copy(super().estimate(kernel, problem, device, sms), copied_bytes, device)
+        return self.usable.estimate(kernel, problem, device, sms, self.asked)
 
 
 class Chosen(NamedTuple):
@@ -54,8 +46,7 @@ def choose(planner: Planner, checked: Checked) -> Chosen | None:
         ("a", layout_of(a, "row", "col") if a.size == b[0].size == 2 else "row"),
         ("b", layout_of(b[0], "col", "row")),
     )
-    as_they_are = usable_layouts([a], "row", "col"), usable_layouts(b, "col", "row")
-    selector = planner.selector(GemmRequest("gemm", checked.types, layout, checked.asked, *as_they_are))
+    selector = planner.selector(GemmRequest("gemm", checked.types, layout, checked.asked, Usable.of(a, b)))
     if not outputs.elements:
         reduce_nothing(planner, product.formula, outputs)
         return None

@@ -9,6 +9,9 @@
 
 namespace codegen {
 
+// What a part must finish of a sum.
+enum class Duty { kNothing, kOwnShare, kAll };
+
 class Arrivals {
  public:
   // What a counter held at one moment.
@@ -47,6 +50,28 @@ class Arrivals {
     return before;
   }
 
+  // An arrival that publishes nothing. It returns how many came before.
+  __device__ int count_in(int parts) const {
+    const State before = by_first_lane([&] { return atomicAdd(reinterpret_cast<unsigned long long*>(word_), 1); });
+    if (before.count() == parts - 1) close();
+    return before.count();
+  }
+
+  // Arrives, and then waits for the rest if this part `finishes` a share. Once anyone has given up waiting, the last to
+  // arrive finishes it all.
+  __device__ Duty join(int parts, bool finishes, bool gave_up) const {
+    State state = arrive(parts, gave_up);
+    const Duty usual = finishes ? Duty::kOwnShare : Duty::kNothing;
+    if (state.count() == parts - 1) return state.abandoned() || gave_up ? Duty::kAll : usual;
+    if (!finishes) return Duty::kNothing;
+    do {
+      state = wait(parts);
+      if (state.abandoned()) return Duty::kNothing;
+      if (state.count() >= parts) return Duty::kOwnShare;
+    } while (!abandon(state));
+    return Duty::kNothing;
+  }
+
   // An arrival in two steps, for parts that never wait for each other. This one does not wait for its result either.
   __device__ uint64_t start_arrival() const {
     uint64_t word = 0;
@@ -67,10 +92,12 @@ class Arrivals {
     return true;
   }
 
-  // Those still waiting read a closed counter as complete, so it keeps its flag.
+  // Those still waiting read a closed counter as complete, so it keeps its flag. With a branch in place of the
+  // predicate, ptxas would keep the mainloop out of uniform registers.
   __device__ void close() const {
-    if (lane_index() != 0) return;
-    asm volatile("red.relaxed.gpu.global.and.b64 [%0], %1;" ::"l"(word_), "l"(kAbandoned) : "memory");
+    asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; @p red.relaxed.gpu.global.and.b64 [%0], %1; }" ::"l"(word_),
+                 "l"(kAbandoned), "r"(lane_index())
+                 : "memory");
   }
 
   // Waits until `count` parts have arrived, or the counter is abandoned, or patience runs out. The wait is bounded

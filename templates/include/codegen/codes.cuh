@@ -18,7 +18,7 @@ namespace codegen {
 struct PackedCodes {
   const char* codes;
   int first_plane;
-  int group_shift;  // from a stage to its group, where that is longer than a stage
+  int group_shift;  // from 128 along K to their group, where that is longer
   int columns, slabs;
   int repeat, count;  // each of `count` matrices serves `repeat` batches in turn
 
@@ -29,37 +29,44 @@ struct PackedCodes {
   }
 };
 
-// Run columns, by 128 along K. Groups that are longer than that have a Group of 128.
-template <class Element_, int Bits, int Group, int Run>
+// Run columns, by Depth along K. Groups that are longer than 128 have a Group of 128.
+template <class Element_, int Bits, int Group, int Run, int Depth = 128>
 struct Codes {
   using Element = Element_;
-  static constexpr int kDepth = 128, kGroups = kDepth / Group, kRun = Run;
-  static constexpr int kSlabs = Bits / 4, kPairs = 16 / Bits;  // of codes, in a word
+  static constexpr int kDepth = Depth, kGroups = cute::max(Depth / Group, 1), kRun = Run;
+  static constexpr int kSlabs = Depth * Bits / 512;
+  static constexpr int kWords = Bits / 4, kPairs = 16 / Bits;  // of a thread's codes: in a part, and in a word
 
   struct alignas(128) Stage {
     uint4 codes[kSlabs][Run][4];
     Element factors[kGroups][3][Run];
   };
 
-  static __device__ int first_group(const PackedCodes& b, int k) {
-    return kGroups > 1 ? k * kGroups : k >> b.group_shift;
+  static __device__ int first_group(const PackedCodes& b, unsigned k) {
+    return Group < 128 ? k * kGroups : k / (128 / Depth) >> b.group_shift;
   }
 
-  // One thread's share of a column, which it reads from front to back.
-  class Reader {
+  // Those of one group of one column.
+  class Factors {
    public:
+    // `twice(plane)` gives a word that has that factor in both halves.
+    template <class Twice>
+    static __device__ Factors of(const Twice& twice) {
+      const uint32_t words[]{twice(0), twice(1), twice(2)};
+      const auto* pairs = reinterpret_cast<const Pair*>(words);
+      alignas(Pair) const Element bias[]{Element(kBias), Element(kBias)};
+      Factors factors;
+      factors.zero_ = __hadd2(pairs[0], reinterpret_cast<const Pair&>(bias));
+      factors.scale_ = pairs[1], factors.offset_ = pairs[2];
+      return factors;
+    }
+
     // A part is 32 along K, of which a thread has four pairs. The subtraction is exact, so a weight is rounded once.
-    __device__ void read(const Stage& stage, int column, int part, uint32_t (&pairs)[4]) {
-      if (part * kSlabs % 4 == 0) codes_ = stage.codes[part * kSlabs / 4][column][lane_index() % 4];
-      if (part * 32 % Group == 0) {
-        const auto& factors = stage.factors[part * 32 / Group];
-        zero_ = twice(factors[0][column]), scale_ = twice(factors[1][column]), offset_ = twice(factors[2][column]);
-        zero_ = __hadd2(zero_, twice(Element(kBias)));
-      }
+    __device__ void apply(const uint4& codes, int part, uint32_t (&pairs)[4]) const {
       CUTE_UNROLL
-      for (int i = 0; i < kSlabs; ++i) {
+      for (int i = 0; i < kWords; ++i) {
         alignas(16) Pair values[kPairs];
-        widen((&codes_.x)[(part * kSlabs + i) % 4], values);
+        widen((&codes.x)[(part * kWords + i) % 4], values);
         CUTE_UNROLL
         for (int j = 0; j < kPairs; ++j) {
           reinterpret_cast<Pair&>(pairs[i * kPairs + j]) = __hfma2(__hsub2(values[j], zero_), scale_, offset_);
@@ -71,11 +78,6 @@ struct Codes {
     using Pair = cute::conditional_t<cute::is_same_v<Element, half_t>, __half2, __nv_bfloat162>;
     static constexpr bool kHalf = cute::is_same_v<Element, half_t>;
     static constexpr float kBias = Bits == 8 ? -128 : kHalf ? 1024 : 128;  // of what widen() gives
-
-    static __device__ Pair twice(Element x) {
-      const auto& half = reinterpret_cast<const decltype(Pair::x)&>(x);
-      return Pair(half, half);
-    }
 
     // A word has the first codes of its pairs in its lower half. Nibbles become the last bits of a power of two, as in
     // CUTLASS's converter, but that power is left to be subtracted with the zero point.
@@ -94,8 +96,24 @@ struct Codes {
       }
     }
 
-    uint4 codes_;
     Pair zero_, scale_, offset_;
+  };
+
+  // One thread's share of a column of a stage, which it reads from front to back.
+  class Reader {
+   public:
+    __device__ void read(const Stage& stage, int column, int part, uint32_t (&pairs)[4]) {
+      if (part * kWords % 4 == 0) codes_ = stage.codes[part * kWords / 4][column][lane_index() % 4];
+      if (part * 32 % Group == 0) {
+        const auto& planes = stage.factors[part * 32 / Group];
+        factors_ = Factors::of([&](int plane) { return __byte_perm(planes[plane][column].raw(), 0, 0x1010); });
+      }
+      factors_.apply(codes_, part, pairs);
+    }
+
+   private:
+    uint4 codes_;
+    Factors factors_;
   };
 };
 

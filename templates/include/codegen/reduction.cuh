@@ -44,7 +44,7 @@ class Reduction {
   __device__ bool collect_whole(SharedTile tile, int part, Fragment* sums) const {
     tile.finishers = 1;
     if (!has_all_but_own(tile, part)) {
-      if (publish(tile, part, sums) == kNothing) return false;
+      if (publish(tile, part, sums) == Duty::kNothing) return false;
       const float4* first = partials(tile.slot(0));
       CUTE_UNROLL
       for (int i = 0; i < kSums; ++i) reinterpret_cast<float4&>(sums[i]) = __ldcg(first + 32 * i);
@@ -58,9 +58,9 @@ class Reduction {
   __device__ void contribute(const SharedTile& tile, int part, const Fragment* sums, const Strip& strip, Finish finish,
                              const Store& store) const {
     const Duty duty = publish(tile, part, sums);
-    if (duty == kNothing) return;
+    if (duty == Duty::kNothing) return;
 
-    const int shares = duty == kAll ? 1 : tile.finishers, share = duty == kAll ? 0 : part;
+    const int shares = duty == Duty::kAll ? 1 : tile.finishers, share = duty == Duty::kAll ? 0 : part;
     const int first = Strip::kFragments * share / shares, last = Strip::kFragments * (share + 1) / shares;
     constexpr int kLoads = Registers >= 200 ? 16 : 8;
     if (tile.parts <= 8) {
@@ -72,7 +72,6 @@ class Reduction {
 
  private:
   static constexpr int kSums = Strip::kFragments * Sums;
-  enum Duty { kNothing, kOwnShare, kAll };
 
   static __device__ bool collects(const SharedTile& tile, int part) { return part == 0 && tile.finishers == 1; }
 
@@ -96,28 +95,11 @@ class Reduction {
     float4* own = partials(tile.slot(part));
     CUTE_UNROLL
     for (int i = 0; i < kSums; ++i) __stcg(own + 32 * i, reinterpret_cast<const float4&>(sums[i]));
-    const Arrivals counter = arrivals(tile.index);
-    const int parts = tile.parts;
-    const bool gave_up = collects(tile, part), finishes = part < tile.finishers && !gave_up;
-    Arrivals::State state = counter.arrive(parts, gave_up);
-    if (state.count() == parts - 1) return state.abandoned() || gave_up ? kAll : finishes ? kOwnShare : kNothing;
-    if (!finishes) return kNothing;
-    do {
-      state = counter.wait(parts);
-      if (state.abandoned()) return kNothing;
-      if (state.count() >= parts) return kOwnShare;
-    } while (!counter.abandon(state));
-    return kNothing;
+    const bool gave_up = collects(tile, part);
+    return arrivals(tile.index).join(tile.parts, part < tile.finishers && !gave_up, gave_up);
   }
 
-  static __device__ void add(Fragment& sum, float4 term) {
-    const float (&x)[4] = sum.values;
-    sum = {{plus(x[0], term.x), plus(x[1], term.y), plus(x[2], term.z), plus(x[3], term.w)}};
-  }
-
-  static __device__ float plus(float x, float y) {
-    return Integer ? __uint_as_float(__float_as_uint(x) + __float_as_uint(y)) : x + y;
-  }
+  static __device__ void add(Fragment& sum, float4 x) { codegen::add<Integer>(sum, {{x.x, x.y, x.z, x.w}}); }
 
   __device__ void add_others(const SharedTile& tile, Fragment* sums) const {
     constexpr int kSpare = Registers - Held - 4 * kSums, kLoads = kSpare >= 100 ? 16 : kSpare >= 64 ? 8 : 4;

@@ -16,18 +16,35 @@ struct TileCoord {
   int m, n, batch;
 };
 
+// A kernel's first load waits for several divisions, and each of the compiler's takes about 150 cycles. Small numbers
+// take under half that in floating point, whose error is then less than the half that is added.
+CODEGEN_HOST_DEVICE unsigned quotient(unsigned x, unsigned divisor) {
+#ifdef __CUDA_ARCH__
+  if (__builtin_expect(x < 1 << 20, true)) {
+    float reciprocal;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(float(divisor)));
+    return (x + 0.5f) * reciprocal;
+  }
+#endif
+  return x / divisor;
+}
+
 // Numbers the tiles so that those in flight together form a block, which shares its operands in L2: across a
 // band of `band` tiles first, then along it. Every other band is walked backwards, so that it starts on the
 // operands that the last one ended on.
 struct Raster {
   int tiles_m, tiles_n, batches;
-  int band;
+  int band;     // at most the tiles that it crosses
   int along_n;  // consecutive tiles are neighbours along N rather than M
 
   CODEGEN_HOST_DEVICE int tiles() const { return tiles_m * tiles_n * batches; }
 
   CODEGEN_HOST_DEVICE TileCoord operator()(int tile) const {
     const unsigned across = along_n ? tiles_n : tiles_m, along = along_n ? tiles_m : tiles_n;
+    if (batches == 1 && unsigned(tile) < band * along) {  // a short way for the first tiles, which start the kernel
+      const int slow = quotient(tile, band), fast = tile - slow * band;
+      return along_n ? TileCoord{slow, fast, 0} : TileCoord{fast, slow, 0};
+    }
     const unsigned batch = tile / (across * along), in_batch = tile - batch * across * along;
     const unsigned index = in_batch / (band * along), in_band = in_batch - index * band * along;
     const unsigned first = index * band, width = across - first < unsigned(band) ? across - first : band;
@@ -59,7 +76,8 @@ struct DataParallel {
 // `total` things dealt in order to `count` owners, as evenly as can be. There are at least as many things as owners.
 class Shares {
  public:
-  CODEGEN_HOST_DEVICE Shares(unsigned total, unsigned count) : least_(total / count), larger_(total % count) {}
+  CODEGEN_HOST_DEVICE Shares(unsigned total, unsigned count)
+      : least_(quotient(total, count)), larger_(total - least_ * count) {}
 
   CODEGEN_HOST_DEVICE int begin(unsigned owner) const { return owner * least_ + (owner < larger_ ? owner : larger_); }
 
@@ -107,9 +125,10 @@ struct StreamK {
     const unsigned piece = item - whole_tiles, shared = shared_tiles();
     if (piece < shared * splits) {
       // Part 0 comes last, because it is the one that collects the others.
-      const int part = splits - 1 - piece / shared;
+      const int back = quotient(piece, shared), part = splits - 1 - back;
       const Shares cuts(head, splits);
-      return {whole_tiles + int(piece % shared), cuts.begin(part), cuts.begin(part + 1) - cuts.begin(part), part};
+      return {whole_tiles + int(piece - back * shared), cuts.begin(part), cuts.begin(part + 1) - cuts.begin(part),
+              part};
     }
 
     const unsigned tail_worker = worker - shared * splits, tail = k_tiles - head;

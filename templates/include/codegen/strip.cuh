@@ -12,6 +12,16 @@ struct alignas(16) Quad {
 };
 using Fragment = Quad<float>;
 
+// Integer sums are held as their bits.
+template <bool Integer>
+__device__ void add(Fragment& sum, Fragment term) {
+  CUTE_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    float &x = sum.values[i], y = term.values[i];
+    x = Integer ? __uint_as_float(__float_as_uint(x) + __float_as_uint(y)) : x + y;
+  }
+}
+
 // An element of the output. In a grouped product, the batch is its group.
 struct Position {
   int batch, row, column;

@@ -33,8 +33,8 @@ class Tiles {
   using Epilogue = typename Kernel::Epilogue;
   using Strips = typename Kernel::Strips;
   using PlainStrip = typename Strips::WarpStrip;
-  static constexpr int kClusterM = Mainloop::kClusterM, kClusterN = Mainloop::kClusterN,
-                       kBlocks = kClusterM * kClusterN;
+  static constexpr int kClusterM = Mainloop::kClusterM, kClusterN = Mainloop::kClusterN, kPlane = kClusterM * kClusterN,
+                       kBlocks = kPlane * Mainloop::kClusterK;
   static constexpr int kSums = Epilogue::Columns::kSums, kTileColumns = Mainloop::kTileN / Mainloop::kSums;
   static constexpr bool kGrouped = Scheduler::kGrouped;
 
@@ -96,7 +96,7 @@ class Tiles {
           work_(work),
           strip_(strip),
           shared_(Scheduler::kSharesTiles && work.part >= 0 && !strip.outside()),
-          reduction_(scratch, blockIdx.x % kBlocks * Strips::kCount + warp) {
+          reduction_(scratch, blockIdx.x % kPlane * Strips::kCount + warp) {
       if constexpr (Scheduler::kSharesTiles) {
         if (shared_) reduction_.prepare(scheduler.shared_index(work.tile));
       }
@@ -145,7 +145,7 @@ class Tiles {
     const Work& work_;
     const WarpStrip& strip_;
     bool shared_;
-    Reduction<WarpStrip, kSums, kBlocks * Strips::kCount, Registers, kHeld, Mainloop::kIntegerSums> reduction_;
+    Reduction<WarpStrip, kSums, kPlane * Strips::kCount, Registers, kHeld, Mainloop::kIntegerSums> reduction_;
   };
 };
 

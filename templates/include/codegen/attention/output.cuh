@@ -1,8 +1,8 @@
 // Writes a warp's rows of a finished piece. Rows may belong to different heads, and a sequence may end anywhere in a
 // tile, so these are ordinary stores and need no shared memory.
 //
-// The parts of a tile that was cut go to scratch, and count themselves in. Nobody waits: the last to arrive merges
-// them, always in the order of their keys.
+// The parts of a tile that was cut go to scratch, and count themselves in. The last to arrive merges them, always in
+// the same order. Where there are many that all run at once, they wait a while for each other, and each merges a share.
 #pragma once
 
 #include <codegen/arrivals.cuh>
@@ -47,7 +47,8 @@ struct Output {
   }
 
   template <class Rows, class Sums, class Softmax>
-  __device__ void write(const Piece& piece, Rows rows, Sums& sums, const Softmax& softmax) const {
+  __device__ void write(const Piece& piece, Rows rows, Sums& sums, const Softmax& softmax,
+                        bool one_wave = false) const {
     const bool whole = uniform(piece.parts) == 1;
     CUTE_UNROLL
     for (int r = 0; r < Rows::kPerThread; ++r) {
@@ -60,13 +61,28 @@ struct Output {
         write_partial(piece, rows.of_thread(r), sums, r, total);
       }
     }
-    if (!is_shared(piece, rows) || arrivals(piece, rows).arrive(piece.parts, false).count() != piece.parts - 1) return;
+    if (!is_shared(piece, rows)) return;
+    const int parts = uniform(piece.parts);
+    const bool shares = one_wave && parts >= kMany;
+    const Arrivals counter = arrivals(piece, rows);
+    const Duty duty = shares                                              ? counter.join(parts, true, false)
+                      : counter.arrive(parts, false).count() == parts - 1 ? Duty::kAll
+                                                                          : Duty::kNothing;
+    if (duty == Duty::kNothing) return;
     CUTE_NO_UNROLL
-    for (int slice = 0; slice < Rows::kMmaM; ++slice) merge(piece, rows.first + slice * Rows::kMmaStride);
+    for (int slice = 0; slice < Rows::kMmaM; ++slice) {
+      const int first_row = rows.first + slice * Rows::kMmaStride;
+      if (shares) {
+        merge_share(piece, first_row, duty == Duty::kAll ? 0 : uniform(piece.part), duty == Duty::kAll ? 1 : parts);
+      } else {
+        merge(piece, first_row);
+      }
+    }
   }
 
  private:
   static constexpr int kVectors = Columns / 4;  // of a row
+  static constexpr int kMany = 8;               // parts, as the host's cost model knows
 
   __device__ int live_rows(const Piece& piece) const { return piece.queries * packing.pack; }
 
@@ -144,14 +160,13 @@ struct Output {
         float exponents[kHeld][kParts];
         CUTE_UNROLL
         for (int n = 0; n < kHeld * kParts; ++n) {
-          const int i = n % kHeld, p = n / kHeld, start = (piece.slot + ::min(part + p, parts - 1)) * partials.rows;
-          terms[i][p] = __ldcg(reinterpret_cast<const float4*>(partials.values) + start * kVectors + vectors[i]);
-          exponents[i][p] = __ldcg(partials.log2_sums + start + unsigned(vectors[i]) / kVectors);
+          const int i = n % kHeld, p = n / kHeld;
+          load(piece.slot + ::min(part + p, parts - 1), vectors[i], exponents[i][p], terms[i][p]);
         }
         CUTE_UNROLL
         for (int n = 0; n < kHeld * kParts; ++n) {
           const int i = n % kHeld, p = n / kHeld;
-          if (part + p < parts) add(totals[i], sums[i], exponents[i][p], terms[i][p]);
+          if (part + p < parts) add(totals[i], sums[i], {exponents[i][p], 1.0f}, terms[i][p]);
         }
       }
       CUTE_UNROLL
@@ -161,10 +176,47 @@ struct Output {
     }
   }
 
-  static __device__ void add(Total& total, float4& sum, float exponent, float4 term) {
-    const float peak = fmaxf(total.peak, exponent), offset = offset_for(peak);
-    const float kept = power2(total.peak - offset), weight = power2(exponent - offset);
-    total = {peak, kept * total.sum + weight};
+  // A share is every so many runs of 8 vectors. A quarter of the warp takes every fourth part of a run.
+  __device__ void merge_share(const Piece& piece, int first_row, int share, int shares) const {
+    constexpr int kParts = 8;
+    const int count = ::min(16, uniform(live_rows(piece)) - first_row) * kVectors, parts = uniform(piece.parts);
+    CUTE_NO_UNROLL
+    for (int first = 8 * share; first < count; first += 8 * shares) {
+      const int vector = first_row * kVectors + ::min(first + lane_index() % 8, count - 1);
+      Total total{minus_infinity(), 0.0f};
+      float4 sum{};
+      CUTE_NO_UNROLL
+      for (int base = 0; base < parts; base += 4 * kParts) {
+        const int part = base + lane_index() / 8;
+        float4 terms[kParts];
+        float exponents[kParts];
+        CUTE_UNROLL
+        for (int p = 0; p < kParts; ++p)
+          load(piece.slot + ::min(part + 4 * p, parts - 1), vector, exponents[p], terms[p]);
+        CUTE_UNROLL
+        for (int p = 0; p < kParts; ++p) {
+          if (part + 4 * p < parts) add(total, sum, {exponents[p], 1.0f}, terms[p]);
+        }
+      }
+      CUTE_UNROLL
+      for (int distance = 8; distance < 32; distance *= 2) {
+        const auto other = [&](float x) { return __shfl_down_sync(~0u, x, distance); };
+        add(total, sum, {other(total.peak), other(total.sum)},
+            {other(sum.x), other(sum.y), other(sum.z), other(sum.w)});
+      }
+      if (lane_index() < 8 && first + lane_index() < count) write_vector(piece, vector, sum, total);
+    }
+  }
+
+  __device__ void load(int slot, unsigned vector, float& exponent, float4& term) const {
+    term = __ldcg(reinterpret_cast<const float4*>(partials.values) + slot * partials.rows * kVectors + vector);
+    exponent = __ldcg(partials.log2_sums + slot * partials.rows + vector / kVectors);
+  }
+
+  static __device__ void add(Total& total, float4& sum, Total other, float4 term) {
+    const float peak = fmaxf(total.peak, other.peak), offset = offset_for(peak);
+    const float kept = power2(total.peak - offset), weight = power2(other.peak - offset);
+    total = {peak, kept * total.sum + weight * other.sum};
     sum = {kept * sum.x + weight * term.x, kept * sum.y + weight * term.y, kept * sum.z + weight * term.z,
            kept * sum.w + weight * term.w};
   }

@@ -66,6 +66,8 @@ struct Problem {
   int batches, head_tiles, pack, group, tile_queries;
   Sequences queries, keys;
   Window window;
+
+  CODEGEN_HOST_DEVICE bool ragged() const { return queries.vary() || keys.vary(); }
 };
 
 // The host's choices.
@@ -142,8 +144,10 @@ class Scheduler {
     bool whole;
   };
 
-  CODEGEN_HOST_DEVICE bool ragged() const { return problem_.queries.vary() || problem_.keys.vary(); }
-  CODEGEN_HOST_DEVICE int query_tiles(int queries) const { return count_of(queries, problem_.tile_queries); }
+  CODEGEN_HOST_DEVICE bool ragged() const { return problem_.ragged(); }
+  CODEGEN_HOST_DEVICE int query_tiles(int queries) const {
+    return quotient(unsigned(queries) + problem_.tile_queries - 1, problem_.tile_queries);
+  }
   CODEGEN_HOST_DEVICE int splits_of(Load load) const { return load.blocks ? count_of(load.blocks, chunk_) : 1; }
 
   CODEGEN_HOST_DEVICE Load load(int batch) const {
@@ -164,7 +168,7 @@ class Scheduler {
   CODEGEN_HOST_DEVICE Place compute(int ticket) const {
     if (ticket < division_.whole_tiles) return {0, problem_.batches, ticket, 0, 0, true};
     const unsigned index = ticket - division_.whole_tiles;
-    const int tile = index / division_.splits, slot = tile * division_.splits;
+    const int tile = quotient(index, division_.splits), slot = tile * division_.splits;
     return {0, problem_.batches, division_.whole_tiles + tile, int(index) - slot, slot, false};
   }
 
@@ -194,12 +198,14 @@ class Scheduler {
     piece.k = problem_.keys(place.batch);
     const unsigned columns = place.batches * problem_.head_tiles, rows = query_tiles(piece.q.length);
     const unsigned section = least(division_.section, columns), back = columns * rows - 1 - place.tile;
-    const unsigned first = back / (section * rows) * section, width = least(section, columns - first);
-    const unsigned in_section = back - first * rows, column = columns - 1 - first - in_section % width;
-    piece.batch = place.batch + column / problem_.head_tiles;
-    piece.head = column % problem_.head_tiles * problem_.pack;
-    piece.kv_head = unsigned(piece.head) / problem_.group;
-    piece.query = in_section / width * problem_.tile_queries;
+    const unsigned first = quotient(back, section * rows) * section, width = least(section, columns - first);
+    const unsigned in_section = back - first * rows, row = quotient(in_section, width);
+    const unsigned column = columns - 1 - first - (in_section - row * width);
+    const unsigned batch = quotient(column, problem_.head_tiles);
+    piece.batch = place.batch + batch;
+    piece.head = (column - batch * problem_.head_tiles) * problem_.pack;
+    piece.kv_head = quotient(piece.head, problem_.group);
+    piece.query = row * problem_.tile_queries;
     piece.queries = least(problem_.tile_queries, piece.q.length - piece.query);
 
     const int level = piece.query + (problem_.window.top_left ? 0 : piece.k.length - piece.q.length);

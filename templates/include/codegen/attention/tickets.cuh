@@ -1,4 +1,5 @@
-// Hands pieces to whichever block is free next. A whole warp makes each call.
+// Hands pieces to whichever block is free next, or short and even ones to the blocks in turn. A whole warp makes each
+// call.
 #pragma once
 
 #include <codegen/arrivals.cuh>
@@ -10,6 +11,7 @@ struct Schedule {
   Problem problem;
   Division division;
   uint64_t* tickets;
+  int in_turn;  // drawing a ticket would take about as long as its piece
 };
 
 struct Warp {
@@ -40,7 +42,12 @@ __device__ __forceinline__ int draw_ticket(uint64_t* word, int tickets, bool fir
   if (tickets <= gridDim.x) return tickets;
   const Arrivals counter(word);
   if (first_draw) counter.open(counter.peek(), tickets);
-  return gridDim.x + counter.arrive(tickets, false).count();
+  return gridDim.x + counter.count_in(tickets);
+}
+
+// The ticket that follows a block's `last`.
+__device__ __forceinline__ int next_ticket(const Schedule& schedule, int tickets, int last) {
+  return schedule.in_turn ? last + gridDim.x : draw_ticket(schedule.tickets, tickets, last == blockIdx.x);
 }
 
 }  // namespace codegen::attention

@@ -1,6 +1,7 @@
 // Which part of the image a tile needs, and how that patch lies in shared memory.
 //
-// A tile is some lines of 16 output pixels, by 8 filters for each warp. Channels are counted in vectors of 8.
+// A tile is some lines of 16 output pixels, by 8 filters for each warp. A line may be 8 pixels from each of two
+// images, which wastes less on a narrow one. Channels are counted in vectors of 8.
 #pragma once
 
 #include <codegen/direct.cuh>
@@ -41,11 +42,13 @@ struct Group {
 // The first pixel and filter of a tile, in the output.
 struct Tile {
   int image, y, x, filter;
+  int images;  // from this one to the last
 };
 
-template <class Taps, class Group, int Lines, int Warps>
+template <class Taps, class Group, int Lines, int Warps, int Images>
 class Patch {
-  static constexpr int kWidth = Taps::span(kPixels, Taps::kColumns), kPhase = cute::ceil_div(kWidth, Taps::kStride);
+  static constexpr int kRun = kPixels / Images;  // a line's pixels in one image
+  static constexpr int kWidth = Taps::span(kRun, Taps::kColumns), kPhase = cute::ceil_div(kWidth, Taps::kStride);
 
  public:
   static constexpr int kHeight = Taps::span(Lines, Taps::kRows), kVectors = Group::vectors(8 * Warps);
@@ -57,6 +60,9 @@ class Patch {
     return ((y * Taps::kStride + x % Taps::kStride) * kPhase + x / Taps::kStride) * kPitch + vector;
   }
 
+  // How far the view of a line's pixel is from that of its first.
+  static constexpr int shift(unsigned pixel) { return index(pixel / kRun * kHeight, 0, 0) + pixel % kRun * kPitch; }
+
   // Starts this thread's copies. The padding, and channels past the last, become zeros.
   template <class Element>
   __device__ void load(const Image<Element>& image, const Tile& tile) {
@@ -65,16 +71,18 @@ class Patch {
     const int first = Group::first_channel(tile.filter) / 8 * 8;
     const Element* origin = image.data + image.offset(corner) + first;
 #pragma unroll 2
-    for (unsigned item = threadIdx.x; item < kHeight * kWidth * kVectors; item += 32 * Warps) {
-      const int vector = item % kVectors, x = item / kVectors % kWidth, y = item / kVectors / kWidth;
-      const bool inside = image.holds(corner.y + y, corner.x + x) && 8 * vector < image.channels - first;
-      const Element* source = origin + image.offset({0, y, x}) + 8 * vector;
-      sm80::copy_rest(&vectors[index(y, x, vector)], reinterpret_cast<const char*>(source), inside ? 16 : 0);
+    for (unsigned item = threadIdx.x; item < Images * kHeight * kWidth * kVectors; item += 32 * Warps) {
+      const int vector = item % kVectors, x = item / kVectors % kWidth, row = item / kVectors / kWidth;
+      const int later = Images > 1 && row >= kHeight, y = row - later * kHeight;
+      const bool inside = image.holds(corner.y + y, corner.x + x) && 8 * vector < image.channels - first &&
+                          (Images == 1 || later < tile.images);
+      const Element* source = origin + image.offset({later, y, x}) + 8 * vector;
+      sm80::copy_rest(&vectors[index(row, x, vector)], reinterpret_cast<const char*>(source), inside ? 16 : 0);
     }
     sm80::cp_async_fence();
   }
 
-  cute::uint128_t vectors[kHeight * Taps::kStride * kPhase * kPitch];
+  cute::uint128_t vectors[Images * kHeight * Taps::kStride * kPhase * kPitch];
 };
 
 }  // namespace codegen::patch

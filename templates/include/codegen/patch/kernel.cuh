@@ -5,13 +5,14 @@
 #pragma once
 
 #include <codegen/patch/product.cuh>
+#include <codegen/scheduler.hpp>
 
 namespace codegen::patch {
 
-template <class Epilogue, class Element, class Result, class Taps, class Group, int Lines, int Warps>
+template <class Epilogue, class Element, class Result, class Taps, class Group, int Lines, int Warps, int Images>
 class Kernel {
-  using Product = patch::Product<Element, Taps, Group, Lines, Warps>;
-  static constexpr int kFilters = 8 * Warps;
+  using Product = patch::Product<Element, Taps, Group, Lines, Warps, Images>;
+  static constexpr int kFilters = 8 * Warps, kRun = kPixels / Images;
   static constexpr int kResultPitch = (kFilters * sizeof(Result) | 16) / sizeof(Result);  // odd, in vectors
 
   struct Shared {
@@ -56,34 +57,39 @@ class Kernel {
  private:
   // They go along the filters first, so that the blocks that run together read whole pixels.
   struct Tiles {
-    unsigned deep, across, down, count;
+    unsigned deep, across, down, images, count;
 
     __device__ Tiles(const Image<Element>& image, const Output<Result>& out)
         : deep((out.channels - 1) / kFilters + 1),
-          across((image.width.out - 1) / kPixels + 1),
+          across((image.width.out - 1) / kRun + 1),
           down((image.height.out - 1) / Lines + 1),
-          count(out.lines / image.height.out * down * across * deep) {}
+          images(quotient(out.lines, image.height.out)),
+          count((images + Images - 1) / Images * down * across * deep) {}
 
     __device__ Tile operator[](unsigned index) const {
-      const unsigned place = index / deep, band = place / across, image = band / down;
-      return {int(image), int(band - image * down) * Lines, int(place - band * across) * kPixels,
-              int(index - place * deep) * kFilters};
+      const unsigned place = quotient(index, deep), band = quotient(place, across), set = quotient(band, down);
+      return {int(set) * Images, int(band - set * down) * Lines, int(place - band * across) * kRun,
+              int(index - place * deep) * kFilters, int(images - set * Images)};
     }
   };
 
   // A tile's pixels, as the output numbers them.
   struct Pixels {
     int first, step, lines, width;  // the last two count those that are inside the output
+    int image_step;                 // 0 if there is no second image
 
     __device__ Pixels(const Image<Element>& image, const Tile& tile)
         : first((tile.image * image.height.out + tile.y) * image.width.out + tile.x),
           step(image.width.out),
           lines(image.height.out - tile.y),
-          width(image.width.out - tile.x) {}
+          width(image.width.out - tile.x),
+          image_step(tile.images > 1 ? image.height.out * image.width.out : 0) {}
+
+    __device__ bool holds(unsigned x) const { return int(x % kRun) < width && (x < kRun || image_step); }
 
     // One outside the output becomes the nearest inside, so that its operands can be read.
-    __device__ int operator()(int line, int x) const {
-      return first + ::min(line, lines - 1) * step + ::min(x, width - 1);
+    __device__ int operator()(int line, unsigned x) const {
+      return first + ::min(line, lines - 1) * step + ::min(int(x % kRun), width - 1) + x / kRun * image_step;
     }
   };
 
@@ -110,7 +116,7 @@ class Kernel {
   // A warp has only 16 bytes of each pixel. Written by the block together, they fill whole sectors.
   static __device__ void write(const Shared& shared, const Pixels& pixels, int tile_filter, const Output<Result>& out) {
     const int filter = threadIdx.x % Warps * 8, x = threadIdx.x / Warps % kPixels;
-    if (x >= pixels.width || filter >= out.channels - tile_filter) return;
+    if (!pixels.holds(x) || filter >= out.channels - tile_filter) return;
     for (int line = threadIdx.x / Warps / kPixels; line < ::min(Lines, pixels.lines); line += 2) {
       store(out, pixels(line, x), tile_filter + filter,
             reinterpret_cast<const Vector<Result>&>(shared.results[line * kPixels + x][filter]));

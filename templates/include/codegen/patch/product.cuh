@@ -20,12 +20,12 @@ struct Filters {
   }
 };
 
-template <class Element, class Taps, class Group, int Lines, int Warps>
+template <class Element, class Taps, class Group, int Lines, int Warps, int Images>
 class Product {
   static constexpr int kVectors = Group::vectors(8), kSteps = Taps::kColumns * kVectors;  // of a row of taps
 
  public:
-  using Patch = patch::Patch<Taps, Group, Lines, Warps>;
+  using Patch = patch::Patch<Taps, Group, Lines, Warps, Images>;
   using Sums = Fragment[Lines];
 
   // Takes this warp's share of a tile's filters. The convolution has `count` in all.
@@ -51,7 +51,7 @@ class Product {
 
   // Each line of the patch is read once for each column of taps, and serves every row of taps from registers.
   __device__ void multiply(const Patch& patch, Sums& sums) const {
-    const cute::uint128_t* own = patch.vectors + lane_index() % kPixels * Patch::kPitch + vector_;
+    const cute::uint128_t* own = patch.vectors + Patch::shift(lane_index() % kPixels) + vector_;
     cute::for_each(cute::make_int_sequence<Patch::kHeight>{}, [&](auto y) {
       if constexpr (is_read(y)) {
         CUTE_UNROLL
@@ -119,8 +119,9 @@ class Product {
     for (unsigned i = 0; i < Taps::kRows * Taps::kColumns * Group::kChannels; ++i) {
       const int channel = i % Group::kChannels, tap = i / Group::kChannels;
       const int row = tap / Taps::kColumns, column = tap % Taps::kColumns;
-      const int y = line * Taps::kStride + row * Taps::kDilation, x = pixel * Taps::kStride + column * Taps::kDilation;
-      const Element value = reinterpret_cast<const Element*>(&patch.vectors[Patch::index(y, x, 0)])[first + channel];
+      const int y = line * Taps::kStride + row * Taps::kDilation, x = column * Taps::kDilation;
+      const cute::uint128_t* vectors = patch.vectors + Patch::shift(pixel) + Patch::index(y, x, 0);
+      const Element value = reinterpret_cast<const Element*>(vectors)[first + channel];
       sum = fmaf(float(value), float(filters(filter, row, column, channel)), sum);
     }
     return sum;

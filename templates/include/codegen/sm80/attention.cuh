@@ -97,7 +97,7 @@ class Attention {
     int ticket = first ? blockIdx.x : shared.ticket;
     Piece piece{};
     for (bool draws = !first;; draws = true) {
-      if (draws) ticket = attention::draw_ticket(schedule.tickets, scheduler.tickets(), ticket == blockIdx.x);
+      if (draws) ticket = attention::next_ticket(schedule, scheduler.tickets(), ticket);
       piece.queries = 0;
       if (ticket >= scheduler.tickets()) break;
       piece = scheduler(ticket);

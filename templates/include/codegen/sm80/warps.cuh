@@ -9,7 +9,7 @@ namespace codegen::sm80 {
 template <class TileShape, class WarpLayout, int Matrices>
 struct Warps {
   static constexpr int kTileM = cute::get<0>(TileShape{}), kTileN = cute::get<1>(TileShape{});
-  static constexpr int kTileK = cute::get<2>(TileShape{}), kClusterM = 1, kClusterN = 1;
+  static constexpr int kTileK = cute::get<2>(TileShape{}), kClusterM = 1, kClusterN = 1, kClusterK = 1;
   static constexpr int kWarpsM = cute::size<0>(WarpLayout{}), kWarps = cute::size(WarpLayout{}), kThreads = 32 * kWarps;
   static constexpr int kRows = kTileM / kWarpsM, kColumns = kTileN / (kWarps / kWarpsM);  // of a warp
   static constexpr int kSums = Matrices;  // for each element of the output

@@ -38,6 +38,7 @@ class Attention {
   struct Shared {
     typename Products::Storage tiles;
     Piece pieces[kQueued];
+    int one_wave;  // no block has a second piece
     Queue queue;
     QueryRing q;
     BlockRing k, v;
@@ -68,31 +69,29 @@ class Attention {
     extern __shared__ __align__(1024) char memory[];
     auto& shared = *reinterpret_cast<Shared*>(memory);
     const int warp = cutlass::canonical_warp_idx_sync();
-    if (threadIdx.x == 0) {
-      shared.queue.init(3 + kWarps);
-      shared.q.init(kWarps);
-      shared.k.init(kWarps);
-      shared.v.init(kWarps);
-      shared.wanted.init(1);
-      shared.landed.init(1);
-      cutlass::arch::fence_barrier_init();
-    }
-    if (threadIdx.x == 32) {
-      cute::prefetch_tma_descriptor(in.q.block);
-      cute::prefetch_tma_descriptor(in.pages.table.data ? in.k.run : in.k.block);
-      cute::prefetch_tma_descriptor(in.pages.table.data ? in.v.run : in.v.block);
-    }
-    __syncthreads();
-    release_next_kernel();
-    wait_for_inputs();
-
     if (warp < 4) {
       if constexpr (kGroups > 1) cutlass::arch::warpgroup_reg_dealloc<Kernel::kProducerRegisters>();
-      if (warp == 0) deal(schedule, shared);
+      if (warp == 0) return deal(schedule, shared);
+      meet();
       if (warp == 1) load_q(in, shared);
       if (warp == 2) load_k(in, shared);
-      if (warp == 3) load_v(in, shared);
+      if (warp == 3) load_v(in, schedule.problem, shared);
     } else {
+      if (threadIdx.x == 5 * 32) {
+        shared.queue.init(3 + kWarps);
+        shared.q.init(kWarps);
+        shared.k.init(kWarps);
+        shared.v.init(kWarps);
+        shared.wanted.init(1);
+        shared.landed.init(1);
+        cutlass::arch::fence_barrier_init();
+      }
+      if (threadIdx.x == 6 * 32) {
+        cute::prefetch_tma_descriptor(in.q.block);
+        cute::prefetch_tma_descriptor(in.pages.table.data ? in.k.run : in.k.block);
+        cute::prefetch_tma_descriptor(in.pages.table.data ? in.v.run : in.v.block);
+      }
+      meet();
       if constexpr (kGroups > 1) cutlass::arch::warpgroup_reg_alloc<Kernel::kConsumerRegisters>();
       Consumer consumer(shared, warp - 4);
       for_each_piece(shared, [&](const Piece& piece) { consumer.attend(piece, in.scale, output, operands...); });
@@ -100,12 +99,22 @@ class Attention {
   }
 
  private:
-  // A ticket is drawn as late as the loads allow, so that it goes to the block that will really be free first.
+  // After this, the barriers can be used, and so can the inputs.
+  static __device__ void meet() {
+    asm volatile("bar.sync 0, %0;" ::"n"(kThreads) : "memory");
+    release_next_kernel();
+    wait_for_inputs();
+  }
+
+  // A ticket is drawn as late as the loads allow, so that it goes to the block that will really be free first. Unless
+  // the lengths are inputs, the first piece is worked out while the barriers are set up.
   static __device__ void deal(const attention::Schedule& schedule, Shared& shared) {
+    if (schedule.problem.ragged()) meet();
     attention::Scheduler<kKeys, attention::Warp> scheduler(schedule.problem, schedule.division, gridDim.x);
+    shared.one_wave = scheduler.tickets() <= gridDim.x;
     typename Queue::State state;
-    for (int ticket = blockIdx.x;;) {
-      Barrier& full = shared.queue.acquire(state);
+    for (int ticket = blockIdx.x;; ticket = attention::next_ticket(schedule, scheduler.tickets(), ticket)) {
+      if (state.count() > 0) shared.queue.acquire(state);
       Piece& piece = shared.pieces[state.index()];
       const bool finished = ticket >= scheduler.tickets();
       if (finished) {
@@ -114,13 +123,13 @@ class Attention {
         piece = scheduler(ticket);  // every lane writes the same
       }
       __syncwarp();
+      if (ticket == blockIdx.x && !schedule.problem.ragged()) meet();
       if (finished || uniform(piece.part < piece.parts)) {
-        full.arrive();
+        shared.queue.acquire(state).arrive();
         if (finished) return;
-        shared.wanted.wait(state.count() % 2);
+        if (!schedule.in_turn) shared.wanted.wait(state.count() % 2);
         ++state;
       }
-      ticket = attention::draw_ticket(schedule.tickets, scheduler.tickets(), ticket == blockIdx.x);
     }
   }
 
@@ -152,7 +161,7 @@ class Attention {
       if (blocks == 0 && cute::elect_one_sync()) shared.wanted.arrive();
       CUTE_NO_UNROLL
       for (int block = 0; block < blocks; ++block, ++state) {
-        if (block == blocks - 1 && cute::elect_one_sync()) shared.wanted.arrive();
+        if (block == ::max(blocks - 2, 0) && cute::elect_one_sync()) shared.wanted.arrive();
         const int key = piece.key + block * kKeys;
         K::load(in.k, in.pages, piece, key, shared.k.acquire(state), shared.tiles.k[state.index()]);
       }
@@ -160,7 +169,7 @@ class Attention {
   }
 
   // Only a piece's first block can start before the live keys, and only its last can end after them.
-  static __device__ void load_v(const Inputs& in, Shared& shared) {
+  static __device__ void load_v(const Inputs& in, const attention::Problem& problem, Shared& shared) {
     typename BlockRing::State state;
     int phase = 0;
     for_each_piece(shared, [&](const Piece& piece) {
@@ -170,11 +179,20 @@ class Attention {
         const int key = piece.key + block * kKeys;
         const int begin = uniform(::max(piece.live_begin(), key) - key);
         const int end = uniform(::min(piece.live_end() - key, kKeys));
-        const bool all_live = end - begin == kKeys;
         auto* tile = shared.tiles.v[state.index()];
         Barrier& full = shared.v.acquire(state);
-        V::load(in.v, in.pages, piece, key, all_live ? full : shared.landed, tile);
-        if (all_live) continue;
+        // Where V itself ends with the live keys, TMA fills the rest of their run with zeros. The other rows can
+        // then be cleared first, and the next block need not wait for this one to land.
+        const bool ends =
+            V::kRowPerKey && !problem.keys.vary() && !in.pages.table.data && key + end == problem.keys.extent;
+        const bool clean = begin == 0 && (end == kKeys || ends);
+        if (clean && end < kKeys) {
+          V::clear(attention::count_of(end, in.pages.run) * in.pages.run, kKeys, tile);
+          cutlass::arch::fence_view_async_shared();
+          __syncwarp();
+        }
+        V::load(in.v, in.pages, piece, key, clean ? full : shared.landed, tile);
+        if (clean) continue;
         shared.landed.wait(phase);
         phase ^= 1;
         V::clear(0, begin, tile);
@@ -205,7 +223,7 @@ class Attention {
           return softmax.weigh(scores, scorer.exponent_scale());
         });
       }
-      output.write(piece, rows_, sums, softmax);
+      output.write(piece, rows_, sums, softmax, uniform(shared_.one_wave));
     }
 
    private:

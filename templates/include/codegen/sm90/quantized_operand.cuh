@@ -15,9 +15,9 @@ struct QuantizedMatrix : PackedCodes {
   }
 };
 
-template <class Element, int Bits, int Group, int Run>
-struct QuantizedOperand : Codes<Element, Bits, Group, Run> {
-  using Base = Codes<Element, Bits, Group, Run>;
+template <class Element, int Bits, int Group, int Run, int Depth = 128>
+struct QuantizedOperand : Codes<Element, Bits, Group, Run, Depth> {
+  using Base = Codes<Element, Bits, Group, Run, Depth>;
   using Stage = typename Base::Stage;
   using Matrix = QuantizedMatrix;
   static constexpr int kSlabs = Base::kSlabs, kInner = Run, kOuter = Base::kGroups;  // the factors' box
@@ -34,7 +34,8 @@ struct QuantizedOperand : Codes<Element, Bits, Group, Run> {
     const int group = Base::first_group(b, k);
     CUTE_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
-      const char* source = b.at(matrix, k * kSlabs + slab, column);
+      // A cluster along K may go past the last slab. Any finite codes will do there, since A is zeros.
+      const char* source = b.at(matrix, ::max(::min(k * kSlabs + slab, b.slabs - 1), 0), column);
       if constexpr (Multicast) {
         asm volatile(
             "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"

@@ -12,7 +12,8 @@ struct QuantizedProduct : TurnedProduct<TileShape, WarpLayout, Instruction, A, B
   using Base = typename QuantizedProduct::TurnedProduct;
   static constexpr int kMmaM = Base::kMmaM, kColumns = Base::WarpStrip::kColumns;
   // A chunk's parts of 32. Narrow instructions are short, so more of them go between two waits.
-  static constexpr int kParts = Base::kTileM * kMmaM <= 64 && kMmaM == 1 ? 2 : 1;
+  static constexpr int kParts = Base::kTileM * kMmaM <= 64 && kMmaM == 1 && B::kDepth > 64 ? 2 : 1;
+  static constexpr int kChunks = B::kDepth / 32 / kParts;
   static_assert(Base::kTileK == B::kDepth && Base::kRun == B::kInner);
 
   struct alignas(128) Storage {
@@ -37,7 +38,7 @@ struct QuantizedProduct : TurnedProduct<TileShape, WarpLayout, Instruction, A, B
       typename B::Reader readers[2 * kMmaM];
       pipeline.consumer_wait(state);
       CUTE_UNROLL
-      for (int chunk = 0; chunk < 4 / kParts; ++chunk) {
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
         uint32_t words[2 * kParts][kMmaM][4];  // by step of 16
         CUTE_UNROLL
         for (int i = 0; i < kParts * 2 * kMmaM; ++i) {
@@ -60,18 +61,9 @@ struct QuantizedProduct : TurnedProduct<TileShape, WarpLayout, Instruction, A, B
         warpgroup_commit_batch();
         warpgroup_wait<1>();
         // Halfway, because ptxas serialises the instructions if three chunks follow each other without a branch.
-        if (chunk == 2 / kParts - 1 && k > 0) pipeline.consumer_release(released), ++released;
+        if (chunk == kChunks / 2 - 1 && k > 0) pipeline.consumer_release(released), ++released;
       }
     }
-  }
-
-  template <class Accumulators>
-  static __device__ void drain(typename Base::Pipeline& pipeline, typename Base::PipelineState state,
-                               Accumulators& accumulators, int k_count) {
-    cute::warpgroup_wait<0>();
-    cute::warpgroup_fence_operand(accumulators);
-    pipeline.consumer_release(state.advance(k_count - 1));
-    Base::turn(accumulators);
   }
 };
 

@@ -5,6 +5,7 @@
 // A Kernel names the parts: Mainloop, Scheduler, Strips, Epilogue, Store and kTeams.
 #pragma once
 
+#include <codegen/sm90/cluster_sum.cuh>
 #include <codegen/sm90/store.cuh>
 #include <codegen/sm90/tiled_mainloop.cuh>
 //
@@ -24,20 +25,23 @@ class Skeleton {
 
   static constexpr int kTeams = Kernel::kTeams, kTeamGroups = Mainloop::kWarps / 4;
   static constexpr int kTeamThreads = 128 * kTeamGroups, kConsumerGroups = kTeams * kTeamGroups;
-  static constexpr int kClusterM = Mainloop::kClusterM, kClusterN = Mainloop::kClusterN;
+  static constexpr int kClusterM = Mainloop::kClusterM, kClusterN = Mainloop::kClusterN,
+                       kClusterK = Mainloop::kClusterK;
   // Clusters are launched as one row, so that each stage is released to every block. Were it only released along
   // rows and columns, a block at the edge that awaits no data could run a lap ahead and free a stage still in use.
-  static constexpr int kBlocks = kClusterM * kClusterN;
+  static constexpr int kBlocks = kClusterM * kClusterN * kClusterK;
   using ClusterShape = cute::Shape<cute::Int<kBlocks>, cute::_1, cute::_1>;
   static constexpr bool kGrouped = Scheduler::kGrouped;
   using WarpStrip = typename Tiles::WarpStrip;
+  using ClusterSum = cute::conditional_t<(kClusterK > 1), sm90::ClusterSum<Mainloop>, NoClusterSum>;
 
   static constexpr int kBoxBytes = 4 * kConsumerGroups * Store::kWarpBytes;
 
   // A swizzle is a function of the address, and repeats every 1024 bytes or fewer.
   struct Shared {
     char buffers[kBoxBytes + Strips::kSharedBytes];
-    typename Mainloop::Storage stages;
+    struct : Mainloop::Storage, ClusterSum::Storage {
+    } stages;
     typename Pipeline::SharedStorage barriers;
     typename Turns::SharedStorage turns;
     // Read from the parameters, the reciprocals of its divisors would be hoisted into registers for the whole kernel.
@@ -53,12 +57,12 @@ class Skeleton {
   static constexpr int kSharedBytes = sizeof(Shared);
 
   // The host divides the work and encodes the tensor maps by these numbers, so an edit must not change them.
-  static constexpr bool is_launched_as(const int (&tile)[3], const int (&cluster)[2], const int (&boxes)[4]) {
+  static constexpr bool is_launched_as(const int (&tile)[3], const int (&cluster)[3], const int (&boxes)[4]) {
     using A = typename Kernel::A;
     using B = typename Kernel::B;
     return tile[0] == Mainloop::kTileM && tile[1] == Mainloop::kTileN && tile[2] == Mainloop::kTileK &&
-           cluster[0] == kClusterM && cluster[1] == kClusterN && boxes[0] == A::kInner && boxes[1] == A::kOuter &&
-           boxes[2] == B::kInner && boxes[3] == B::kOuter;
+           cluster[0] == kClusterM && cluster[1] == kClusterN && cluster[2] == kClusterK && boxes[0] == A::kInner &&
+           boxes[1] == A::kOuter && boxes[2] == B::kInner && boxes[3] == B::kOuter;
   }
 
   template <class Out, class... Ports>
@@ -68,37 +72,51 @@ class Skeleton {
     extern __shared__ __align__(1024) char memory[];
     auto& shared = *reinterpret_cast<Shared*>(memory);
     const int warp = cutlass::canonical_warp_idx_sync();
-    if (threadIdx.x == 64) shared.scheduler = scheduler;
-    if (threadIdx.x == 32) {
-      inputs.prefetch();
-      if (const void* map = out.tensor_map()) cute::prefetch_tma_descriptor(static_cast<const TensorMap*>(map));
-    }
-
-    auto params = pipeline_params();
-    if constexpr (Mainloop::kMayGather) params.num_producers += inputs.gathers() ? 128 : 0;
-    Pipeline::init_barriers(shared.barriers, params, ClusterShape{});
-    const int team = kTeams == 1 ? 0 : warp >= 4 + 4 * kTeamGroups;
-    Turns turns(shared.turns, {uint32_t(team), kTeamThreads});
-    if constexpr (kBlocks > 1) {
-      cute::cluster_arrive_relaxed();
-      cute::cluster_wait();
-    }
-    __syncthreads();
-    release_next_kernel();
-
+    // Until they meet, the producer finds its first tile, and each consumer warp sets up one thing.
     if (warp < 4) {
       if constexpr (kConsumerGroups > 1) cutlass::arch::warpgroup_reg_dealloc<Kernel::kProducerRegisters>();
+      if constexpr (kBlocks > 1) cute::cluster_arrive_relaxed();
+      if constexpr (kGrouped) meet(), wait_for_inputs();  // its schedule is one
+      TileWork first = part_at(kGrouped ? shared.scheduler : scheduler, 0);
+      asm volatile("" : "+r"(first.row), "+r"(first.column), "+r"(first.k_begin), "+r"(first.k_count));
+      if constexpr (!kGrouped) meet(), wait_for_inputs();
       if constexpr (Mainloop::kMayGather) {
-        if (inputs.gathers()) return produce<true>(inputs, shared);
+        if (inputs.gathers()) return produce<true>(inputs, shared, first);
       }
-      if (warp == 0 && cute::elect_one_sync()) produce<false>(inputs, shared);
+      if (warp == 0 && cute::elect_one_sync()) produce<false>(inputs, shared, first);
     } else {
+      if (threadIdx.x == 6 * 32) {
+        inputs.prefetch();
+        if (const void* map = out.tensor_map()) cute::prefetch_tma_descriptor(static_cast<const TensorMap*>(map));
+      }
+      auto params = pipeline_params();
+      if constexpr (Mainloop::kMayGather) params.num_producers += inputs.gathers() ? 128 : 0;
+      params.initializing_warp = 5;
+      Pipeline::init_barriers(shared.barriers, params, ClusterShape{});
+      if (threadIdx.x == 7 * 32) {
+        shared.scheduler = scheduler;
+        shared.stages.init();
+        if constexpr (kTeams > 1) {  // Turns leaves this to warp 0
+          for (auto& barrier : shared.turns.barrier_[0]) barrier.init(kTeamThreads);
+        }
+      }
+      const int team = kTeams == 1 ? 0 : warp >= 4 + 4 * kTeamGroups;
+      Turns turns(shared.turns, {uint32_t(team), kTeamThreads});
+      if constexpr (kBlocks > 1) cutlass::arch::fence_barrier_init(), cute::cluster_arrive_relaxed();
+      meet();
       if constexpr (kConsumerGroups > 1) cutlass::arch::warpgroup_reg_alloc<Kernel::kConsumerRegisters>();
       consume(extents, scratch, turns, shared, warp - 4, team, out, ports...);
     }
   }
 
  private:
+  // After this, the barriers of all the cluster's blocks can be used.
+  static __device__ void meet() {
+    asm volatile("bar.sync 0, %0;" ::"n"(kThreads) : "memory");
+    if constexpr (kBlocks > 1) cute::cluster_wait();
+    release_next_kernel();
+  }
+
   // There is no leader, because the mainloop announces its own bytes, which vary at the edges.
   static __device__ typename Pipeline::Params pipeline_params() {
     typename Pipeline::Params params;
@@ -107,18 +125,20 @@ class Skeleton {
     return params;
   }
 
+  // Its k_count is 0 when the worker has finished.
+  static __device__ TileWork part_at(const Scheduler& scheduler, int step) {
+    const Work work = Tiles::work_at(scheduler, step);
+    if (work.k_count == 0) return {};
+    TileWork part = Tiles::own_part(scheduler, work);
+    if constexpr (kGrouped) part.batch = ::max(part.batch, 0);
+    return part;
+  }
+
   template <bool Gathers>
-  static __device__ void produce(const typename Mainloop::Arguments& inputs, Shared& shared) {
-    const Scheduler& scheduler = shared.scheduler;
+  static __device__ void produce(const typename Mainloop::Arguments& inputs, Shared& shared, TileWork part) {
     Pipeline pipeline(shared.barriers, pipeline_params(), ClusterShape{}, cute::false_type{}, cute::false_type{});
     auto state = cutlass::make_producer_start_state<Pipeline>();
-    if constexpr (kGrouped) wait_for_inputs();  // its schedule is one
-    for (int step = 0;; ++step) {
-      const Work work = Tiles::work_at(scheduler, step);
-      if (work.k_count == 0) break;
-      TileWork part = Tiles::own_part(scheduler, work);
-      if constexpr (kGrouped) part.batch = ::max(part.batch, 0);
-      if (step == 0) wait_for_inputs();
+    for (int step = 1; part.k_count; part = part_at(shared.scheduler, step++)) {
       if constexpr (Gathers) {
         Mainloop::gather(inputs, pipeline, state, shared.stages, part);
       } else {
@@ -169,6 +189,7 @@ class Skeleton {
     const int team_warp = kTeams == 1 ? warp : unsigned(warp) % (4 * kTeamGroups);
     Store store(shared.buffers + warp * Store::kWarpBytes);
     typename Mainloop::PipelineState state;
+    ClusterSum cluster_sum;
     RowArrival<WarpStrip, Ports...> arrival;  // of the last strip, which is made under this one's work
     wait_for_inputs();
 
@@ -180,7 +201,9 @@ class Skeleton {
           uniform(tile.row + Mainloop::strip_row(warp / 4 * 4) >= tile.end)) {
         pass_stages(pipeline, state, work.k_count, warp / 4);
       } else if (step % kTeams == team) {
-        const WarpStrip strip = Tiles::strip_of(tile, team_warp, extents);
+        WarpStrip strip = Tiles::strip_of(tile, team_warp, extents);
+        const bool inside = !strip.outside();
+        if (!ClusterSum::finishes(team_warp)) strip.row = strip.rows;
         using Finisher = typename Tiles::template Finisher<Ports...>;
         const Finisher finish(scheduler, work, strip, scratch, team_warp);
 
@@ -196,10 +219,11 @@ class Skeleton {
           multiply<Finisher::kIsHeavy>(pipeline, state, turns, shared, accumulators, work.k_count, team_warp,
                                        prepare_step);
           Mainloop::drain(pipeline, state, accumulators, work.k_count);
-          Strips::arrange(reinterpret_cast<Fragment*>(accumulators.data()), shared.buffers + kBoxBytes, team_warp,
-                          [&](Fragment* sums) {
-                            if (finish(sums, store, ports..., readers...)) arrival.note(strip);
-                          });
+          auto* products = reinterpret_cast<Fragment*>(accumulators.data());
+          if (inside) cluster_sum(products, shared.stages, team_warp);
+          Strips::arrange(products, shared.buffers + kBoxBytes, team_warp, [&](Fragment* sums) {
+            if (finish(sums, store, ports..., readers...)) arrival.note(strip);
+          });
         }(typename Ports::template Reader<WarpStrip>(ports, strip)...);
       }
       state.advance(work.k_count);

@@ -21,6 +21,7 @@ struct TiledMainloop : Product {
   static constexpr int kTileM = Product::kTileM, kTileN = Product::kTileN, kTileK = Product::kTileK;
   static constexpr int kSums = Product::kSums, kRun = Product::kRun;
   static constexpr int kClusterM = cute::get<0>(ClusterShape{}), kClusterN = cute::get<1>(ClusterShape{});
+  static constexpr int kStages = Pipeline::Stages, kClusterK = cute::get<2>(ClusterShape{});
   static constexpr bool kMayGather = false;  // with every thread of the producer's warpgroup
 
   struct Arguments {
@@ -43,13 +44,17 @@ struct TiledMainloop : Product {
   static __device__ void load(const Arguments& in, Pipeline& pipeline, PipelineState& state, Storage& storage,
                               TileWork work) {
     // The collective cannot take an empty K range, so K = 0 multiplies one tile of out-of-bounds zeros.
-    if (in.k == 0) work.k_begin = 1;
+    if (in.k == 0) work.k_begin = 2;
     const int bytes = A::template loaded_bytes<kTileM, kTileK>(in.m - work.row);
-    fill_stages(in, pipeline, state, storage, work, bytes, true, [&](auto* stage, uint64_t* full, int k) {
+    const auto load_a = [&](auto* stage, uint64_t* full, int k) {
       load_tile<A, kTileM, kClusterN>(stage, full, block_n(), same_row(), k, work.batch, in.m,
                                       [&](int offset) { return Source{in.a, work.row + offset}; });
-    });
+    };
+    fill_stages(in, pipeline, state, storage, work, bytes, true, load_a, state.count() >= kStages && holds_b(in, work));
   }
+
+  // A cluster's blocks along K take the tiles of K in turn. Those past the end of K are zeros.
+  static __device__ int block_k() { return blockIdx.x / (kClusterM * kClusterN) % kClusterK; }
 
  protected:
   static __device__ int block_m() { return blockIdx.x % kClusterM; }
@@ -60,9 +65,11 @@ struct TiledMainloop : Product {
     uint16_t mask = 0;
     CUTE_UNROLL
     for (int n = 0; n < kClusterN; ++n) mask |= 1 << (block_m() + n * kClusterM);
-    return mask;
+    return mask << block_k() * kClusterM * kClusterN;
   }
-  static __device__ uint16_t same_column() { return ((1 << kClusterM) - 1) << (block_n() * kClusterM); }
+  static __device__ uint16_t same_column() {
+    return ((1 << kClusterM) - 1) << (block_k() * kClusterN + block_n()) * kClusterM;
+  }
 
   // For a thread that has gathered its part of a stage with cp.async, which wgmma then reads with no proxy fence in
   // between. That fence waits for a thread's own stores to reach shared memory. This arrival is only made once the
@@ -71,20 +78,32 @@ struct TiledMainloop : Product {
   // that is written to a stage with ordinary stores does need the fence.
   static __device__ void arrive_when_copied(uint64_t* full) { cutlass::arch::cpasync_barrier_arrive_noinc(full); }
 
+  // Whether each stage already has its part of B, once all have been filled. That is so for a tall product with a short
+  // K, where every tile has the same B. All the SMs would otherwise queue for those few lines of L2.
+  static __device__ bool holds_b(const Arguments& in, const TileWork& work) {
+    if constexpr (cute::is_same_v<typename B::Matrix, TiledMatrix>) {
+      const bool whole = work.k_count <= kStages && work.k_count * kTileK * kClusterK >= in.k;
+      return whole && kStages % work.k_count == 0 && in.n <= kTileN / kSums * kClusterN && !in.b.batched;
+    }
+    return false;
+  }
+
   // Every caller runs `load_a` for each stage. The one that `leads` announces TMA's bytes, and loads B.
   template <class LoadA>
   static __device__ void fill_stages(const Arguments& in, Pipeline& pipeline, PipelineState& state, Storage& storage,
-                                     TileWork work, int a_bytes, bool leads, LoadA load_a) {
-    const int bytes = a_bytes + kSums * B::template loaded_bytes<kTileN / kSums, kTileK>(in.n - work.column);
+                                     TileWork work, int a_bytes, bool leads, LoadA load_a, bool has_b = false) {
+    const int b_bytes = kSums * B::template loaded_bytes<kTileN / kSums, kTileK>(in.n - work.column);
+    const int bytes = a_bytes + (has_b ? 0 : b_bytes);
     work.batch = in.b.matrix(work.batch);
     const uint64_t hint = cache_hint(in.m <= kTileM * kClusterM);
     CUTE_NO_UNROLL
-    for (int k = work.k_begin; k < work.k_begin + work.k_count; ++k, ++state) {
+    for (int iteration = work.k_begin; iteration < work.k_begin + work.k_count; ++iteration, ++state) {
+      const int k = iteration * kClusterK + block_k();
       pipeline.producer_acquire(state);
       auto* full = pipeline.producer_get_barrier(state);
       if (leads) Pipeline::FullBarrier::arrive_and_expect_tx(full, bytes);
       load_a(storage.smem_A.data() + state.index() * kTileM * kTileK, full, k);
-      if (leads) load_b(in.b, in.b_up, in.n, storage, state.index(), full, work, k, hint);
+      if (leads && !has_b) load_b(in.b, in.b_up, in.n, storage, state.index(), full, work, k, hint);
     }
   }
 

@@ -1,5 +1,5 @@
-// What the products have in common that feed B through registers, on the wide side of the wgmma. The instruction's rows
-// are B's columns, and its columns are A's rows. So B may be stored in any way, and a tile may have as few as 16 rows.
+// What the products have in common that put B on the wide side of the wgmma. The instruction's rows
+// are B's columns, and its columns are A's rows. So B may come from registers, and a tile may have as few as 16 rows.
 #pragma once
 
 #include <codegen/sm90/operand.cuh>
@@ -36,6 +36,15 @@ struct TurnedProduct {
   static __device__ auto make_accumulators() {
     using namespace cute;
     return make_tensor<Sum>(Shape<Shape<_2, _2, Int<kTileM / 8>>, Int<kMmaM>, _1>{});
+  }
+
+  // For a product that leaves its last stage running.
+  template <class Accumulators>
+  static __device__ void drain(Pipeline& pipeline, PipelineState state, Accumulators& accumulators, int k_count) {
+    cute::warpgroup_wait<0>();
+    cute::warpgroup_fence_operand(accumulators);
+    pipeline.consumer_release(state.advance(k_count - 1));
+    turn(accumulators);
   }
 
  protected:

@@ -1,0 +1,216 @@
+"""The cost model of the kernels that have stages: what a schedule asks of each unit of the GPU."""
+
+import math
+from collections.abc import Iterator
+
+from ..core.archs import HOPPER, facts
+from ..core.driver import Device
+from ..integers import ceil_div
+from .rates import GATHER_BYTES, PORTABLE_RATES, RATES, Rates, cold_share
+from .schedule import Choice, Problem, Schedule, Strategy, Tiling
+
+_H100 = facts(HOPPER)  # another card's multiplies and l2_bytes are scaled from this one's
+
+
+class Model:
+    def __init__(self, problem: Problem, tiling: Tiling, device: Device, rates: Rates = RATES) -> None:
+        self._problem, self._tiling, self._rates = problem, tiling, rates
+        self._memory_bytes = rates.memory_share * device.bytes_per_us
+        (m, n, k), (cluster_m, cluster_n), sums = tiling.tile, tiling.cluster, tiling.sums
+        self._blocks, size, products = tiling.blocks, tiling.format.size, 1 + 2 * tiling.format.split
+
+        self._iterations: dict[int, float] = {}
+        b_share = tiling.format.b.bytes / size  # of the bytes that B would have if it were like A
+
+        if problem.grouped and tiling.warps[0] > 1 and m == 16 * tiling.warps[0] and not tiling.pingpong:
+            m = min(m, 64 * ceil_div(problem.m, 64))
+        # The mean rows and columns of a block's tile that are in bounds.
+        rows, columns = (
+            extent / (ceil_div(extent, side * blocks) * blocks)
+            for extent, side, blocks in ((problem.m, m, cluster_m), (problem.n * sums, n, cluster_n))
+        )
+        a, b = (1 + rates.split_line * (1 - x / 128) + rates.split_sector * (x < 32) for x in problem.alignments[:2])
+        fed_a, fed_b = (  # the fullest block sets the pace
+            extent * (1 + rates.fed_line * (1 - x / 128) + rates.fed_sector * (x < 32))
+            for extent, x in zip((min(m, problem.m), min(n, problem.n * sums)), problem.alignments, strict=False)
+        )
+        # Each wgmma reads 64 rows of A and all its columns of B.
+        shared: float = m * (tiling.warps[1] + 1) + n * (m // 64 + 1)
+        if tiling.warps[0] == 1:  # B goes through registers, and every wgmma reads all of A
+            shared = 2 * n * b_share + m * (products + products * n // 64)
+        latency = rates.latency * (1 + rates.remote * (self._blocks > 1))
+        self._own_iteration = self._slowest(
+            self._arithmetic(m, products),
+            size * k * shared / rates.shared_bytes,
+            size * k * m * problem.gathered / GATHER_BYTES,
+            size * k * (fed_a * (not problem.gathered) / cluster_n + fed_b * b_share / cluster_m) / rates.feed_bytes,
+            latency / (tiling.stages - (1.5 if tiling.format.quantized else 1)),  # which release theirs late
+            rates.issue,
+        )
+        depth = size * k * tiling.cluster_k
+        a_bytes, b_bytes = depth * rows * a * cluster_m, depth * columns * b * b_share * cluster_n
+        # Consecutive blocks share a tile of the larger operand.
+        tall = problem.m > problem.n * sums
+        shared_bytes = a_bytes * (n < problem.n * sums) if tall else b_bytes * (m < problem.m)
+        merged = rates.paired * (self._blocks == 1) * shared_bytes
+        self._iteration_bytes = a_bytes + b_bytes - merged  # of one worker
+        self._first_stage = size * k * (min(m, problem.m) + min(n, problem.n * sums) * b_share) / rates.first_bytes
+        out = problem.alignments[2]
+        self._store_bytes = rows * columns / sums * problem.out_bytes
+        self._store_bytes *= 1 + rates.split_store * (out < 32) + rates.split_store_line * (1 - out / 128)
+        strips, parts = ceil_div(min(m, problem.m), 16), tiling.cluster_k
+        owners = strips if tiling.warps[0] > 1 else tiling.warps[1]
+        finished = ceil_div(owners, parts) / owners  # the share of them that one block finishes
+        self._store_bytes *= finished
+        self._partial_bytes = 4 * 16 * strips * n * finished  # of one block
+        box_bytes = math.gcd(n // tiling.warps[1] // sums * problem.out_bytes, 128)
+        boxes = ceil_div(min(n // sums, problem.n) * problem.out_bytes, box_bytes)
+        each = rates.accumulator + rates.turning * (tiling.warps[0] == 1)
+        self._own_epilogue = (
+            rates.epilogue + each * m * n / (32 * math.prod(tiling.warps)),
+            min(m, problem.m) * boxes * finished / rates.box_rows,
+        )
+        self._summing = (parts > 1) * rates.cluster_sum + (parts - 1) * self._partial_bytes / rates.cluster_bytes
+
+    def strategies(self, whole: Schedule, workers: int, choice: Choice) -> Iterator[Strategy]:
+        """The few that are worth estimating. `whole` is the data-parallel schedule."""
+        kind, splits = choice
+        most = max(1, min(workers // (whole.tiles % workers or workers), whole.k_tiles))
+        counts = sorted({most, *(count for count in (2, 3, 4, 6, 8, 12, 16, 24, 32) if count < most)})
+        if kind in ("auto", "data_parallel"):
+            yield Strategy("data_parallel")
+        if kind == "split_k":
+            for count in [splits] if splits else {2, *counts} - {1}:
+                yield Strategy("split_k", count)
+        if kind in ("auto", "stream_k"):
+            yield Strategy("stream_k", most, self._tail_cost(workers))
+        if kind == "auto":
+            yield from (Strategy("stream_k", count) for count in counts)
+
+    def estimate(self, schedule: Schedule) -> float:
+        rates, workers = self._rates, schedule.workers
+        waves, last = divmod(schedule.whole_tiles, workers)
+        mainloop = schedule.k_tiles * (waves * self._iteration(workers) + bool(last) * self._iteration(last))
+        stores = [(waves, self._epilogue(workers)), (bool(last), self._epilogue(last))]
+        m, n, k, batch, out_bytes, _, a_share, *_ = self._problem
+        # The more clusters read a line, the likelier it is that they sit on both halves of L2.
+        a, b = (1 + rates.both_halves * (1 - 2.0 ** (1 - readers)) for readers in (schedule.tiles_n, schedule.tiles_m))
+        form = self._tiling.format
+        read = k * (form.size * m * a * a_share + form.b.bytes * n * b * self._tiling.sums)
+        memory = batch * (read + out_bytes * m * n) / self._memory_bytes
+
+        reduction = 0.0
+        if shared := schedule.shared_tiles:
+            active = min(workers, shared * schedule.splits + schedule.tail_workers)
+            rounds = ceil_div(shared * schedule.splits, workers)
+            mainloop += rounds * ceil_div(schedule.head, schedule.splits) * self._iteration(active)
+            reduction = rounds * (self._reduction(schedule, active) + rates.part * schedule.splits)
+            reduction += rates.tails * bool(schedule.tail_workers)
+            stores.append((schedule.finishers == 1, self._epilogue(min(shared, workers))))
+            tails = shared * (schedule.k_tiles - schedule.head) * self._iteration_bytes
+            memory += rates.tail_misses * min(tails / self._memory_bytes, 4 * memory)
+
+        mainloop += (waves + bool(last) + bool(shared)) * (self._program() + self._summing)
+        storing = sum(count * time for count, time in stores)
+        if self._tiling.pingpong:  # one team stores while the other multiplies
+            exposed = next((time for count, time in reversed(stores) if count), 0.0)
+            busy = self._slowest(mainloop, (storing - exposed) * rates.lone_team) + exposed
+        else:
+            busy = mainloop + storing
+        start = rates.launch + rates.cluster * (self._blocks > 1) + rates.wide_cluster * (self._blocks > 2)
+        start += rates.block * workers * self._blocks + rates.cold * cold_share(batch * read) + self._first_stage
+        power = rates.memory_sharpness
+        return start + math.pow(busy**power + memory**power, 1 / power) + reduction
+
+    def iterations_to_add_parts(self) -> float:
+        """How many of one worker's take as long as adding up a shared tile."""
+        return (self._rates.handover + self._rates.spread + self._exchange(1)) / self._iteration(1)
+
+    def _arithmetic(self, m: int, products: int) -> float:
+        """Of one iteration. Preparing operands in registers overlaps so little with the products that the two add."""
+        (_, n, k), form, rates = self._tiling.tile, self._tiling.format, self._rates
+        alone = math.prod(self._tiling.warps) == 4
+        if form.quantized:
+            converting = n * k / (rates.nibbles if form.b.bits == 4 else rates.bytes_converted)
+            return max(m, rates.fewest_rows) * n * k / rates.multiplies + converting + rates.lone_warpgroup * alone
+        splitting = (m + n) * k * form.split / rates.splits
+        slowness = 1 + rates.lone_promotion * (alone and form.promotes and form.size == 1)
+        return m * n * k * products * form.size / 2 / rates.multiplies * slowness + splitting + rates.iteration * alone
+
+    def _slowest(self, *times: float) -> float:
+        """A soft maximum: units that are both near their limits get in each other's way, and share a power budget."""
+        power, total = self._rates.sharpness, 0.0
+        for time in times:
+            if time > 0:
+                total += time**power
+        return float(total ** (1 / power))
+
+    def _iteration(self, workers: int) -> float:
+        """The time of one iteration along K, while this many workers are busy."""
+        if workers not in self._iterations:
+            self._iterations[workers] = self._time_iteration(workers)
+        return self._iterations[workers]
+
+    def _time_iteration(self, workers: int) -> float:
+        return self._slowest(self._own_iteration, workers * self._iteration_bytes / self._rates.l2_bytes)
+
+    def _epilogue(self, workers: int) -> float:
+        rates = self._rates
+        rate = min(rates.store_bytes, rates.all_store_bytes / max(1, workers * self._blocks))
+        return self._slowest(*self._own_epilogue, self._store_bytes / rate)
+
+    def _program(self) -> float:
+        """What an epilogue program adds to each tile. A second team does not hide it, since the two share L1."""
+        tiling, rates = self._tiling, self._rates
+        slices = tiling.tile[0] // (16 * tiling.warps[0]) if tiling.warps[0] > 1 else 1
+        return tiling.late_bytes / rates.late_bytes + rates.slices * (slices - 1) * (not tiling.spreads)
+
+    def _exchange(self, workers: int) -> float:
+        """The time to write or read one part's sums, while this many workers do the same."""
+        rates = self._rates
+        return self._partial_bytes / min(rates.partial_bytes, rates.all_partial_bytes / (workers * self._blocks))
+
+    def _tail_cost(self, workers: int) -> float:
+        """Of taking up another tile's tail, in iterations."""
+        return (self._exchange(workers) + self._rates.refill) / self._iteration(workers)
+
+    def _reduction(self, schedule: Schedule, active: int) -> float:
+        shared, rates = schedule.shared_tiles, self._rates
+        parts = schedule.splits + (1 + schedule.tail_workers / shared if schedule.tail_workers else 0)
+        if schedule.finishers > 1:
+            return rates.handover + rates.spread + self._exchange(active) * (1 + parts / schedule.splits)
+        writing = self._exchange(max(1, active - shared)) if schedule.splits > 1 else 0.0
+        writing += rates.whole_strips * (not self._tiling.spreads)
+        return rates.handover + writing + (parts - 1) * self._exchange(min(shared, active))
+
+
+class PortableModel(Model):
+    """Blocks share an SM, and each tile fills its pipeline afresh, which `epilogue` includes."""
+
+    def __init__(self, problem: Problem, tiling: Tiling, device: Device, rates: Rates = PORTABLE_RATES) -> None:
+        (m, n, k), (warps_m, warps_n), form = tiling.tile, tiling.warps, tiling.format
+        l2_bytes = rates.l2_bytes * device.sms / _H100.sms / (1 + rates.half_lines * (k * form.size < 128))
+        super().__init__(problem, tiling, device, rates._replace(l2_bytes=l2_bytes))
+        multiplies = rates.multiplies * facts(device.arch).multiplies / _H100.multiplies
+        multiplying = m * n * k * (1 + 2 * form.split) * form.size / 2 / multiplies
+        converting = n * k * warps_m * form.quantized / rates.bytes_converted
+        shared = k * (m * form.size * (warps_n + 1) + n * form.b.bytes * (warps_m + 1)) / rates.shared_bytes
+        self._sms, self._alone = device.sms, self._slowest(multiplying + converting, shared) + rates.iteration
+
+    def _epilogue(self, workers: int) -> float:
+        rates = self._rates
+        return rates.epilogue + self._store_bytes / min(rates.store_bytes, rates.all_store_bytes / max(1, workers))
+
+    def _time_iteration(self, workers: int) -> float:
+        blocks, rates = ceil_div(workers, self._sms), self._rates
+        own = blocks * self._alone * (1 + rates.lone_warps * (blocks * math.prod(self._tiling.warps) <= 4))
+        waiting = rates.latency / (self._tiling.stages - 1)
+        return self._slowest(own, waiting, workers * self._iteration_bytes / rates.l2_bytes)
+
+    def _reduction(self, schedule: Schedule, active: int) -> float:
+        late = 0.0  # the iterations by which the tails end after the heads
+        if schedule.tail_workers:
+            tiles = schedule.shared_tiles / schedule.tail_workers
+            tails = tiles * (schedule.k_tiles - schedule.head) + (tiles + 1) * self._tail_cost(active)
+            late = max(0.0, tails - schedule.head / schedule.splits)
+        return super()._reduction(schedule, active) + late * self._iteration(active)
