@@ -1,6 +1,7 @@
 """Estimates how long a kernel takes, from a model of the GPU, and picks its quickest schedule."""
 
 import functools
+import math
 from typing import Any
 
 from ..core.archs import HOPPER_SKELETON, PORTABLE_SKELETON, UNSTAGED_SKELETON
@@ -11,6 +12,7 @@ from ..tracing import opaque
 from .model import Model, PortableModel
 from .rates import PORTABLE_RATES, RATES
 from .schedule import (
+    MAX_ITEMS,
     Choice,
     Problem,
     Schedule,
@@ -48,7 +50,9 @@ def best_strategy(
     problem: Problem, tiling: Tiling, device: Device, workers: int, choice: Choice
 ) -> tuple[float, Strategy]:
     """The quickest, and its estimated time."""
-    model, whole = model_of(problem, tiling, device), data_parallel(count_tiles(problem, tiling), tiling, workers)
+    if math.prod((tiles := count_tiles(problem, tiling))[:3]) >= MAX_ITEMS:  # a larger tile may yet serve
+        return float(math.prod(tiles)), Strategy("data_parallel")
+    model, whole = model_of(problem, tiling, device), data_parallel(tiles, tiling, workers)
     strategies: dict[Schedule, Strategy] = {}
     for strategy in model.strategies(whole, workers, choice):
         strategy = strategy._replace(spreads=tiling.spreads)

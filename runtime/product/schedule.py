@@ -14,7 +14,7 @@ from ..tracing import where
 SCHEDULES = ("auto", "data_parallel", "split_k", "stream_k")
 RASTERS = ("auto", "along_m", "along_n")
 MAX_SPLITS = 1024
-_MAX_ITEMS = 2**30  # the scheduler counts in 32 bits
+MAX_ITEMS = 2**30  # the scheduler counts in 32 bits
 _LINE = 128
 _ROWS_GRANULE = 64  # every tile's height is a multiple of it, or serves fewer rows
 _ROWS_BITS = range(4, 8)  # of M, from the widest bracket to the bucket
@@ -170,7 +170,7 @@ def data_parallel(counts: Tiles, tiling: Tiling, workers: int) -> Schedule:
     tiles_m, tiles_n, batches, k_tiles = counts
     height, width = tiling.tile[0] * tiling.cluster[0], tiling.tile[1] * tiling.cluster[1]
     tiles = tiles_m * tiles_n * batches
-    if tiles >= _MAX_ITEMS:
+    if tiles >= MAX_ITEMS:
         raise ArgumentError(f"the output has {tiles:,} tiles, and the limit is 2^30.")
     # A band crosses the shorter side, so the larger operand is read the fewest times. Its width makes a wave square.
     along_n = tiling.raster == "along_n" or (tiling.raster == "auto" and tiles_m * height > tiles_n * width)
@@ -183,7 +183,7 @@ def data_parallel(counts: Tiles, tiling: Tiling, workers: int) -> Schedule:
 
 def split_k(whole: Schedule, workers: int, splits: int) -> Schedule:
     """Every tile in `splits` parts, or in as many as it has iterations."""
-    splits = min(splits, whole.k_tiles, _MAX_ITEMS // whole.tiles)
+    splits = min(splits, whole.k_tiles, MAX_ITEMS // whole.tiles)
     if splits == 1:
         return whole
     pieces = whole.tiles * splits
@@ -203,7 +203,7 @@ def stream_k(whole: Schedule, workers: int, splits: int, tail_cost: float | None
         return whole
     splits = min(splits, workers // shared, k_tiles)
     idle, head = workers - shared * splits, k_tiles
-    if idle and tail_cost is not None and shared * k_tiles < _MAX_ITEMS:
+    if idle and tail_cost is not None and shared * k_tiles < MAX_ITEMS:
         per_worker = shared / idle
         part = (per_worker * k_tiles + (per_worker + 1) * tail_cost) / (1 + per_worker * splits)
         head = min(k_tiles, splits * math.ceil(part))

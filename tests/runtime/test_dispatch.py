@@ -197,6 +197,10 @@ def test_every_m_of_one_layer_compiles_at_most_eight_kernels(fake_gpu, n, k):
     assert 3 <= len({jit.plan("gemm", Array(m, k), b).kernel for m in range(1, 8193, 1 if n == k else 29)}) <= 8
 
 
+def test_a_tile_that_is_too_small_to_count_a_huge_output_is_passed_over(fake_gpu):
+    assert codegen.jit().plan("gemm", Array(16384, 8), weight(2**24, 8), epilogue="top[m] = max(acc)").kernel
+
+
 def test_a_small_product_is_one_launch_whatever_its_strides(fake_gpu):
     codegen.jit().gemm(Array(3, 77), Array(77, 32))
     (launch,) = fake_gpu.launches

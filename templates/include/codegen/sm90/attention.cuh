@@ -27,6 +27,7 @@ class Attention {
   static constexpr int kGroups = Products::kGroups, kWarps = 4 * kGroups, kKeys = Products::kKeys;
   using Rows = attention::WarpRows<Products::kMmaM, 64 * kGroups>;
   using Scorer = attention::Scorer<typename Kernel::Score, kKeys, Rows>;
+  using Scheduler = attention::Scheduler<kKeys, attention::Warp>;
   using Softmax = attention::Softmax<Rows::kPerThread>;
   using Output = attention::Output<typename Q::Element, Kernel::kHeadDimV, kWarps, Kernel::kConsumerRegisters>;
 
@@ -69,29 +70,35 @@ class Attention {
     extern __shared__ __align__(1024) char memory[];
     auto& shared = *reinterpret_cast<Shared*>(memory);
     const int warp = cutlass::canonical_warp_idx_sync();
+    if (threadIdx.x == 5 * 32) {
+      shared.queue.init(3 + kWarps);
+      shared.q.init(kWarps);
+      shared.k.init(kWarps);
+      shared.v.init(kWarps);
+      shared.wanted.init(1);
+      shared.landed.init(1);
+      cutlass::arch::fence_barrier_init();
+    }
+    if (threadIdx.x == 6 * 32) {
+      cute::prefetch_tma_descriptor(in.q.block);
+      cute::prefetch_tma_descriptor(in.pages.table.data ? in.k.run : in.k.block);
+      cute::prefetch_tma_descriptor(in.pages.table.data ? in.v.run : in.v.block);
+    }
+    if (warp == 0 && !schedule.problem.ragged()) {  // the first piece then needs no input
+      Scheduler scheduler(schedule.problem, schedule.division, gridDim.x);
+      if (blockIdx.x < scheduler.tickets()) shared.pieces[0] = scheduler(blockIdx.x);
+    }
+    __syncthreads();
+    release_next_kernel();
+    wait_for_inputs();
+
     if (warp < 4) {
       if constexpr (kGroups > 1) cutlass::arch::warpgroup_reg_dealloc<Kernel::kProducerRegisters>();
-      if (warp == 0) return deal(schedule, shared);
-      meet();
+      if (warp == 0) deal(schedule, shared);
       if (warp == 1) load_q(in, shared);
       if (warp == 2) load_k(in, shared);
       if (warp == 3) load_v(in, schedule.problem, shared);
     } else {
-      if (threadIdx.x == 5 * 32) {
-        shared.queue.init(3 + kWarps);
-        shared.q.init(kWarps);
-        shared.k.init(kWarps);
-        shared.v.init(kWarps);
-        shared.wanted.init(1);
-        shared.landed.init(1);
-        cutlass::arch::fence_barrier_init();
-      }
-      if (threadIdx.x == 6 * 32) {
-        cute::prefetch_tma_descriptor(in.q.block);
-        cute::prefetch_tma_descriptor(in.pages.table.data ? in.k.run : in.k.block);
-        cute::prefetch_tma_descriptor(in.pages.table.data ? in.v.run : in.v.block);
-      }
-      meet();
       if constexpr (kGroups > 1) cutlass::arch::warpgroup_reg_alloc<Kernel::kConsumerRegisters>();
       Consumer consumer(shared, warp - 4);
       for_each_piece(shared, [&](const Piece& piece) { consumer.attend(piece, in.scale, output, operands...); });
@@ -99,33 +106,23 @@ class Attention {
   }
 
  private:
-  // After this, the barriers can be used, and so can the inputs.
-  static __device__ void meet() {
-    asm volatile("bar.sync 0, %0;" ::"n"(kThreads) : "memory");
-    release_next_kernel();
-    wait_for_inputs();
-  }
-
-  // A ticket is drawn as late as the loads allow, so that it goes to the block that will really be free first. Unless
-  // the lengths are inputs, the first piece is worked out while the barriers are set up.
+  // A ticket is drawn as late as the loads allow, so that it goes to the block that will really be free first.
   static __device__ void deal(const attention::Schedule& schedule, Shared& shared) {
-    if (schedule.problem.ragged()) meet();
-    attention::Scheduler<kKeys, attention::Warp> scheduler(schedule.problem, schedule.division, gridDim.x);
+    Scheduler scheduler(schedule.problem, schedule.division, gridDim.x);
     shared.one_wave = scheduler.tickets() <= gridDim.x;
     typename Queue::State state;
     for (int ticket = blockIdx.x;; ticket = attention::next_ticket(schedule, scheduler.tickets(), ticket)) {
-      if (state.count() > 0) shared.queue.acquire(state);
+      Barrier& full = shared.queue.acquire(state);
       Piece& piece = shared.pieces[state.index()];
       const bool finished = ticket >= scheduler.tickets();
       if (finished) {
         piece.queries = 0;
-      } else {
+      } else if (ticket != blockIdx.x || schedule.problem.ragged()) {
         piece = scheduler(ticket);  // every lane writes the same
       }
       __syncwarp();
-      if (ticket == blockIdx.x && !schedule.problem.ragged()) meet();
       if (finished || uniform(piece.part < piece.parts)) {
-        shared.queue.acquire(state).arrive();
+        full.arrive();
         if (finished) return;
         if (!schedule.in_turn) shared.wanted.wait(state.count() % 2);
         ++state;

@@ -72,49 +72,56 @@ class Skeleton {
     extern __shared__ __align__(1024) char memory[];
     auto& shared = *reinterpret_cast<Shared*>(memory);
     const int warp = cutlass::canonical_warp_idx_sync();
-    // Until they meet, the producer finds its first tile, and each consumer warp sets up one thing.
+    // The producer finds its first tile while each of three consumer warps sets up one thing.
+    TileWork first{};
+    if (warp >= 4) {
+      set_up(inputs, scheduler, out, shared);
+      if constexpr (kBlocks > 1) cute::cluster_arrive_relaxed();
+    } else {
+      if constexpr (kBlocks > 1) cute::cluster_arrive_relaxed();
+      if constexpr (!kGrouped) first = part_at(scheduler, 0);
+      asm volatile("" : "+r"(first.row), "+r"(first.column), "+r"(first.k_begin), "+r"(first.k_count));
+    }
+    __syncthreads();
+    if constexpr (kBlocks > 1) cute::cluster_wait();
+    release_next_kernel();
+
     if (warp < 4) {
       if constexpr (kConsumerGroups > 1) cutlass::arch::warpgroup_reg_dealloc<Kernel::kProducerRegisters>();
-      if constexpr (kBlocks > 1) cute::cluster_arrive_relaxed();
-      if constexpr (kGrouped) meet(), wait_for_inputs();  // its schedule is one
-      TileWork first = part_at(kGrouped ? shared.scheduler : scheduler, 0);
-      asm volatile("" : "+r"(first.row), "+r"(first.column), "+r"(first.k_begin), "+r"(first.k_count));
-      if constexpr (!kGrouped) meet(), wait_for_inputs();
+      wait_for_inputs();
+      if constexpr (kGrouped) first = part_at(shared.scheduler, 0);  // its schedule is an input
       if constexpr (Mainloop::kMayGather) {
         if (inputs.gathers()) return produce<true>(inputs, shared, first);
       }
       if (warp == 0 && cute::elect_one_sync()) produce<false>(inputs, shared, first);
     } else {
-      if (threadIdx.x == 6 * 32) {
-        inputs.prefetch();
-        if (const void* map = out.tensor_map()) cute::prefetch_tma_descriptor(static_cast<const TensorMap*>(map));
-      }
-      auto params = pipeline_params();
-      if constexpr (Mainloop::kMayGather) params.num_producers += inputs.gathers() ? 128 : 0;
-      params.initializing_warp = 5;
-      Pipeline::init_barriers(shared.barriers, params, ClusterShape{});
-      if (threadIdx.x == 7 * 32) {
-        shared.scheduler = scheduler;
-        shared.stages.init();
-        if constexpr (kTeams > 1) {  // Turns leaves this to warp 0
-          for (auto& barrier : shared.turns.barrier_[0]) barrier.init(kTeamThreads);
-        }
-      }
+      if constexpr (kConsumerGroups > 1) cutlass::arch::warpgroup_reg_alloc<Kernel::kConsumerRegisters>();
       const int team = kTeams == 1 ? 0 : warp >= 4 + 4 * kTeamGroups;
       Turns turns(shared.turns, {uint32_t(team), kTeamThreads});
-      if constexpr (kBlocks > 1) cutlass::arch::fence_barrier_init(), cute::cluster_arrive_relaxed();
-      meet();
-      if constexpr (kConsumerGroups > 1) cutlass::arch::warpgroup_reg_alloc<Kernel::kConsumerRegisters>();
       consume(extents, scratch, turns, shared, warp - 4, team, out, ports...);
     }
   }
 
  private:
-  // After this, the barriers of all the cluster's blocks can be used.
-  static __device__ void meet() {
-    asm volatile("bar.sync 0, %0;" ::"n"(kThreads) : "memory");
-    if constexpr (kBlocks > 1) cute::cluster_wait();
-    release_next_kernel();
+  template <class Out>
+  static __device__ void set_up(const typename Mainloop::Arguments& inputs, const Scheduler& scheduler, const Out& out,
+                                Shared& shared) {
+    if (threadIdx.x == 6 * 32) {
+      inputs.prefetch();
+      if (const void* map = out.tensor_map()) cute::prefetch_tma_descriptor(static_cast<const TensorMap*>(map));
+    }
+    auto params = pipeline_params();
+    if constexpr (Mainloop::kMayGather) params.num_producers += inputs.gathers() ? 128 : 0;
+    params.initializing_warp = 5;
+    Pipeline::init_barriers(shared.barriers, params, ClusterShape{});
+    if (threadIdx.x == 7 * 32) {
+      shared.scheduler = scheduler;
+      shared.stages.init();
+      if constexpr (kTeams > 1) {  // Turns would leave this to warp 0, which makes none
+        for (auto& barrier : shared.turns.barrier_[0]) barrier.init(kTeamThreads);
+      }
+    }
+    cutlass::arch::fence_barrier_init();
   }
 
   // There is no leader, because the mainloop announces its own bytes, which vary at the edges.
