@@ -27,6 +27,8 @@ SOURCE = """
     for dtype in (torch.float32, torch.int8, torch.float8_e4m3fn)[: 2 + (torch.cuda.get_device_capability() >= (8, 9))]:
         a, b = (torch.ones(rows, 520).to(dtype).cuda() for rows in (70, 40))
         assert (jit.gemm(a, b.T, splits=3).cpu() == 520).all()
+    short = torch.ones(4, 12, 197, 64, dtype=torch.bfloat16).cuda()
+    assert (jit.attention(short, short, short, sms=12).cpu() - 1).abs().max() < 0.01
     assert (jit.quantize(torch.ones(130, 3).half().cuda()).to("cpu").dequantize() == 1).all()
     print("finished")
 """

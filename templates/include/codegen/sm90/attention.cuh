@@ -96,7 +96,7 @@ class Attention {
       if constexpr (kGroups > 1) cutlass::arch::warpgroup_reg_dealloc<Kernel::kProducerRegisters>();
       if (warp == 0) deal(schedule, shared);
       if (warp == 1) load_q(in, shared);
-      if (warp == 2) load_k(in, shared);
+      if (warp == 2) load_k(in, !schedule.in_turn, shared);
       if (warp == 3) load_v(in, schedule.problem, shared);
     } else {
       if constexpr (kGroups > 1) cutlass::arch::warpgroup_reg_alloc<Kernel::kConsumerRegisters>();
@@ -151,14 +151,15 @@ class Attention {
     });
   }
 
-  static __device__ void load_k(const Inputs& in, Shared& shared) {
+  // With `asks`, the dealer waits to be asked for the next piece.
+  static __device__ void load_k(const Inputs& in, bool asks, Shared& shared) {
     typename BlockRing::State state;
     for_each_piece(shared, [&](const Piece& piece) {
       const int blocks = uniform(piece.blocks);
-      if (blocks == 0 && cute::elect_one_sync()) shared.wanted.arrive();
+      if (asks && blocks == 0 && cute::elect_one_sync()) shared.wanted.arrive();
       CUTE_NO_UNROLL
       for (int block = 0; block < blocks; ++block, ++state) {
-        if (block == ::max(blocks - 2, 0) && cute::elect_one_sync()) shared.wanted.arrive();
+        if (asks && block == ::max(blocks - 2, 0) && cute::elect_one_sync()) shared.wanted.arrive();
         const int key = piece.key + block * kKeys;
         K::load(in.k, in.pages, piece, key, shared.k.acquire(state), shared.tiles.k[state.index()]);
       }
