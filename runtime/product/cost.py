@@ -10,7 +10,7 @@ from ..integers import ceil_div
 from ..planning.select import by_brackets
 from ..tracing import opaque
 from .model import Model, PortableModel
-from .rates import PORTABLE_RATES, RATES
+from .rates import GROUPED_RATES, PORTABLE_RATES, RATES
 from .schedule import (
     MAX_ITEMS,
     Choice,
@@ -93,4 +93,6 @@ MODELS: dict[str, tuple[type[Model | UnstagedModel], Any]] = {
 def model_of(problem: Problem, tiling: Tiling, device: Device, rates: Any = None) -> Model | UnstagedModel:
     """With the skeleton's fitted rates, unless others are given."""
     model, fitted = MODELS[tiling.skeleton]
+    if problem.grouped and tiling.skeleton == HOPPER_SKELETON:
+        fitted = GROUPED_RATES
     return model(problem, tiling, device, rates or fitted)

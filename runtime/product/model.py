@@ -67,7 +67,7 @@ class Model:
         boxes = ceil_div(min(n // sums, problem.n) * problem.out_bytes, box_bytes)
         each = rates.accumulator + rates.turning * (tiling.warps[0] == 1)
         self._own_epilogue = (
-            rates.epilogue + each * m * n / (32 * math.prod(tiling.warps)),
+            rates.epilogue + each * tiling.tile[0] * n / (32 * math.prod(tiling.warps)),
             min(m, problem.m) * boxes * finished / rates.box_rows,
         )
         self._summing = (parts > 1) * rates.cluster_sum + (parts - 1) * self._partial_bytes / rates.cluster_bytes

@@ -48,7 +48,7 @@ class Rates(NamedTuple):
     tail_misses: float = 0.37  # the share of the tails' operands that must come from memory
     sharpness: float = 2.83  # of `_slowest`
     memory_sharpness: float = 3.54  # and of the maximum of the SMs' time and memory's
-    # These were read from the times of single stages, where B goes through registers.
+    # These matter where B goes through registers, and come from races of such kernels.
     fewest_rows: float = 25.7  # that an instruction costs as much as
     nibbles: float = 6.36e4  # converted by one SM
     bytes_converted: float = 4.96e4
@@ -66,6 +66,8 @@ class Rates(NamedTuple):
 
 
 RATES = Rates()
+# Grouped products were not in that fit. Their tiles go in an order of their own, and read weights from memory, not L2.
+GROUPED_RATES = Rates(remote=0.0, paired=0.0, both_halves=0.403, latency=0.801)
 PORTABLE_RATES = Rates(  # fitted in the same way, except shared_bytes and bytes_converted
     launch=1.53,
     block=0.0,
