@@ -18,7 +18,8 @@ from cutlass_codegen.runtime.product.schedule import Problem, Schedule, Tiling
 
 PULL = 0.3  # towards the present rates, which keeps those that the times say little about
 # Free, the first two go beyond the hardware's limits, and mislead on other cards. Plain products never meet the others.
-KEPT = ("memory_share", "shared_bytes", "late_bytes", "whole_strips", "slices", "splits", "lone_promotion")
+KEPT = {"memory_share", "shared_bytes"}
+KEPT |= {"late_bytes", "whole_strips", "slices", "column_total", "splits", "lone_promotion"}
 OUTLIER = 0.05  # the relative error beyond which a time counts for less
 
 

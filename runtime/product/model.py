@@ -65,7 +65,7 @@ class Model:
         self._partial_bytes = 4 * 16 * strips * n * finished  # of one block
         box_bytes = math.gcd(n // tiling.warps[1] // sums * problem.out_bytes, 128)
         boxes = ceil_div(min(n // sums, problem.n) * problem.out_bytes, box_bytes)
-        each = rates.accumulator + rates.turning * (tiling.warps[0] == 1)
+        each = rates.accumulator + rates.turning * (tiling.warps[0] == 1) + rates.column_total * tiling.column_totals
         self._own_epilogue = (
             rates.epilogue + each * tiling.tile[0] * n / (32 * math.prod(tiling.warps)),
             min(m, problem.m) * boxes * finished / rates.box_rows,

@@ -54,11 +54,12 @@ class Rates(NamedTuple):
     bytes_converted: float = 4.96e4
     splits: float = 3.5e4  # of fp32 elements
     lone_warpgroup: float = 0.103  # of latency in each stage, that no other hides
-    lone_promotion: float = 0.6  # the extra share of fp8's time, where no other warpgroup multiplies while one adds
+    lone_promotion: float = 0.1  # the extra share of fp8's time, where no other warpgroup multiplies while one adds
     # And these from the times of epilogue programs.
     late_bytes: float = 1.5e4  # of operands, that one SM's epilogue loads
     whole_strips: float = 4.0  # more for a shared tile, if its epilogue needs columns together
     slices: float = 2.0  # and for each of a warp's slices but the first
+    column_total: float = 0.008  # more for each accumulator, and each reduction into [n]
     # Only the portable kernels pay these.
     lone_warps: float = 0.0  # the extra cost where no second warp on a quarter of the SM hides the first one's waits
     half_lines: float = 0.0  # the extra cost to L2 of stages whose rows have only 64 bytes

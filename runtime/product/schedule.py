@@ -68,6 +68,7 @@ class Tiling(NamedTuple):
     spreads: bool = True  # the parts of a shared tile may each finish some of it
     late_bytes: int = 0  # of the operands that a tile's epilogue must wait for
     cluster_k: int = 1
+    column_totals: int = 0  # the epilogue's reductions into [n]
 
     @property
     def blocks(self) -> int:
@@ -173,7 +174,9 @@ def data_parallel(counts: Tiles, tiling: Tiling, workers: int) -> Schedule:
     if tiles >= MAX_ITEMS:
         raise ArgumentError(f"the output has {tiles:,} tiles, and the limit is 2^30.")
     # A band crosses the shorter side, so the larger operand is read the fewest times. Its width makes a wave square.
-    along_n = tiling.raster == "along_n" or (tiling.raster == "auto" and tiles_m * height > tiles_n * width)
+    # Consecutive clusters go to different GPCs, so in a lone wave those that share the larger operand are kept apart.
+    tall, apart = tiles_m * height > tiles_n * width, tiling.blocks > 1 and tiles <= workers
+    along_n = tiling.raster == "along_n" or (tiling.raster == "auto" and tall != apart)
     across, aspect = (tiles_n, height / width) if along_n else (tiles_m, width / height)
     band = across if tiles <= workers else ceil_div(across, max(1, round(across / math.sqrt(workers * aspect))))
     return Schedule(

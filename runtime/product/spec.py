@@ -146,4 +146,5 @@ def tiling_of(kernel: Kernel) -> Tiling:
         types.formula.finishes_fragments,
         spec.late_bytes,
         spec.cluster_k,
+        sum(x.kind == "column" for x in types.formula.statements),
     )

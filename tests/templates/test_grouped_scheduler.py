@@ -36,7 +36,7 @@ def test_every_iteration_is_done_once_and_an_off_by_one_is_caught(tmp_path):
         tmp_path / "wrong",
         "grouped_tiles.cpp",
         "grouped.hpp",
-        ("band.end - band.row, height", "band.end - band.row + 1, height"),
+        ("entries - start, height", "entries - start + 1, height"),
     )
     assert all(covers(right, seed) for seed in range(200))
     heights = {rows * cluster for rows in range(16, 1025, 16) for cluster in range(1, MAX_CLUSTER + 1)}

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from cutlass_codegen.runtime import epilogue
 from cutlass_codegen.runtime.core.archs import skeleton_for
@@ -25,7 +25,7 @@ from ...render import CPP_TYPES, Design
 from ...targets.product import times
 from .config import Config
 from .rules import RULES
-from .rules.shared import MAX_STAGES, Budget, Geometry
+from .rules.shared import MAX_STAGES, Budget, Geometry, Use
 
 
 def design(config: Config, family: str) -> Design:
@@ -75,28 +75,36 @@ def tunings(config: Config) -> list[dict[str, Any]]:
 
 
 def candidates(request: AttentionRequest, arch: str, sms: int) -> Sequence[Design]:
-    """At most three: for long sequences, for short or causal ones, and for decoding."""
-    sizes = request.head_dim, request.head_dim_v
-    return _candidates(arch, request.dtype, *sizes, request.v_layout, request.score, request.operands)
+    """One each for long sequences, for short or causal ones, and for decoding. An encoder may get more."""
+    kind = arch, request.dtype, request.head_dim, request.head_dim_v, request.v_layout, request.score, request.operands
+    return _candidates(*kind, encoder=not request.causal)
 
 
 @functools.lru_cache(maxsize=1024)
 def _candidates(
-    arch: str, dtype: str, head_dim: int, head_dim_v: int, order: str, score: str, operands: tuple[tuple[str, str], ...]
+    arch: str,
+    dtype: str,
+    head_dim: int,
+    head_dim_v: int,
+    order: str,
+    score: str,
+    operands: tuple[tuple[str, str], ...],
+    encoder: bool,
 ) -> tuple[Design, ...]:
     keys: dict[str, Any] = {"dtype": dtype, "head_dim": head_dim, "head_dim_v": head_dim_v, "layout": {"v": order}}
     base = Config.model_construct(name="", op="attention", arch=arch, score=score, operands=dict(operands), **keys)
     words = [dtype, f"d{head_dim}" + f"v{head_dim_v}" * (head_dim_v != head_dim), *["vcol"] * (order == "col")]
     words += [designing.formula_tag(score, dict(operands))] * (score != "s")
 
-    def legal(use: Literal["long", "short", "decode"]) -> Iterator[Design]:
+    def legal(use: Use) -> Iterator[Design]:
         for tile in _geometry(base).tiles(use):
             name = "_".join(filter(None, [*words, times(tile), designing.arch_tag(arch)]))
             with contextlib.suppress(RuleError):
                 yield design(base.model_copy(update={"name": name, "tile": tile}), name)
 
     firsts = (next(found, None) for found in (legal("long"), legal("short"), legal("decode")))
-    return tuple({found.kernel.name: found for found in firsts if found}.values())
+    designs = [*firsts, *(legal("encoder") if encoder else ())]
+    return tuple({found.kernel.name: found for found in designs if found}.values())
 
 
 def _geometry(config: Config) -> Geometry:

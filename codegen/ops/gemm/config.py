@@ -15,14 +15,20 @@ from ...targets.product import Choices
 
 _LAYOUT_KEYS = ("a", "b")
 
-# What is left of some 120 tilings, after leaving out those that the cost model seldom chose with profit.
+# What is left of some 300 tilings, after leaving out those that the cost model seldom chose with profit.
 POOL = (
     *(Choices((128, n, 64), (2, 1)) for n in (256, 192, 176, 160, 128, 64)),
     *(Choices((128, n, 64), (1, 2)) for n in (256, 224, 160, 128, 112, 64)),
     *(Choices((192, n, 64), (2, 1)) for n in (192, 128)),
     *(Choices((m, n, 64), (1, 2)) for m, n in ((256, 160), (256, 128), (192, 192), (192, 128), (192, 96))),
-    *(Choices(tile, (2, 2)) for tile in ((256, 128, 64), (128, 128, 64), (128, 64, 64))),
-    *(Choices((128, n, 64), (2, 1), pingpong=True) for n in (192, 128)),
+    *(Choices((192, n, 64), (1, 2)) for n in (160, 144, 64)),
+    # Rows that straddle lines cost TMA and L2 double, and in a wide cluster each block loads fewer of them.
+    *(Choices((m, n, 64), (2, 2)) for m, n in ((256, 128), (128, 144), (128, 128), (128, 112), (128, 96), (128, 64))),
+    *(Choices((128, n, 64), (1, 4)) for n in (80, 48)),
+    *(Choices((64, n, 64), (4, 2)) for n in (128, 64)),
+    Choices((64, 48, 64), (2, 4)),
+    Choices((128, 224, 64), (4, 1)),
+    *(Choices((128, n, 64), (2, 1), pingpong=True) for n in (192, 160, 128)),
     *(Choices((128, n, 64), (1, 2), pingpong=True) for n in (160, 128)),
     *(Choices((128, n, 64), pingpong=True) for n in (192, 128, 96, 64, 32)),
     *(Choices((128, n, 64)) for n in (160, 128, 112, 96, 80, 64)),
@@ -33,6 +39,7 @@ POOL = (
     *(Choices((64, n, 128), cluster_k=k) for n, k in ((64, 2), (32, 2), (64, 4), (32, 4), (16, 4))),
     Choices((128, 128, 64), (2, 1), cluster_k=2),
     *(Choices((m, 128, 64), warps=(1, 8)) for m in (160, 144, 96, 80, 32)),
+    *(Choices((m, n, 64), (1, 2), warps=(1, n // 16)) for m, n in ((144, 128), (96, 192), (96, 128))),
     *(Choices((m, 64, 128), warps=(1, 4)) for m in (32, 16)),
 )
 

@@ -89,7 +89,21 @@ class Geometry(shared.Geometry):
 
     @property
     def instruction_n(self) -> int:
-        return self.tile[0] if self.turned else self.tile[1] // self.warps[1]
+        return self.tile[0] if self.turned else self.overlapped_n or self.tile[1] // self.warps[1]
+
+    @property
+    def overlapped_n(self) -> int | None:
+        """The columns of a promoting product's instruction, if a thread has room for the sums of two."""
+        if self.product != "promoting":
+            return None
+        columns = self.tile[1] // self.warps[1]
+        used = shared.WORKING_REGISTERS + self.port_registers()[0] + self.mma_m * columns // 2
+        return next((x for x in (columns, columns // 2) if x % 8 == 0 and used + x <= self.register_limits[1]), None)
+
+    @property
+    def register_limits(self) -> tuple[int, int]:
+        """Of a producer's thread, and of a consumer's."""
+        return (GATHER_REGISTERS if self.gather else REGISTERS)[self.consumer_groups]
 
     @property
     def extended(self) -> bool:
@@ -153,7 +167,7 @@ class Geometry(shared.Geometry):
         _check_shape(self)
         self.check_columns()
         summing_bytes = _summing_bytes(self)
-        producer_registers, registers = (GATHER_REGISTERS if self.gather else REGISTERS)[self.consumer_groups]
+        producer_registers, registers = self.register_limits
         store, (accumulators, lookahead), (b_box, b_bytes) = (
             self.store_box(),
             _registers(self, registers),
@@ -302,7 +316,8 @@ def _registers(geometry: Geometry, limit: int) -> tuple[int, int]:
     """A consumer thread's accumulators, and how far ahead it can load [m, n] operands."""
     accumulators = geometry.tile[0] * geometry.tile[1] // (32 * math.prod(geometry.warps))
     form = geometry.format
-    accumulators += accumulators // (1 if geometry.turned else geometry.mma_m) * form.promotes  # a slice's at a time
+    if form.promotes:
+        accumulators += accumulators if geometry.turned else geometry.overlapped_n or geometry.instruction_n // 2
     if geometry.product in TURNED:  # B
         columns = geometry.tile[1] // geometry.warps[1]
         accumulators += columns // 16 * QUANTIZED_SLICE_REGISTERS if form.quantized else columns * (1 + form.split)

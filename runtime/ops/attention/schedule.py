@@ -34,7 +34,7 @@ class Problem(NamedTuple):
     may_pack: bool = True  # a tile may hold several heads, which it cannot if they are one head repeated
 
     def bucket(self) -> "Problem":
-        batches, queries, keys = bucket(self.batches, 1, 5), bucket(self.queries, 64, 5), bucket(self.keys, 64, 4)
+        batches, queries, keys = bucket(self.batches, 1, 5), bucket(self.queries, 64, 5), bucket(self.keys, 16, 4)
         return self._replace(batches=batches, queries=queries, keys=keys)
 
 

@@ -10,25 +10,31 @@ namespace codegen {
 // A group's rows of tiles go in bands, which are walked column by column so that they share the group's weights in L2.
 // Every row of a band has the same entry.
 struct alignas(16) Band {
-  static constexpr unsigned kRows = 1024;  // at most, unless one row of tiles has more
+  // A wave of the largest tiles is square at about this height, and so reads the least.
+  static constexpr unsigned kRows = 2048;
 
-  int group;     // -1 for the rows that belong to none
-  int first;     // its first entry
-  int row, end;  // where the band starts, and where its group ends
+  short group;    // -1 for the rows that belong to none
+  short entries;  // its count
+  int first;      // its first entry
+  int row, end;   // where the band starts, and where its group ends
 };
 
 CODEGEN_HOST_DEVICE int entries_for(unsigned rows, unsigned height) { return (rows + height - 1) / height; }
 
 // The entries of the next band, when a group has `left` more. Each band reads all of the weights, so none is short.
 CODEGEN_HOST_DEVICE int band_entries(unsigned left, unsigned height) {
-  return entries_for(left, entries_for(left, height < Band::kRows ? Band::kRows / height : 1));
+  const unsigned usual = entries_for(Band::kRows, height), bands = (left + usual / 2) / usual;
+  return bands ? entries_for(left, bands) : left;
 }
 
 // Writes a group's entries, from `first` on.
 CODEGEN_HOST_DEVICE void list_group(Band* table, int first, int group, int begin, int end, int height) {
+  CODEGEN_NO_UNROLL
   for (int start = 0, entries = entries_for(end - begin, height); start < entries;) {
-    const Band band{group, first + start, begin + start * height, end};
-    for (int count = band_entries(entries - start, height); count > 0; --count) table[first + start++] = band;
+    const Band band{short(group), short(band_entries(entries - start, height)), first + start, begin + start * height,
+                    end};
+    CODEGEN_NO_UNROLL
+    for (int count = band.entries; count > 0; --count) table[first + start++] = band;
   }
 }
 
@@ -95,9 +101,8 @@ struct Grouped {
 
   CODEGEN_HOST_DEVICE GroupTile place(unsigned tile) const {
     const Band band = table[tile / tiles_n];
-    const unsigned rows = band_entries(entries_for(band.end - band.row, height), height);
-    const unsigned in_band = tile - band.first * tiles_n, n = in_band / rows;
-    return {band.group, band.row + int(in_band - n * rows) * height, band.end, int(n)};
+    const unsigned in_band = tile - band.first * tiles_n, n = quotient(in_band, band.entries);
+    return {band.group, band.row + int(in_band - n * band.entries) * height, band.end, int(n)};
   }
 };
 

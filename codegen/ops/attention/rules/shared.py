@@ -19,6 +19,8 @@ _ROW_REGISTERS = 3  # a row's peak, sum and multiplier
 _SCORE_REGISTERS = 16  # more, for an expression
 _OPERAND_REGISTERS = 4
 
+Use = Literal["long", "causal", "short", "decode", "encoder"]
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -58,8 +60,11 @@ class Geometry(abc.ABC):
         """Raises RuleError if the kernel cannot exist."""
 
     @abc.abstractmethod
-    def tiles(self, use: Literal["long", "causal", "short", "decode"]) -> Sequence[Extents]:
-        """The first that passes the rules is the one for this use. The tile and the warps are not yet known."""
+    def tiles(self, use: Use) -> Sequence[Extents]:
+        """The first that passes the rules is the one for this use, and an encoder may have them all.
+
+        The tile and the warps are not yet known.
+        """
 
     @abc.abstractmethod
     def tunings(self) -> list[dict[str, Any]]:

@@ -28,6 +28,8 @@ class Geometry(shared.Geometry):
 
     def tiles(self, use: str) -> Sequence[Extents]:
         """Warps with 32 rows read half as much of K and V, but the sums of a wide head leave them too few registers."""
+        if use == "encoder":
+            return ()
         if use == "decode" or self.widths[1] > 128:
             return ((64, 64), (64, 32), (32, 32))
         return ((128, 128),) * (use == "long" and max(self.widths) <= 64) + ((128, 64), (64, 64), (64, 32))

@@ -23,6 +23,7 @@ _WORKING_REGISTERS = 24
 _SHORT_TILES = (*((128, keys) for keys in range(128, 31, -16)), (64, 64), (64, 32), (192, 96), (192, 64), (192, 32))
 _LONG_TILES = ((128, 176), (128, 160), (128, 144), *_SHORT_TILES)
 _NARROW_TILES = ((192, 128), *_SHORT_TILES)  # a small head has so much softmax that it takes a third warpgroup to hide
+_ENCODER_TILES = ((128, 112), (192, 80), (192, 64))  # a short sequence wastes less of its last block in one of these
 _DECODE_TILES = ((64, 128), (64, 64), (64, 32))
 
 
@@ -47,7 +48,10 @@ class Geometry(shared.Geometry):
         return {name: Box(widest(inner, ELEMENT_BYTES), outer, ELEMENT_BYTES) for name, (inner, outer) in sides.items()}
 
     def tiles(self, use: str) -> Sequence[Extents]:
-        if use in ("long", "causal") and max(self.head_dim, self.head_dim_v) <= 64:
+        narrow = max(self.head_dim, self.head_dim_v) <= 64
+        if use == "encoder":
+            return _ENCODER_TILES * narrow
+        if use in ("long", "causal") and narrow:
             return _NARROW_TILES
         return {"long": _LONG_TILES, "decode": _DECODE_TILES}.get(use, _SHORT_TILES)
 

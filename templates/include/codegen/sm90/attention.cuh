@@ -3,7 +3,8 @@
 //
 // The tensor cores are kept busy in two ways. A warpgroup starts the next block's scores and the last block's sums
 // together, and weighs those scores while the sums run. And warpgroups start their products in turn, so that one's
-// softmax falls under the others' products.
+// softmax falls under the others' products. They also weigh a piece's first block in turn. In short sequences that
+// puts one's output, and its next piece's scores, under another's softmax.
 #pragma once
 
 #include <codegen/attention/output.cuh>
@@ -206,7 +207,7 @@ class Attention {
    public:
     __device__ Consumer(Shared& shared, int warp)
         : shared_(shared), products_(shared.tiles, warp / 4), group_(warp / 4), rows_{16 * warp} {
-      if (group_ == kGroups - 1) pass_turn();
+      if (group_ == kGroups - 1) pass_turn(kProducts), pass_turn(kFirstBlock);
     }
 
     template <class... Operands>
@@ -237,9 +238,13 @@ class Attention {
 
       shared_.q.wait(q_);
       shared_.k.wait(k_);
+      if constexpr (kGroups == 2) await_turn(kFirstBlock);
       products_.start_scores(q_.index(), k_.index(), scores);
+      if constexpr (kGroups > 2) await_turn(kFirstBlock);  // a third would wait too long for its scores
       Products::template finish<0>(scores);
       release_and_weigh();
+      Products::fence(scores);
+      pass_turn(kFirstBlock);
       auto weights = Products::narrow(scores);
 
       CUTE_NO_UNROLL
@@ -248,11 +253,11 @@ class Attention {
         ++k_;
         key += kKeys;
         shared_.k.wait(k_);
-        await_turn();
+        await_turn(kProducts);
         products_.start_scores(q_.index(), k_.index(), scores);
         shared_.v.wait(v);
         products_.start_sums(weights, v.index(), sums);
-        pass_turn();
+        pass_turn(kProducts);
         Products::template finish<1>(scores);
         const auto rescaling = release_and_weigh();
         Products::fence(scores);
@@ -270,13 +275,16 @@ class Attention {
       ++q_;
     }
 
-    // Barrier g is shared by warpgroup g, which waits there, and the one before it.
-    __device__ void await_turn() const {
-      if constexpr (kGroups > 1) cutlass::arch::NamedBarrier::sync(256, group_);
+    // Of each turn's barriers, number g is shared by warpgroup g, which waits there, and the one before it.
+    enum Turn { kProducts = 0, kFirstBlock = 4 };
+
+    __device__ void await_turn(Turn turn) const {
+      if constexpr (kGroups > 1) cutlass::arch::NamedBarrier::sync(256, turn + group_);
     }
 
-    __device__ void pass_turn() const {
-      if constexpr (kGroups > 1) cutlass::arch::NamedBarrier::arrive(256, group_ == kGroups - 1 ? 0 : group_ + 1);
+    __device__ void pass_turn(Turn turn) const {
+      const int next = group_ == kGroups - 1 ? 0 : group_ + 1;
+      if constexpr (kGroups > 1) cutlass::arch::NamedBarrier::arrive(256, turn + next);
     }
 
     Shared& shared_;

@@ -20,6 +20,9 @@ struct SharedProduct {
   static constexpr int kSums = Matrices;                  // for each element of the output
   static constexpr int kRun = kTileN / kGroupsN / kSums;  // adjacent columns of the tile that are adjacent in B
   static constexpr int kWarps = cute::size(WarpLayout{});
+  // A warpgroup's columns take kMmaN instructions.
+  static constexpr int kWidth = cute::get<1>(typename cute::MMA_Atom<Instruction>::Shape_MNK{});
+  static constexpr int kMmaN = kTileN / kGroupsN / kWidth;
   using WarpStrip = Strip<kTileM / (64 * kGroupsM), 64 * kGroupsM, kRun>;
 
   // As much of a cute::TiledMMA as the collective uses, for warpgroups that go along M first.
@@ -34,7 +37,7 @@ struct SharedProduct {
       }
       template <class Tiles>
       __device__ auto partition_B(const Tiles& tiles) const {
-        return B::template Stages<kTileN, kTileK>::template of<Stages>(
+        return B::template Stages<kTileN, kTileK>::template of<Stages, kMmaN, kWidth>(
             cute::raw_pointer_cast(tiles.data()), kGroupsN > 1 ? group / kGroupsM * kSums * kRun : 0);
       }
       template <class Tensor>
@@ -63,8 +66,7 @@ struct SharedProduct {
   static constexpr bool kIntegerSums = !cute::is_same_v<Sum, float>;
 
   static_assert(kTileM % (64 * kGroupsM) == 0, "the warpgroups must divide the tile's rows");
-  static_assert(kTileN == kGroupsN * cute::get<1>(typename TiledMma::Shape_MNK{}),
-                "one instruction must span a warpgroup's columns");
+  static_assert(kTileN == kGroupsN * kMmaN * kWidth, "the instruction must divide a warpgroup's columns");
 
   // Where a warp's strip starts in the tile.
   static __device__ int strip_row(int warp) { return warp % (4 * kGroupsM) * 16; }
