@@ -8,6 +8,7 @@ from cutlass_codegen.runtime.helpers import pad_channels, reorder, repack, total
 from cutlass_codegen.runtime.ops.grouped_gemm import route
 from cutlass_codegen.runtime.ops.moe import plan as moe
 from cutlass_codegen.runtime.ops.quantize import plan as quantize
+from cutlass_codegen.runtime.ops.to_scaled import plan as to_scaled
 
 from .abi import Signature
 from .render import Design
@@ -42,6 +43,13 @@ def _quantize() -> Signature:
     return Signature().add(quantize.Weights).add(quantize.Factors).add(quantize.Codes)
 
 
+def _to_scaled() -> Signature:
+    signature = Signature()
+    for name in ("x", "values", "scales"):
+        signature.add(to_scaled.Matrices, prefix=name)
+    return signature.add(to_scaled.Blocks)
+
+
 def _reorder() -> Signature:
     return Signature().add(reorder.Rows).add(reorder.Owners).add(reorder.Orders)
 
@@ -60,6 +68,7 @@ HELPERS: dict[str, tuple[int, Callable[[], Signature]]] = {
     "route": (1024, _route),
     "combine": (256, _combine),
     "quantize": (256, _quantize),
+    "to_scaled": (256, _to_scaled),
     "reorder": (256, _reorder),
     "total": (1024, _total),
 }

@@ -28,6 +28,7 @@ from .library import Library, load
 from .ops.pack_filter import PackedFilter
 from .planning.plan import Report
 from .quantized.weight import QuantizedWeight, load_weights, save_weights
+from .scaled import Scaled
 
 __all__ = [
     "ArgumentError",
@@ -43,6 +44,7 @@ __all__ = [
     "RepackError",
     "RepackWarning",
     "Report",
+    "Scaled",
     "ToolchainError",
     "WeightFileError",
     "load",

@@ -26,8 +26,14 @@ FLOATS = ("fp16", "bf16", "fp32")  # in the order of the helper kernels' codes
 INTEGERS = ("int32", "int64")  # that an index may have
 # With those that only indices, masks and an epilogue's operands have.
 ALL_DTYPES = DTYPES | {name: DType(name, size, name, ()) for name, size in (("int64", 8), ("bool", 1))}
+PEAKS = {"e4m3": 448, "e5m2": 57344, "int8": 127}  # the greatest value of each type that may have scales
+BYTES = tuple(PEAKS)  # in the order of the helper kernel's codes
+SCALE_TYPES = (*FLOATS, "e8m0")
+KNOWN_DTYPES = ALL_DTYPES | {"e8m0": DType("e8m0", 1, "float8_e8m0fnu", ("ue8m0", "float8_e8m0"))}
 
-_SPELLINGS = {word: dtype.name for dtype in DTYPES.values() for word in (dtype.name, dtype.array_name, *dtype.aliases)}
+_SPELLINGS = {
+    word: dtype.name for dtype in KNOWN_DTYPES.values() for word in (dtype.name, dtype.array_name, *dtype.aliases)
+}
 
 
 def dtype_name(dtype: object) -> str:

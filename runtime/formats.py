@@ -1,13 +1,20 @@
 """How a product's inputs are stored and multiplied."""
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from .core.errors import ArgumentError, ArgumentTypeError
-from .dtypes import DTYPES
+from .dtypes import BYTES, DTYPES
 
 PRECISIONS = ("full", "tf32", "fast")
 _FP8 = ("e4m3", "e5m2")
 _CODES = ("int4", "int8")
+FLOAT4_GROUPS = {"mxfp4": 32, "nvfp4": 16}
+SCALED_DEPTH = 128
+# The least block with one scale that a kernel takes: 1 or 128 along M or N, by 128 or -1, for all, along K.
+ScaleBlock = tuple[int, int]
+Scales = tuple[ScaleBlock | None, ScaleBlock | None]  # of A and of B
+BY_COLUMN = (1, -1)
 _FACTOR_BYTES = 4  # that a block of codes typically has: a scale, and a zero or an offset
 
 
@@ -20,34 +27,71 @@ class Encoding(NamedTuple):
 
     @staticmethod
     def of(dtype: str, block: int | None = None) -> "Encoding":
-        return Encoding(dtype, 4 if dtype == "int4" else 8 * DTYPES[dtype].size, block)
+        return Encoding(dtype, 4 if dtype in ("int4", *FLOAT4_GROUPS) else 8 * DTYPES[dtype].size, block)
 
     @property
     def bytes(self) -> float:
         """Of one element, with its share of its block's factors."""
-        return self.bits / 8 + (_FACTOR_BYTES / self.block if self.block else 0)
+        return self.bits / 8 + ((1 if self.dtype in FLOAT4_GROUPS else _FACTOR_BYTES) / self.block if self.block else 0)
 
 
 class Format(NamedTuple):
     a: Encoding
     b: Encoding
     precision: str = "full"
+    scales: Scales = (None, None)  # 4-bit floats have a multiplier for each column
 
     @staticmethod
     def of(
-        a: str, b: str, precision: object = None, block: int | None = None, names: tuple[str, str] = ("a", "b")
+        a: str,
+        b: str,
+        precision: object = None,
+        block: int | None = None,
+        names: tuple[str, str] = ("a", "b"),
+        scales: Scales = (None, None),
     ) -> "Format":
         """Refuses what no kernel multiplies. `block` counts only if the types say that B is quantized."""
-        quantized = block and a in ("fp16", "bf16") and b in _CODES
+        block = FLOAT4_GROUPS.get(b, block)
+        quantized = block and a in ("fp16", "bf16") and b in (*_CODES, *FLOAT4_GROUPS)
         if not (quantized or (a == b != "int32" and a in DTYPES) or {a, b} <= {*_FP8}):
             raise ArgumentTypeError(
                 f"{names[0]} is {a} and {names[1]} is {b}; they must both be fp16, bf16, fp32 or int8, or each be fp8."
-                f" Beside fp16 or bf16, {names[1]} may also be a quantized weight, of int4 or int8."
+                f" Beside fp16 or bf16, {names[1]} may also be a quantized weight, of int4, int8, mxfp4 or nvfp4."
             )
         allowed = ("full", *("tf32",) * (a == "fp32"), *("fast",) * (a in _FP8))
         if precision is not None and precision not in allowed:
             raise ArgumentError(f"precision is {precision!r}, and for {a} must be {' or '.join(map(repr, allowed))}.")
-        return Format(Encoding.of(a), Encoding.of(b, block if quantized else None), str(precision or "full"))
+        if any(scales) and a not in BYTES:
+            raise ArgumentTypeError(f"{names[0]} is {a}, and only a product of two 8-bit matrices can have scales.")
+        scales = (None, BY_COLUMN) if b in FLOAT4_GROUPS else scales
+        form = Format(Encoding.of(a), Encoding.of(b, block if quantized else None), str(precision or "full"), scales)
+        return form._replace(precision="full") if form.by_stage else form
+
+    def serves(self, other: "Format") -> bool:
+        """Whether a kernel of this format takes a call of that one. Small blocks can stand for larger ones."""
+        return self[:-1] == other[:-1] and all(
+            x == y or bool(x and y and (y[1] < 0 if x[1] < 0 else x[0] <= y[0]))
+            for x, y in zip(self.scales, other.scales, strict=True)
+        )
+
+    @property
+    def scale_keys(self) -> dict[str, list[int]]:
+        """As a config has them, where B is `[K, N]`."""
+        a, b = (None, None) if self.float4 else self.scales
+        return ({"a": [*a]} if a else {}) | ({"b": [*b[::-1]]} if b else {})
+
+    @property
+    def scaled(self) -> bool:
+        return any(self.scales)
+
+    @property
+    def by_stage(self) -> bool:
+        """Whether any scales change along K."""
+        return any(block[1] > 0 for block in self.scales if block)
+
+    @property
+    def float4(self) -> bool:
+        return self.b.dtype in FLOAT4_GROUPS
 
     @property
     def size(self) -> int:
@@ -67,11 +111,16 @@ class Format(NamedTuple):
     @property
     def promotes(self) -> bool:
         """Whether each stage is summed on its own, and then added in fp32."""
-        return self.split or (self.a.dtype in _FP8 and self.precision == "full")
+        return self.split or self.by_stage or (self.a.dtype in _FP8 and self.precision == "full")
 
     @property
     def integer(self) -> bool:
         return self.a.dtype == "int8"
+
+    @property
+    def integer_sums(self) -> bool:
+        """Whether the epilogue is given integers."""
+        return self.integer and not self.scaled
 
     @property
     def stored(self) -> tuple[str, str]:
@@ -81,11 +130,28 @@ class Format(NamedTuple):
 
     @property
     def default_out(self) -> str:
-        return "bf16" if self.a.dtype in _FP8 else "int32" if self.integer else self.a.dtype
+        return "int32" if self.integer_sums else "bf16" if self.size == 1 else self.a.dtype
 
     @property
     def name(self) -> str:
         if self.precision == "tf32":
             return "tf32"
-        a, b = self.a.dtype, self.b.dtype + f"g{self.b.block}" * self.quantized
-        return "_".join([a, *[b] * (b != a), *["fast"] * (self.precision == "fast")])
+        a, b = self.a.dtype, self.b.dtype + f"g{self.b.block}" * (self.quantized and not self.float4)
+        scales = (f"{key}{x}x{y}".replace("-1", "K") for key, (x, y) in self.scale_keys.items())
+        return "_".join([a, *[b] * (b != a), *scales, *["fast"] * (self.precision == "fast")])
+
+
+def scales_in(keys: Mapping[str, Sequence[int]]) -> Scales:
+    """What a kernel must take for these blocks of `a [M, K]` and `b [K, N]`, as a config or a manifest has them."""
+
+    def least(extent: int, depth: int, may_be_wide: bool) -> ScaleBlock:
+        wide = may_be_wide and depth > 0 and (extent < 0 or extent % SCALED_DEPTH == 0)
+        return SCALED_DEPTH if wide else 1, min(depth, SCALED_DEPTH)
+
+    a, b = keys.get("a"), keys.get("b")
+    return least(a[0], a[1], False) if a else None, least(b[1], b[0], True) if b else None
+
+
+def takes_depth(depth: int) -> bool:
+    """Of a block of scales."""
+    return depth < 0 or (depth >= SCALED_DEPTH and depth.bit_count() == 1)

@@ -17,6 +17,7 @@ class Array(NamedTuple):
     block: int | None = None  # the rows that share a scale, if it is a quantized weight
     draw: Callable[[numpy.random.Generator], Any] | None = None  # gives its values, where not just any will do
     free_axes: int = 0  # the last ones, whose extents a caller may choose, because a program computes their indices
+    scales: tuple[int, ...] | None = None  # its block, if it is a `Scaled`
 
 
 class Call(NamedTuple):

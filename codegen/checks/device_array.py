@@ -1,5 +1,6 @@
 """Just enough of a GPU array for `codegen verify`, which must work with no array library installed."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,13 +10,14 @@ from cuda.bindings import driver as cuda
 
 from cutlass_codegen.runtime import QuantizedWeight, frameworks
 from cutlass_codegen.runtime.core import driver
-from cutlass_codegen.runtime.dtypes import ALL_DTYPES
+from cutlass_codegen.runtime.dtypes import KNOWN_DTYPES, dtype_name
 from cutlass_codegen.runtime.formats import Format
 from cutlass_codegen.runtime.frameworks import foreign
 from cutlass_codegen.runtime.frameworks.base import Reading, reading
 from cutlass_codegen.runtime.quantized.layout import STAGE
 
 from .calls import Array, poison_for
+from .inputs import random_floats
 
 _GUARD_BYTES = 4096
 _POISON = 0xFF  # NaN in every floating-point format
@@ -25,8 +27,8 @@ class DeviceArray:
     """A copy of `values` on the current device, between two guards of poison."""
 
     def __init__(self, values: numpy.ndarray, dtype: str, order: str = "row") -> None:
-        self._transposed = order == "col"
-        stored = numpy.asarray(self._turn(values).astype(ALL_DTYPES[dtype].array_name), order="C")
+        self.shape, self.dtype, self._transposed = values.shape, dtype, order == "col"
+        stored = numpy.asarray(self._turn(values).astype(KNOWN_DTYPES[dtype].array_name), order="C")
         self._image = numpy.full(stored.nbytes + 2 * _GUARD_BYTES, _POISON, numpy.uint8)
         self._body = self._image[_GUARD_BYTES:-_GUARD_BYTES].view(stored.dtype).reshape(stored.shape)
         self._body[...] = stored
@@ -57,6 +59,10 @@ class DeviceWeight(QuantizedWeight):
 
     @staticmethod
     def random(random: numpy.random.Generator, shape: Sequence[int], form: Format) -> "DeviceWeight":
+        if form.float4:
+            return DeviceWeight.of(
+                random_floats(functools.partial(random.integers, dtype=numpy.int32), shape, form, shape[-2] ** -0.25)
+            )
         (*batch, depth, columns), levels = shape, 2**form.b.bits
         vary = numpy.random.default_rng(list(shape))
         size = form.b.block if form.b.block != STAGE else (128, 256, None)[vary.integers(3)]
@@ -73,10 +79,13 @@ class DeviceWeight(QuantizedWeight):
         host = QuantizedWeight.from_codes(
             codes, scales, bits=form.b.bits, group_size=size, g_idx=g_idx, dtype=form.a.dtype, **terms
         )
-        order = None if host._order is None else DeviceArray(host._order, "int32")
-        weight = DeviceWeight(
-            DeviceArray(host._words, "int32"), DeviceArray(host._factors, form.a.dtype), order, host._layout
-        )
+        return DeviceWeight.of(host)
+
+    @staticmethod
+    def of(host: QuantizedWeight) -> "DeviceWeight":
+        held = host._words, host._factors, host._order, host._multipliers
+        words, factors, order, multipliers = (x if x is None else DeviceArray(x, dtype_name(x.dtype)) for x in held)
+        weight = DeviceWeight(words, factors, order, host._layout, multipliers)
         weight.exact = host.dequantize().astype(numpy.float64)
         return weight
 

@@ -56,11 +56,13 @@ def wide(array: Array) -> Array:
 def product(a: Array, b: Array, form: Format | None = None) -> Estimate:
     """Tensor cores truncate as they accumulate, so the error grows with K. The norms bound the sum of |a| |b|."""
     xp, value, depth = namespace(a), a @ b, a.shape[-1]
-    if form and form.integer:
+    if form and form.integer_sums:
         return Estimate(value, 0 * value)
     norms = xp.sqrt((a * a).sum(-1))[..., :, None] * xp.sqrt((b * b).sum(-2))[..., None, :]
     error = norms * FP32 * (4 + math.sqrt(depth) + 32 / math.sqrt(max(depth, 1)) * bool(form and form.split))
-    if form and (form.precision == "tf32" or form.size == 1):  # each term loses bits, and the losses are independent
+    if form and (
+        form.precision == "tf32" or (form.size == 1 and not form.integer)
+    ):  # each term loses bits, and the losses are independent
         typical = xp.sqrt((a * a) @ (b * b))
         error = error + 2.0**-10 * (abs(value) + 4 * typical) * (1 + depth / 256 * (form.precision == "fast"))
     return Estimate(value, error)

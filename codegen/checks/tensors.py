@@ -1,16 +1,18 @@
 """Random tensors of torch, for the commands that time kernels. Importing this imports torch."""
 
+import functools
 from typing import Any
 
 import numpy
 import torch
 
-from cutlass_codegen.runtime.dtypes import ALL_DTYPES
+from cutlass_codegen.runtime.dtypes import KNOWN_DTYPES
 from cutlass_codegen.runtime.formats import Format
 from cutlass_codegen.runtime.integers import ceil_div
 from cutlass_codegen.runtime.quantized.weight import QuantizedWeight
 
 from .calls import Array, poison_for
+from .inputs import random_floats
 
 
 class Tensors:
@@ -23,6 +25,9 @@ class Tensors:
         return _stored(torch.from_numpy(values).cuda(), array)
 
     def weight(self, array: Array, form: Format) -> QuantizedWeight:
+        if form.float4:
+            draw = functools.partial(torch.randint, dtype=torch.int32, device="cuda")
+            return random_floats(draw, array.shape, form, array.scale)
         return random_weight(array.shape, form.b.bits, array.block or 0, form.a.dtype, array.scale)
 
     def poisoned(self, array: Array) -> Any:
@@ -47,4 +52,4 @@ def _stored(values: Any, array: Array) -> Any:
 
 
 def _dtype(array: Array) -> Any:
-    return getattr(torch, ALL_DTYPES[array.dtype].array_name)
+    return getattr(torch, KNOWN_DTYPES[array.dtype].array_name)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, PlainValidator, StrictStr, WithJsonSchema
 
@@ -13,11 +13,16 @@ from cutlass_codegen.runtime.core.errors import suggestion
 from cutlass_codegen.runtime.core.manifest import NAME
 from cutlass_codegen.runtime.dtypes import ALL_DTYPES, DTYPES, dtype_name
 from cutlass_codegen.runtime.epilogue import Dialect
+from cutlass_codegen.runtime.formats import FLOAT4_GROUPS, takes_depth
 from cutlass_codegen.runtime.quantized.layout import GROUP_SIZES, STAGE
 
 MAX_NAME = 64
 _ARCH = {"enum": list(ARCHS)}
 _COUNT = {"type": "integer", "minimum": 1}
+_NAMED_BLOCKS = {"row": (1, -1), "column": (-1, 1), "tensor": (-1, -1)}
+BLOCK_SCHEMA = {"type": ["array", "string"], "examples": [[1, 128], [128, 128], *_NAMED_BLOCKS]}
+
+Value = TypeVar("Value")
 
 
 def show(value: object, depth: int = 2) -> str:
@@ -58,13 +63,13 @@ def count(value: object) -> int:
     return value
 
 
-def extents(example: Sequence[int]) -> Callable[[object], tuple[int, ...]]:
+def extents(example: Sequence[int], each: Callable[[object], int] = count) -> Callable[[object], tuple[int, ...]]:
     def parse(value: object) -> tuple[int, ...]:
         parts = re.split("[xX\N{MULTIPLICATION SIGN}*,]", value.strip("() ")) if isinstance(value, str) else value
         if not isinstance(parts, list | tuple) or len(parts) != len(example):
             spellings = f"{show(example)} or {'x'.join(map(str, example))}"
             raise ValueError(f"expected {len(example)} numbers, as in {spellings}, not {show(value)}.")
-        return tuple(map(count, parts))
+        return tuple(map(each, parts))
 
     return parse
 
@@ -75,11 +80,11 @@ def extents_schema(length: int) -> WithJsonSchema:
 
 
 def by_key(
-    keys: Sequence[str] | None, parse: Callable[[object], str], everywhere: Sequence[str] = ()
-) -> Callable[[object], dict[str, str]]:
+    keys: Sequence[str] | None, parse: Callable[[object], Value], everywhere: Sequence[str] = ()
+) -> Callable[[object], dict[str, Value]]:
     """A mapping with some of `keys`. A single value stands for each key in `everywhere`."""
 
-    def parse_all(value: object) -> dict[str, str]:
+    def parse_all(value: object) -> dict[str, Value]:
         if everywhere and isinstance(value, str):
             return dict.fromkeys(everywhere, parse(value))
         if not isinstance(value, dict):
@@ -105,8 +110,27 @@ def operand_dtype(value: object) -> str:
 
 
 def input_dtype(value: object) -> str:
-    """Of A or B, where a quantized weight has one more."""
-    return choice([*DTYPES, "int4"], {"i4": "int4", "uint4": "int4"})(dtype_name(value) if word_of(value) else value)
+    """Of A or B, where a quantized weight has more."""
+    return choice([*DTYPES, "int4", *FLOAT4_GROUPS], {"i4": "int4", "uint4": "int4"})(
+        dtype_name(value) if word_of(value) else value
+    )
+
+
+def scale_blocks(value: object) -> dict[str, tuple[int, ...]]:
+    """Of `a [M, K]` and `b [K, N]`."""
+
+    def block(item: object) -> tuple[int, ...]:
+        if named := _NAMED_BLOCKS.get(word_of(item)):
+            return named
+        return extents((1, 128), lambda part: -1 if word_of(part) == "-1" else count(part))(item)
+
+    blocks = by_key(("a", "b"), block)(value)
+    for key, sizes in blocks.items():
+        if not takes_depth(depth := sizes[key == "a"]):
+            raise ValueError(
+                f"{key} has {depth} along K, and must have 128, a greater power of two, or -1 for all of K."
+            )
+    return blocks
 
 
 def group_size(value: object) -> int:

@@ -10,12 +10,13 @@ import numpy
 from cutlass_codegen.runtime import epilogue
 from cutlass_codegen.runtime.dtypes import INTEGERS
 from cutlass_codegen.runtime.epilogue import Epilogue, Node
-from cutlass_codegen.runtime.formats import Format
+from cutlass_codegen.runtime.formats import FLOAT4_GROUPS, Format, scales_in
 from cutlass_codegen.runtime.integers import ceil_div, round_up
 from cutlass_codegen.runtime.product.spec import Types
 
 from ..checks.calls import Array, Call, operands_of
 
+IN_BLOCKS = {"scales": {"a": (1, 128), "b": (128, 128)}, "scale_dtype": "fp32"}  # for a benchmark's spec
 _LOOKUPS = 61  # the values of an index array that is not a row's or a column's own
 _SKIPPED = 0.05  # of the places that a store is given, which are -1
 _MOST_COLUMNS = 16_384  # that an awkward case takes, to reach an index's constants
@@ -26,7 +27,13 @@ def formula_of(spec: dict[str, Any]) -> Epilogue:
 
 
 def types_in(spec: dict[str, Any]) -> Types:
-    form = Format.of(spec["dtype"]["a"], spec["dtype"]["b"], spec["precision"], spec.get("group_size"))
+    form = Format.of(
+        spec["dtype"]["a"],
+        spec["dtype"]["b"],
+        spec["precision"],
+        spec.get("group_size"),
+        scales=scales_in(spec.get("scales", {})),
+    )
     named = (tuple(spec.get(key, {}).items()) for key in ("operands", "outputs"))
     return Types(form, spec["dtype"]["out"], spec["epilogue"], *named)
 
@@ -34,9 +41,10 @@ def types_in(spec: dict[str, Any]) -> Types:
 def inputs(spec: dict[str, Any], a: tuple[int, ...], b: tuple[int, ...], depth: int) -> tuple[Array, Array]:
     """A and B of these shapes. Their product over `depth` comes out near 1, unless they are integers."""
     dtypes, layout, scale = spec["dtype"], spec.get("layout", {}), depth**-0.25
+    blocks = {key: tuple(block) for key, block in spec.get("scales", {}).items()}
     return (
-        Array(a, dtypes["a"], layout.get("a", "row"), scale),
-        Array(b, dtypes["b"], layout.get("b", "row"), scale, spec.get("group_size")),
+        Array(a, dtypes["a"], layout.get("a", "row"), scale, scales=blocks.get("a")),
+        Array(b, dtypes["b"], layout.get("b", "row"), scale, spec.get("group_size"), scales=blocks.get("b")),
     )
 
 
@@ -46,6 +54,8 @@ def fault(spec: dict[str, Any], columns: int) -> str:
     if columns % formula.sums:
         pair = " and ".join(epilogue.INTERLEAVED) if formula.interleaved else "'gate' and 'up'"
         return f"N is {columns}, which {pair} cannot halve."
+    if columns % (formula.sums * _half_step(spec)):
+        return f"N is {columns}, so 'up' starts in the middle of a block of b's scales. That takes b: [128, 1]."
     cut = [period for width, period in formula.rotations if 0 < columns // formula.sums % period < width]
     return f"N is {columns}, which ends in the middle of a rotation's period of {cut[0]}." if cut else ""
 
@@ -53,7 +63,12 @@ def fault(spec: dict[str, Any], columns: int) -> str:
 def whole_columns(spec: dict[str, Any], columns: int) -> int:
     """At least this many of B's, and a count that the epilogue can take."""
     formula = formula_of(spec)
-    return round_up(columns, formula.sums * math.lcm(*(period for _, period in formula.rotations)))
+    return round_up(columns, formula.sums * math.lcm(_half_step(spec), *(period for _, period in formula.rotations)))
+
+
+def _half_step(spec: dict[str, Any]) -> int:
+    """The up half must start on a block of B's scales."""
+    return int(spec.get("scales", {}).get("b", (1, 1))[1]) if formula_of(spec).b_parts > 1 else 1
 
 
 def columns_past_constants(spec: dict[str, Any]) -> list[int]:
@@ -114,6 +129,11 @@ def plain_spec(dtype: str, source: str | None = None, precision: str | None = No
     outputs = {x.name: "fp32" if x.reduction else form.default_out for x in formula.named_outputs}
     types = {"dtype": dtypes, "precision": form.precision, "operands": operands, "outputs": outputs}
     return {**types, "epilogue": formula.text, **keys}
+
+
+def with_weight(spec: dict[str, Any], dtype: str, group_size: int = 0) -> dict[str, Any]:
+    """With a quantized B."""
+    return spec | {"dtype": spec["dtype"] | {"b": dtype}, "group_size": FLOAT4_GROUPS.get(dtype, group_size)}
 
 
 def _places(shape: tuple[int, ...], limit: int, skips: bool, random: numpy.random.Generator) -> Any:

@@ -46,11 +46,17 @@ class SkeletonConfig(KernelConfig):
         PlainValidator(fields.by_key(_DTYPE_KEYS, fields.input_dtype, everywhere=("a", "b"))),
         WithJsonSchema({"anyOf": [fields.DTYPE_SCHEMA, fields.by_key_schema(_DTYPE_KEYS, fields.DTYPE_SCHEMA)]}),
     ]
-    """One type, or those of a, b and out. Beside fp16 or bf16, a b of int4 or int8 is a quantized weight."""
+    """One type, or those of a, b and out. Beside 16 bits, a b of int4, int8, mxfp4 or nvfp4 is a quantized weight."""
     group_size: Annotated[
         int | None, PlainValidator(fields.group_size), WithJsonSchema({"enum": [*GROUP_SIZES, "channel", None]})
     ] = None
     """The rows of a quantized b that share a scale. The default, 128, also serves 256 and a whole column."""
+    scales: Annotated[
+        dict[str, tuple[int, ...]],
+        PlainValidator(fields.scale_blocks),
+        WithJsonSchema(fields.by_key_schema(("a", "b"), fields.BLOCK_SCHEMA)),
+    ] = {}
+    """The blocks of an 8-bit a and b that share a scale, as in {a: [1, 128], b: [128, 128]}."""
     precision: Annotated[str, PlainValidator(fields.choice(PRECISIONS)), WithJsonSchema({"enum": list(PRECISIONS)})] = (
         "full"
     )

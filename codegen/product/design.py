@@ -12,8 +12,8 @@ from cutlass_codegen.runtime.core.errors import ArgumentError, ArgumentTypeError
 from cutlass_codegen.runtime.core.manifest import Entry, Kernel
 from cutlass_codegen.runtime.dtypes import DTYPES, FLOATS, INTEGERS
 from cutlass_codegen.runtime.epilogue import MAIN, Epilogue
-from cutlass_codegen.runtime.formats import Format
-from cutlass_codegen.runtime.product import bind, weights
+from cutlass_codegen.runtime.formats import FLOAT4_GROUPS, Format, scales_in
+from cutlass_codegen.runtime.product import bind, scales, weights
 from cutlass_codegen.runtime.product.schedule import choice_of
 from cutlass_codegen.runtime.product.spec import Types
 from cutlass_codegen.runtime.quantized.layout import STAGE
@@ -80,7 +80,8 @@ def advice(config: SkeletonConfig, key: str) -> str:
 
 def helpers(spec: dict[str, Any]) -> list[str]:
     reduces = any(x.reduction and x.kind != "block" for x in formula_of(spec).statements)
-    return ["repack", *("quantize", "reorder") * bool(spec.get("group_size")), *["total"] * reduces]
+    integers = "group_size" in spec and spec["dtype"]["b"] not in FLOAT4_GROUPS
+    return ["repack", *("quantize", "reorder") * integers, *["to_scaled"] * ("scales" in spec), *["total"] * reduces]
 
 
 def tunings(config: SkeletonConfig) -> list[dict[str, Any]]:
@@ -136,11 +137,15 @@ def types_of(config: SkeletonConfig) -> Types:
     if not (a := given.get("a", given.get("b"))):
         raise RuleError("dtype", "the type of a and b is not given.")
     try:
-        form = Format.of(a, given.get("b", a), config.precision, block=config.group_size or STAGE)
+        form = Format.of(
+            a, given.get("b", a), config.precision, block=config.group_size or STAGE, scales=scales_in(config.scales)
+        )
     except (ArgumentError, ArgumentTypeError) as error:
         raise RuleError("precision" if isinstance(error, ArgumentError) else "dtype", str(error)) from None
     if config.group_size and not form.quantized:
         raise RuleError("group_size", "only a quantized b has groups: int4 or int8, beside an a of fp16 or bf16.")
+    if form.float4 and config.group_size not in (None, form.b.block):
+        raise RuleError("group_size", f"{form.b.dtype} always has groups of {form.b.block}.")
     if (out := given.get("out", config.outputs.get(MAIN, form.default_out))) not in DTYPES:
         raise RuleError("dtype", f"only b can be {out}.")
     operands, outputs = _operand_types(config, formula, out), _output_types(config, formula, out)
@@ -150,7 +155,7 @@ def types_of(config: SkeletonConfig) -> Types:
 
 def type_keys(types: Types) -> dict[str, Any]:
     """For a spec, which leaves out those that the kernel has no use for."""
-    return {key: x for key, x in types.keys().items() if x or key not in ("group_size", "outputs")}
+    return {key: x for key, x in types.keys().items() if x or key not in ("group_size", "scales", "outputs")}
 
 
 def _operand_types(config: SkeletonConfig, formula: Epilogue, out: str) -> dict[str, str]:
@@ -185,6 +190,9 @@ def _signature(config: SkeletonConfig, geometry: Geometry, joining: ports.Joinin
         geometry.add_input(signature, prefix)
     if geometry.format.quantized:
         signature.add(weights.WeightShape)
+    for prefix, block in zip("ab", geometry.format.scales, strict=True):
+        if block:
+            signature.add(scales.Scales, prefix=prefix)
     config.add_mainloop(signature, geometry)
     ports.add_main_output(signature, joining)
     signature.add(bind.Sizes).add(*config.SCHEDULE)

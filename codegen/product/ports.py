@@ -107,7 +107,7 @@ def _add_indexed(signature: Signature, use: Node, data: type, element: str) -> N
 def function_context(types: Types, program: Epilogue) -> dict[str, Any]:
     """What a template needs to write the function. `program` may call functions that `types` has replaced."""
     writer = cpp.Writer(program, dict(types.operands))
-    function = writer.function({name: types.dtype_of(name) for name in program.outputs}, types.format.integer)
+    function = writer.function({name: types.dtype_of(name) for name in program.outputs}, types.format.integer_sums)
     return {"formula": program, "function": function, "expression": function.expression, "needed": writer.needed}
 
 

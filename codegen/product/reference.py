@@ -50,7 +50,7 @@ class Reference:
     def add(self, sums: Estimate, rows: Array, group: int | None = None) -> None:
         """`sums` is `[..., rows, columns of B]`, and `rows` are their numbers."""
         types, program = self._types, self._program
-        if types.format.integer and (types.out, program.text) != ("int32", "acc"):  # the sum becomes fp32
+        if types.format.integer_sums and (types.out, program.text) != ("int32", "acc"):  # the sum becomes fp32
             sums = rounded(sums, "fp32")
         leaves, like = self._leaves(sums, rows, group), sums.value[..., : self._shape[-1]]
         arrays = {name: wide(self._operands[name]) for name, kind in program.operands if kind == "indexed"}

@@ -9,8 +9,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from cutlass_codegen.runtime.core.archs import facts
 from cutlass_codegen.runtime.dtypes import DTYPES
 from cutlass_codegen.runtime.epilogue import FRAGMENT_COLUMNS, Epilogue
-from cutlass_codegen.runtime.formats import Format
-from cutlass_codegen.runtime.integers import round_up
+from cutlass_codegen.runtime.formats import SCALED_DEPTH, Format
+from cutlass_codegen.runtime.integers import ceil_div, round_up
 from cutlass_codegen.runtime.product.spec import Strip, Types
 from cutlass_codegen.runtime.quantized.layout import STAGE, TERMS
 
@@ -212,12 +212,31 @@ class Geometry(abc.ABC):
             raise RuleError("layout", "a quantized kernel has no layouts to choose: a is row-major, and b is packed.")
         if self.format.size != 2 and not self.a_k_major:
             raise RuleError("layout", f"{self.format.name} needs a: row. A call repacks other layouts.")
+        if self.format.by_stage and not self.b_k_major:
+            raise RuleError("layout", "scales that change along K need b: col. A call repacks other layouts.")
+        if self.format.by_stage and self.tile[2] != SCALED_DEPTH:
+            raise RuleError(
+                "tile", f"tile K is {self.tile[2]}, and for scales that change along K must be {SCALED_DEPTH}."
+            )
 
     def codes_stage(self) -> tuple[Box, int]:
-        """A quantized B's factors, which are columns by groups in three planes, and all its bytes."""
+        """A quantized B's factors, which are columns by groups in some planes, and all its bytes."""
         (_, tile_n, tile_k), form = self.tile, self.format
-        box = Box(run := tile_n // self.b_parts, max(tile_k // (form.b.block or tile_k), 1), form.size)
-        return box, self.b_parts * (run * tile_k * form.b.bits // 8 + round_up(len(TERMS) * math.prod(box), 128))
+        run, groups = tile_n // self.b_parts, max(tile_k // (form.b.block or tile_k), 1)
+        box = Box(run, groups // 4, 4) if form.float4 else Box(run, groups, form.size)
+        return box, self.b_parts * (run * tile_k * form.b.bits // 8 + round_up(self.factor_planes * box.bytes, 128))
+
+    @property
+    def factor_planes(self) -> int:
+        return 1 if self.format.float4 else len(TERMS)
+
+    def scale_registers(self) -> int:
+        """That `scales.cuh` takes during the mainloop, as ptxas has been seen to allot them."""
+        (a, b), columns = self.format.scales, self.tile[1] // self.warps[1]
+        count = 0 if not a else (12 * self.mma_m - 4) if a[1] > 0 else ceil_div(self.mma_m, 2)
+        if b and b[0] > 1:
+            return count + 2 * columns // math.gcd(columns // self.b_parts, b[0])
+        return count + (ceil_div(columns, 32) * (4 if b[1] > 0 else 1) if b else 0)
 
     def port_registers(self) -> tuple[int, int]:
         return port_registers(self.epilogue, dict(self.types.operands), self.strip, self.keeps_periods)

@@ -8,7 +8,7 @@ import cupy
 import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
 
 from ..core.errors import ArgumentError
-from ..dtypes import DTYPES, dtype_name
+from ..dtypes import KNOWN_DTYPES, dtype_name
 from ..planning.views import ALIGNMENT, Layout
 from .base import Framework, Reading, Readings, Shape
 
@@ -38,7 +38,7 @@ class Adapter(Framework):
         return int(cupy.cuda.get_current_stream(device).ptr)
 
     def empty(self, like: Any, device: int, shape: Shape, strides: Shape, dtype: str, stream: int) -> tuple[Any, int]:
-        array, address = self._allocate(device, shape, DTYPES[dtype].array_name, stream)
+        array, address = self._allocate(device, shape, KNOWN_DTYPES[dtype].array_name, stream)
         if (strides := tuple(stride * array.itemsize for stride in strides)) != array.strides and array.size:
             array = cupy.ndarray(shape, array.dtype, array.data, strides)
         return array, address

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 _READ_ONLY = 1
 # By DLDataTypeCode: the start of NumPy's name, which the width completes, or the whole name.
 _FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_NAMES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
+_NAMES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2", 14: "float8_e8m0fnu"}
 
 
 class Exported(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from ..core.errors import ArgumentTypeError
-from ..dtypes import DTYPES
+from ..dtypes import KNOWN_DTYPES
 from ..planning.views import Layout
 from . import foreign
 from .base import Reading, Shape
@@ -25,5 +25,5 @@ class Adapter(foreign.Adapter):
         return super().layout(shape, strides, kind)._replace(readonly=True)
 
     def empty(self, like: Any, device: int, shape: Shape, strides: Shape, dtype: str, stream: int) -> tuple[Any, int]:
-        array = jax.numpy.empty(shape, DTYPES[dtype].array_name, device=like.device).block_until_ready()
+        array = jax.numpy.empty(shape, KNOWN_DTYPES[dtype].array_name, device=like.device).block_until_ready()
         return array, array.unsafe_buffer_pointer() if array.size else 0

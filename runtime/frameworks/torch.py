@@ -7,11 +7,11 @@ import torch
 from torch.autograd import forward_ad
 
 from ..core.errors import ArgumentError, ArgumentTypeError
-from ..dtypes import DTYPES, dtype_name
+from ..dtypes import KNOWN_DTYPES, dtype_name
 from ..planning.views import ALIGNMENT, Layout
 from .base import Framework, Reading, Readings, Recogniser, Shape, not_on_gpu
 
-_DTYPES = {name: getattr(torch, dtype.array_name) for name, dtype in DTYPES.items()}
+_DTYPES = {name: getattr(torch, dtype.array_name, None) for name, dtype in KNOWN_DTYPES.items()}
 _Parameter = torch.nn.Parameter
 
 

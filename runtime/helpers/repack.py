@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from ..core.errors import ArgumentError
-from ..dtypes import ALL_DTYPES
+from ..dtypes import KNOWN_DTYPES
 from ..integers import ceil_div, round_up
 from ..planning.arguments import Bytes, Int32, Int64, OutputBytes, named
 from ..planning.planner import Planner
@@ -44,7 +44,7 @@ class Strides(NamedTuple):
 
 def aligned_rows(name: str, shape: tuple[int, ...], dtype: str) -> View:
     """Scratch, not yet allocated, with contiguous and aligned rows, and batch axes that merge into one."""
-    pitch = round_up(shape[-1], _ROW_ALIGNMENT // ALL_DTYPES[dtype].size)
+    pitch = round_up(shape[-1], _ROW_ALIGNMENT // KNOWN_DTYPES[dtype].size)
     return View.scratch(name, shape, dense_strides((*shape[:-1], pitch)), dtype).broadcast(shape)
 
 

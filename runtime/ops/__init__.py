@@ -4,7 +4,7 @@ import importlib
 from typing import Final
 
 from ..planning.operation import Caller, Operation
-from . import attention, conv2d, gemm, grouped_gemm, moe, moe_gemm, pack_filter, quantize
+from . import attention, conv2d, gemm, grouped_gemm, moe, moe_gemm, pack_filter, quantize, to_scaled
 
 
 class Operations(Caller):
@@ -15,6 +15,7 @@ class Operations(Caller):
     moe_gemm: Final = moe_gemm.moe_gemm
     moe: Final = moe.moe
     quantize: Final = quantize.quantize
+    to_scaled: Final = to_scaled.to_scaled
     conv2d: Final = conv2d.conv2d
     pack_filter: Final = pack_filter.pack_filter
     attention: Final = attention.attention

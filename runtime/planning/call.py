@@ -58,14 +58,18 @@ class Call(Generic[Options]):
             raise ArgumentError(f"out has '{name}', which is no output. {suggestion(name, self.declared)}")
 
 
-def read_formula(dialect: Dialect, source: object, given: Operands) -> Epilogue:
-    """Parses an epilogue or a score, and checks it against the operands that came with it."""
+def parse_formula(dialect: Dialect, source: object) -> Epilogue:
     if not isinstance(source, str | None):
         raise ArgumentTypeError(f"{dialect.name} must be a string, not {type(source).__name__}.")
     try:
-        formula = parse(source, dialect)
+        return parse(source, dialect)
     except ArgumentError as error:
         raise ArgumentError(f"{dialect.name}: {error}") from None
+
+
+def read_formula(dialect: Dialect, source: object, given: Operands) -> Epilogue:
+    """Parses an epilogue or a score, and checks it against the operands that came with it."""
+    formula = parse_formula(dialect, source)
     kinds = dict(formula.operands)
     for name in given:
         if name in formula.outputs:

@@ -6,7 +6,7 @@ import types
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..dtypes import ALL_DTYPES
+from ..dtypes import KNOWN_DTYPES
 
 ALIGNMENT = 16  # of TMA's addresses and strides, in bytes
 SCRATCH = -1  # the slot of a call's scratch memory
@@ -41,7 +41,7 @@ class View(NamedTuple):
     @property
     def size(self) -> int:
         """Of an element, in bytes."""
-        return ALL_DTYPES[self.dtype].size
+        return KNOWN_DTYPES[self.dtype].size
 
     @property
     def elements(self) -> int:
@@ -125,7 +125,7 @@ def share_memory(first: Layout, first_address: int, second: Layout, second_addre
     import numpy
 
     def stand_in(layout: Layout, address: int) -> "numpy.ndarray":
-        size = ALL_DTYPES[layout.dtype].size
+        size = KNOWN_DTYPES[layout.dtype].size
         strides = tuple(stride * size for stride in layout.strides)
         interface = {"data": (address, True), "shape": layout.shape, "strides": strides, "typestr": f"<u{size}"}
         return numpy.asarray(types.SimpleNamespace(__array_interface__={**interface, "version": 3}))

@@ -19,6 +19,7 @@ from .choose import batched, merges, reads_any_strides, usable
 from .outputs import Outputs
 from .ports import Targets, operands_of
 from .reductions import Reductions
+from .scales import Blocks, bind_scales
 from .schedule import Choice, Problem, Tiling, choice_of
 from .spec import spec_of, tiling_of
 
@@ -97,6 +98,7 @@ class Product:
     formula: Epilogue
     operands: Operands  # vectors and matrices are [..., M, N]
     groups: int = 1  # of a convolution. They are the batches of A and B, and lie side by side in the outputs.
+    scales: tuple[Blocks | None, ...] = (None, None)  # of A and of B
 
 
 def launch(
@@ -120,6 +122,7 @@ def launch(
         if prefix not in own:
             values |= matrix(planner, kernel, prefix, part, k_major=spec.layout["b"] == "col")
     values |= operands_of(planner, formula, product.operands, product.outputs)
+    values |= bind_scales(planner, product.scales, problem.k)
 
     blocks = schedule.workers * kernel.launch.cluster
     planner.launch(kernel, blocks, values)

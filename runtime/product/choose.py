@@ -34,7 +34,7 @@ class ProductRequest(Request):
         return self.with_schedule(self.with_types(kernels, name))
 
     def with_types(self, kernels: Sequence[Kernel], name: str | None) -> list[Kernel]:
-        if alike := [kernel for kernel in kernels if types_of(kernel) == self.types]:
+        if alike := [kernel for kernel in kernels if types_of(kernel).serves(self.types)]:
             return alike
         raise _refusal(self.types, name, [*map(types_of, kernels)]) if name else no_kernel(self.config())
 
@@ -142,6 +142,8 @@ def _refusal(wanted: Types, name: str, named: Sequence[Types]) -> Error:
         return ArgumentError(
             f"kernel '{name}' has the group_size {has['group_size']}, and this weight needs {needs['group_size']}."
         )
+    if has["dtype"] == needs["dtype"] and has["scales"] != needs["scales"]:
+        return ArgumentError(f"kernel '{name}' has the scales {has['scales']}, and this call needs {needs['scales']}.")
     parts = "dtype", "operands", "outputs"
     pairs = ((key, has[part].get(key), dtype) for part in parts for key, dtype in needs[part].items())
     key, takes, got = next((pair for pair in pairs if pair[1] != pair[2]), ("its operands", "others", "these"))

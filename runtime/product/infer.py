@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..core.errors import ArgumentError, ArgumentTypeError, suggestion
-from ..dtypes import DTYPES, FLOATS, INTEGERS, dtype_name
+from ..dtypes import ALL_DTYPES, DTYPES, FLOATS, INTEGERS, dtype_name
 from ..epilogue import INDICES, MAIN, Dialect, Epilogue
 from ..formats import Format
 from ..planning.call import Call, read_formula
 from ..planning.views import View
+from .scales import Blocks
 from .schedule import Choice, choice_of
 from .spec import Types, types_of
 from .weights import Quantized
@@ -21,7 +22,13 @@ def read_epilogue(call: Call[Any], dialect: Dialect, source: object) -> Epilogue
 
 
 def infer_types(
-    call: Call[Any], a: View, b: "View | Quantized", formula: Epilogue, precision: object, out_dtype: object
+    call: Call[Any],
+    a: View,
+    b: "View | Quantized",
+    formula: Epilogue,
+    precision: object,
+    out_dtype: object,
+    scales: Sequence[Blocks | None] = (None, None),
 ) -> Types:
     """Kernels that the call names may supply the precision and the output's type."""
     b_view = b.view if isinstance(b, Quantized) else b
@@ -32,10 +39,15 @@ def infer_types(
     if precision is None and named and all(types.format.precision != "full" for types in named):
         precision = named[0].format.precision
     b_dtype, block = (b.dtype_beside(a), b.block) if isinstance(b, Quantized) else (b.dtype, None)
-    form = Format.of(a.dtype, b_dtype, precision, block, (a.name, b_view.name))
+    of_a, of_b = scales if isinstance(b, View) else (scales[0], None)
+    halves = 0, b_view.shape[-1] // 2 * (formula.b_parts > 1)
+    needs = of_a.needs() if of_a else None, of_b.needs(halves) if of_b else None
+    form = Format.of(a.dtype, b_dtype, precision, block, (a.name, b_view.name), needs)
 
     arrays = sorted((name, view.dtype) for name, view in call.operands.items() if isinstance(view, View))
     for name, dtype in arrays:
+        if dtype not in ALL_DTYPES:
+            raise ArgumentTypeError(f"{name} is {dtype}, which only scales can be.")
         if name in formula.integers and dtype not in INTEGERS:
             raise ArgumentTypeError(f"{name} is {dtype}. In an index, or under // or %, it must be int32 or int64.")
 

@@ -54,7 +54,7 @@ class Rates(NamedTuple):
     bytes_converted: float = 4.96e4
     splits: float = 3.5e4  # of fp32 elements
     lone_warpgroup: float = 0.103  # of latency in each stage, that no other hides
-    lone_promotion: float = 0.1  # the extra share of fp8's time, where no other warpgroup multiplies while one adds
+    lone_promotion: float = 0.2  # the extra share of fp8's time, where no other warpgroup multiplies while one adds
     # And these from the times of epilogue programs.
     late_bytes: float = 1.5e4  # of operands, that one SM's epilogue loads
     whole_strips: float = 4.0  # more for a shared tile, if its epilogue needs columns together

@@ -10,7 +10,7 @@ from ..core.errors import ArgumentError, ArgumentTypeError
 from ..core.manifest import Kernel
 from ..dtypes import ALL_DTYPES, DTYPES
 from ..epilogue import ANY, Epilogue, parse
-from ..formats import Format
+from ..formats import Format, scales_in
 from ..integers import ceil_div
 from .schedule import Choice, Tiling
 
@@ -38,6 +38,9 @@ class Types(NamedTuple):
     def sums(self) -> int:
         return self.formula.sums
 
+    def serves(self, other: "Types") -> bool:
+        return self[1:] == other[1:] and self.format.serves(other.format)
+
     def dtype_of(self, output: str) -> str:
         return dict(self.outputs).get(output, self.out)
 
@@ -47,6 +50,7 @@ class Types(NamedTuple):
             "dtype": {"a": self.format.a.dtype, "b": self.format.b.dtype, "out": self.out},
             "precision": self.format.precision,
             "group_size": self.format.b.block,
+            "scales": self.format.scale_keys,
             "epilogue": self.epilogue,
             "operands": dict(self.operands),
             "outputs": dict(self.outputs),
@@ -61,6 +65,7 @@ class _TypeKeys:
     epilogue: str
     operands: dict[str, str]
     outputs: dict[str, str] | None
+    scales: dict[str, tuple[int, int]] | None
 
 
 class Strip(NamedTuple):
@@ -111,7 +116,9 @@ def types_of(kernel: Kernel) -> Types:
     if not {*keys.operands.values()} <= {*ALL_DTYPES}:
         raise manifest.damaged(kernel)
     try:
-        form = Format.of(keys.dtype["a"], keys.dtype["b"], keys.precision, keys.group_size)
+        form = Format.of(
+            keys.dtype["a"], keys.dtype["b"], keys.precision, keys.group_size, scales=scales_in(keys.scales or {})
+        )
     except (ArgumentError, ArgumentTypeError):
         raise manifest.damaged(kernel) from None
     if form.b.block != keys.group_size:

@@ -1,12 +1,14 @@
-"""A quantized weight as a product's B. Its codes take B's place in a call, and its other arrays are passed by name."""
+"""A quantized or scaled matrix in a call. Its codes take the matrix's place, and its other arrays go by name."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
 from ..core.archs import HOPPER_SKELETON
 from ..core.errors import ArgumentError, ArgumentTypeError
 from ..core.manifest import Kernel
+from ..formats import BY_COLUMN
 from ..helpers import repack
 from ..planning.arguments import Address, Bytes, Int32, Int64, Mapped, Named, TensorMap, Values, named, pointer_to
 from ..planning.call import Call
@@ -14,7 +16,9 @@ from ..planning.planner import Planner
 from ..planning.views import View, dense_strides
 from ..quantized.layout import SLAB_WORDS, STAGE, TERMS, Layout
 from ..quantized.weight import QuantizedWeight
+from ..scaled import Block, Scaled
 from .bind import B_PARTS
+from .scales import Blocks, blocks_of
 
 
 class Codes(NamedTuple):
@@ -55,18 +59,30 @@ class WeightShape(NamedTuple):
 
 
 def other_arrays(*names: str) -> tuple[str, ...]:
-    """Those that `unwrap` may add to a call, for weights of these names."""
-    return tuple(f"{name}.{part}" for name in names for part in ("scales", "g_idx"))
+    """Those that `unwrap` may add to a call, for the activations and the weights of these names."""
+    parts = "scales", "g_idx", "multipliers"
+    return (f"{names[0]}.scales", *(f"{name}.{part}" for name in names[1:] for part in parts))
 
 
-def unwrap(weight: Any, name: str, named: dict[str, Any]) -> tuple[Any, Layout | None]:
-    """The array that stands for a weight in a call, and its layout if it is quantized."""
+def unwrap_scaled(matrix: Any, name: str, named: dict[str, Any]) -> tuple[Any, Block | None]:
+    """The array that stands for a matrix in a call, and its block if it is scaled."""
+    if not isinstance(matrix, Scaled):
+        return matrix, None
+    named[name + ".scales"] = matrix.scales
+    return matrix.values, matrix.block
+
+
+def unwrap(weight: Any, name: str, named: dict[str, Any]) -> tuple[Any, Layout | None, Block | None]:
+    """The same for a weight, with its layout if it is quantized."""
     if not isinstance(weight, QuantizedWeight):
-        return weight, None
+        values, block = unwrap_scaled(weight, name, named)
+        return values, None, block
     named[name + ".scales"] = weight._factors
     if weight._order is not None:
         named[name + ".g_idx"] = weight._order
-    return weight._words, weight._layout
+    if weight._multipliers is not None:
+        named[name + ".multipliers"] = weight._multipliers
+    return weight._words, weight._layout, None
 
 
 def check_packed(name: str, layout: Layout, words: View, factors: View) -> None:
@@ -75,16 +91,18 @@ def check_packed(name: str, layout: Layout, words: View, factors: View) -> None:
         if view.shape != shape or (
             view.elements and (view.misalignment or view.broadcast(shape).strides != dense.broadcast(shape).strides)
         ):
-            raise ArgumentError(f"{name} was not made by quantize, from_codes, from_awq, from_gptq or load.")
+            raise ArgumentError(f"{name} was not made by quantize, or by a method of QuantizedWeight.")
 
 
-def weight_of(call: Call[Any], name: str, layout: Layout | None) -> "tuple[View, Quantized | None]":
-    """A product's B, as `[..., K, N]`, and the rest of it if it is quantized."""
+def weight_of(
+    call: Call[Any], name: str, layout: Layout | None, block: Sequence[int] | None = None
+) -> "tuple[View, Quantized | None, Blocks | None]":
+    """A product's B, as `[..., K, N]`, the rest of it if it is quantized, and any scales that its sums need."""
     words = call.arrays[name]
     if layout is None:
-        for key in {*other_arrays(name)} & call.arrays.keys():
+        for key in {f"{name}.g_idx", f"{name}.multipliers"} & call.arrays.keys():
             raise ArgumentTypeError(f"unexpected argument '{key}'.")
-        return words, None
+        return words, None, blocks_of(call, name, block, k_axis=-2)
     if layout.width > 8:
         raise ArgumentError(
             f"{name} has codes of {layout.bits} bits, and a product takes 8 at most. Use {name}.dequantize()."
@@ -92,7 +110,8 @@ def weight_of(call: Call[Any], name: str, layout: Layout | None) -> "tuple[View,
     factors, order = call.arrays[f"{name}.scales"], call.arrays.get(f"{name}.g_idx")
     check_packed(name, layout, words, factors)
     quantized = Quantized(layout, words, factors, order)
-    return quantized.view, quantized
+    multipliers = call.arrays.get(f"{name}.multipliers") if layout.kind else None
+    return quantized.view, quantized, multipliers and Blocks(multipliers.transposed(), *BY_COLUMN)
 
 
 @dataclass(frozen=True)
@@ -118,6 +137,8 @@ class Quantized:
         return math.prod(self.layout.shape[:-2])
 
     def dtype_beside(self, a: View) -> str:
+        if self.layout.kind:
+            return self.layout.kind
         if a.dtype != self.factors.dtype:
             raise ArgumentTypeError(
                 f"{a.name} is {a.dtype}, and {self.words.name} is quantized for {self.factors.dtype}. Convert {a.name},"
@@ -134,8 +155,10 @@ class Quantized:
             words, count = planner.scratch("codes", (4 * columns * SLAB_WORDS,), (1,), "int32"), 1
             factors = planner.scratch("factors", (1, 1, 1, columns), (0, 0, 0, 1), factors.dtype)
         shift = 0 if not layout.slabs else 30 if layout.group_size is None else layout.group_size // 256
-        values = named(WeightShape(TERMS.index(layout.terms[0]), shift, columns, layout.slabs, repeat, count))
-        values |= named(FactorCounts(len(layout.terms), layout.groups))
+        values = named(
+            WeightShape(0 if layout.kind else TERMS.index(layout.terms[0]), shift, columns, layout.slabs, repeat, count)
+        )
+        values |= named(FactorCounts(len(layout.terms), layout.factors_shape[-3]))
         for index, prefix in enumerate(B_PARTS[:parts]):
             part = factors.narrowed(-1, index * n, n)
             part = repack.packed_copy(planner, part) if part.misalignment else part

@@ -3,11 +3,11 @@
 import functools
 import importlib
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..core.errors import ArgumentError, ArgumentTypeError
-from ..dtypes import ALL_DTYPES, dtype_name
+from ..dtypes import KNOWN_DTYPES, dtype_name
 
 Array = Any
 
@@ -32,7 +32,7 @@ def cast(x: Array, dtype: str) -> Array:
     """NumPy alone would warn of a value that is not finite, before the caller could refuse it."""
     import numpy
 
-    xp, name = namespace(x=x), ALL_DTYPES[dtype].array_name
+    xp, name = namespace(x=x), KNOWN_DTYPES[dtype].array_name
     with numpy.errstate(over="ignore", invalid="ignore"):
         return xp.astype(x, getattr(xp, name, None) or getattr(importlib.import_module("ml_dtypes"), name), copy=False)
 
@@ -50,6 +50,18 @@ def positions(count: int, like: Array) -> Array:
 
     xp = namespace(like=like)
     return xp.arange(count, dtype=xp.int32, device=api.device(like))
+
+
+def constant(values: Sequence[float], dtype: str, like: Array) -> Array:
+    import array_api_compat as api
+
+    xp = namespace(like=like)
+    return xp.asarray([*values], dtype=getattr(xp, KNOWN_DTYPES[dtype].array_name), device=api.device(like))
+
+
+def lookup(table: Sequence[float], indices: Array, dtype: str) -> Array:
+    xp = namespace(indices=indices)
+    return xp.reshape(xp.take(constant(table, dtype, indices), xp.reshape(indices, (-1,))), tuple(indices.shape))
 
 
 def padded(x: Array, axis: int, multiple: int) -> Array:

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple, TypeVar
 from ..core.errors import ArgumentError, WeightFileError
 from ..core.files import write_atomically
 from ..dtypes import dtype_name
+from ..formats import FLOAT4_GROUPS
 from ..integers import ceil_div
 from . import arrays
 from .arrays import Array
 from .layout import TERMS, Layout
 
 FORMAT = "cutlass-codegen quantized weights"
-VERSION = "1"
+VERSIONS = ("1", "2")  # the second adds 4-bit floats, and a file without any is still the first
 _LIBRARIES = {"torch": "torch", "cupy": "cupy", "jax": "jax.numpy", "numpy": "numpy"}
 _OPTIONAL = ("zeros", "offsets", "g_idx")
 
@@ -31,7 +32,7 @@ class Stored(NamedTuple):
 
     layout: Layout
     codes: Array  # one to an element
-    others: dict[str, Array]  # the scales, and whichever of the zeros, offsets and g_idx it has
+    others: dict[str, Array]  # the scales, and whichever of the zeros, offsets, g_idx and multipliers it has
 
 
 def write(path: str | os.PathLike[str], weights: Iterable[tuple[str, Stored]]) -> None:
@@ -43,10 +44,13 @@ def write(path: str | os.PathLike[str], weights: Iterable[tuple[str, Stored]]) -
         codes = arrays.padded(codes, -2, 32 // width)
         parts = {"codes": arrays.joined((codes[..., i :: 32 // width, :] for i in range(32 // width)), width), **others}
         parts = {key: _to_host(x) for key, x in parts.items()}
+        parts |= {"scales": parts["scales"].astype("uint8")} if layout.kind else {}
         tensors |= {f"{name}.{key}": x for key, x in parts.items()}
         entry = {"shape": layout.shape, "bits": layout.bits, "group_size": layout.group_size, "has": [*parts]}
+        entry |= {"kind": layout.kind} if layout.kind else {}
         described[name] = entry | {"crc32": _checksum(entry, parts)}
-    metadata = {"format": FORMAT, "version": VERSION, "weights": json.dumps(described)}
+    version = VERSIONS[any("kind" in entry for entry in described.values())]
+    metadata = {"format": FORMAT, "version": version, "weights": json.dumps(described)}
     try:
         write_atomically(Path(path), safetensors.numpy.save(tensors, metadata))
     except (OSError, ValueError) as error:
@@ -83,9 +87,9 @@ def read(
 def _described(metadata: Mapping[str, str], path: object) -> dict[str, Any]:
     if metadata.get("format") != FORMAT:
         raise WeightFileError(f"{path} does not hold {FORMAT}. For a checkpoint, use from_awq or from_gptq.")
-    if metadata.get("version") != VERSION:
+    if metadata.get("version") not in VERSIONS:
         raise WeightFileError(
-            f"{path} has format version {metadata.get('version')}, and this runtime reads version {VERSION}."
+            f"{path} has format version {metadata.get('version')}, and this runtime reads up to version {VERSIONS[-1]}."
             " Upgrade cutlass-codegen."
         )
     return dict(json.loads(metadata["weights"]))
@@ -101,24 +105,32 @@ def _check_listed(described: Mapping[str, Any], tensors: set[str]) -> None:
 def _stored(file: Any, name: str, entry: Mapping[str, Any], xp: Any, device: Any) -> Stored:
     def on_host(key: str) -> Array:
         # From the header, because safetensors has dtypes that it cannot hand to NumPy.
-        if (kind := file.get_slice(f"{name}.{key}").get_dtype()) not in (("F16", "BF16") if key in TERMS else ("I32",)):
+        if (kind := file.get_slice(f"{name}.{key}").get_dtype()) not in types.get(key, ("I32",)):
             raise TypeError(f"{name}.{key} is {kind}.")
         return file.get_tensor(f"{name}.{key}")
 
     def read(key: str) -> Array:
-        stored = parts[key].astype("float32") if key in TERMS else parts[key]
-        return arrays.cast(xp.asarray(stored, device=device), dtype_name(parts[key].dtype))
+        dtype = dtype_name(parts[key].dtype).replace("uint8", "int32")
+        return arrays.cast(
+            xp.asarray(parts[key].astype("int32" if dtype == "int32" else "float32"), device=device), dtype
+        )
 
-    parts = {key: on_host(key) for key in ("codes", "scales", *(x for x in _OPTIONAL if x in entry["has"]))}
+    floats = entry.get("kind", "")
+    types = {"scales": ("U8",), "multipliers": ("F32",)} if floats else dict.fromkeys(TERMS, ("F16", "BF16"))
+    optional = ["multipliers"] * (floats == "nvfp4") if floats else [x for x in _OPTIONAL if x in entry["has"]]
+    parts = {key: on_host(key) for key in ("codes", "scales", *optional)}
     if "crc32" in entry and entry["crc32"] != _checksum(entry, parts):
         raise ValueError(f"the checksum of '{name}' does not match its data.")
-    layout = Layout.checked(entry["shape"], entry["bits"], entry["group_size"], ())
+    layout = Layout.checked(entry["shape"], entry["bits"], None if floats else entry["group_size"], ())
+    layout = layout._replace(group_size=FLOAT4_GROUPS[floats], kind=floats) if floats else layout
     (*batch, depth, columns), words = layout.shape, read("codes")
     if tuple(words.shape) != (*batch, ceil_div(depth * layout.width, 32), columns):
         raise ValueError(f"{name}.codes has shape {list(words.shape)}.")
     codes = arrays.split(words, layout.width, -2)[..., :depth, :]
-    options = {key: read(key) for key in _OPTIONAL if key in entry["has"]}
-    return Stored(layout, codes, {"scales": read("scales"), **options})
+    for key, shape in {"scales": (*batch, layout.groups, columns), "multipliers": (*batch, columns)}.items():
+        if floats and key in parts and parts[key].shape != shape:
+            raise ValueError(f"{name}.{key} has shape {list(parts[key].shape)}.")
+    return Stored(layout, codes, {key: read(key) for key in ("scales", *optional)})
 
 
 def _checksum(entry: Mapping[str, Any], parts: Mapping[str, Array]) -> int:

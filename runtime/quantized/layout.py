@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..core.errors import ArgumentError
+from ..formats import FLOAT4_GROUPS
 from ..integers import ceil_div, is_whole, round_up
 from . import arrays
 from .arrays import Array
@@ -14,6 +15,7 @@ GROUP_SIZES = (32, 64, 128, 256)
 TERMS = ("zeros", "scales", "offsets")
 STAGE = 128  # rows, to a multiple of which the codes are padded
 SLAB_WORDS = 16  # of one column
+_KINDS = ("", *FLOAT4_GROUPS)
 _PITCH = 64  # a row of factors starts on a line
 
 
@@ -22,6 +24,7 @@ class Layout(NamedTuple):
     bits: int
     group_size: int | None  # None for a whole column
     terms: tuple[str, ...]  # those of TERMS that it has
+    kind: str = ""  # mxfp4 or nvfp4, unless the codes are integers
 
     @staticmethod
     def checked(shape: tuple[int, ...], bits: Any, group_size: Any, terms: tuple[str, ...]) -> "Layout":
@@ -35,13 +38,14 @@ class Layout(NamedTuple):
 
     def as_integers(self) -> list[int]:
         """For a custom op of torch."""
-        return [*self.shape, self.bits, self.group_size or 0, sum([1 << TERMS.index(term) for term in self.terms])]
+        terms = sum([1 << TERMS.index(term) for term in self.terms])
+        return [*self.shape, self.bits, self.group_size or 0, terms, _KINDS.index(self.kind)]
 
     @staticmethod
     def from_integers(integers: Sequence[int]) -> "Layout":
-        *shape, bits, group_size, terms = integers
+        *shape, bits, group_size, terms, kind = integers
         present = tuple(term for index, term in enumerate(TERMS) if int(terms) >> index & 1)
-        return Layout(tuple(shape), int(bits), int(group_size) or None, present)
+        return Layout(tuple(shape), int(bits), int(group_size) or None, present, _KINDS[int(kind)])
 
     @property
     def width(self) -> int:
@@ -66,7 +70,9 @@ class Layout(NamedTuple):
 
     @property
     def factors_shape(self) -> tuple[int, ...]:
-        return (*self.shape[:-2], self.groups, len(self.terms), round_up(self.shape[-1], _PITCH))
+        """The scales of 4-bit floats are bytes, which go four groups to a word."""
+        rows = self.slabs * STAGE // (4 * self.group_rows) if self.kind else self.groups
+        return (*self.shape[:-2], rows, len(self.terms), round_up(self.shape[-1], _PITCH))
 
     def pack_factors(self, planes: list[Array]) -> Array:
         stacked = arrays.namespace(scales=planes[0]).stack(planes, axis=-2)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from ..core.errors import ArgumentError, ArgumentTypeError, WeightFileError
 from ..dtypes import dtype_name
 from ..integers import ceil_div
-from . import arrays, checkpoints, files
+from . import arrays, checkpoints, files, float4
 from .arrays import Array
 from .layout import GROUP_SIZES, TERMS, Layout
 
@@ -18,13 +18,17 @@ GroupSize = int | Literal["auto"] | None
 
 @dataclass(frozen=True, eq=False, repr=False)
 class QuantizedWeight:
-    """`(codes - zeros) * scales + offsets`, for `[..., K, N]`. Made by `Library.quantize`, or by a method here."""
+    """`(codes - zeros) * scales + offsets`, for `[..., K, N]`. Made by `Library.quantize`, or by a method here.
+
+    The codes of MXFP4 and NVFP4 stand for 4-bit floats, and have only scales.
+    """
 
     # These are not public: their layout may change between releases.
     _words: Array
     _factors: Array
     _order: Array | None  # which row of the weight each stored one is, if they had to be sorted by group
     _layout: Layout
+    _multipliers: Array | None = None  # of 4-bit floats
 
     @staticmethod
     def from_codes(
@@ -85,6 +89,18 @@ class QuantizedWeight:
         )
 
     @staticmethod
+    def from_mxfp4(blocks: Array, scales: Array) -> "QuantizedWeight":
+        """From uint8 `[..., N, K/32, 16]`, and uint8 `[..., N, K/32]` that multiply by 2^(s - 127), as in gpt-oss."""
+        return of_floats(float4.of_mxfp4(blocks, scales))
+
+    @staticmethod
+    def from_nvfp4(
+        codes: Array, scales: Array, *, multiplier: Array | None = None, divisor: Array | None = None
+    ) -> "QuantizedWeight":
+        """From uint8 `[..., N, K/2]`, e4m3 `[..., N, K/16]`, and a factor for all, each matrix or each column."""
+        return of_floats(float4.of_nvfp4(codes, scales, multiplier, divisor))
+
+    @staticmethod
     def load(path: str | os.PathLike[str], *, library: str = "torch", device: Any = None) -> "QuantizedWeight":
         """The one weight of a file."""
         if len(weights := load_weights(path, library=library, device=device)) != 1:
@@ -108,16 +124,16 @@ class QuantizedWeight:
 
     @property
     def dtype(self) -> Any:
-        """Of its factors, and of the activations that it takes."""
-        return self._factors.dtype
+        """Of its factors, and of the activations that it takes. None for 4-bit floats, which take fp16 and bf16."""
+        return None if self._layout.kind else self._factors.dtype
 
     @property
     def nbytes(self) -> int:
-        return sum(x.nbytes for x in (self._words, self._factors, self._order) if x is not None)
+        return sum(x.nbytes for x in (self._words, self._factors, self._order, self._multipliers) if x is not None)
 
     @property
     def scales(self) -> Array:
-        return self._term("scales")
+        return float4.scales_of(self._floats()) if self._layout.kind else self._term("scales")
 
     @property
     def zeros(self) -> Array | None:
@@ -134,10 +150,12 @@ class QuantizedWeight:
 
     def codes(self) -> Array:
         """Unpacked, as int32."""
-        return self._unsorted(self._layout.unpack(self._words))
+        return self._floats().codes if self._layout.kind else self._unsorted(self._layout.unpack(self._words))
 
     def dequantize(self) -> Array:
-        """The weights that a product multiplies by."""
+        """The weights that a product multiplies by. Those of 4-bit floats are in fp32."""
+        if self._layout.kind:
+            return float4.values_of(self._floats(), self._layout)
         xp, layout = arrays.namespace(words=self._words), self._layout
         groups = arrays.positions(layout.shape[-2], self._words) // layout.group_rows
         zeros, scales, offsets = (
@@ -150,7 +168,11 @@ class QuantizedWeight:
         """On another device of the same library."""
         from array_api_compat import to_device
 
-        held = {name: x for name in ("_words", "_factors", "_order") if (x := getattr(self, name)) is not None}
+        held = {
+            name: x
+            for name in ("_words", "_factors", "_order", "_multipliers")
+            if (x := getattr(self, name)) is not None
+        }
         moved = {name: to_device(x, device) for name, x in held.items()}
         if any(x.dtype != held[name].dtype for name, x in moved.items()):
             raise ArgumentTypeError("to() takes a device. For another dtype, make the weight again with dtype=.")
@@ -158,7 +180,10 @@ class QuantizedWeight:
 
     def __repr__(self) -> str:
         sizes = f"shape={list(self.shape)}, bits={self.bits}, group_size={self.group_size}"
-        return f"QuantizedWeight({sizes}, dtype={dtype_name(self.dtype)})"
+        return f"QuantizedWeight({sizes}, {self._layout.kind or 'dtype=' + dtype_name(self.dtype)})"
+
+    def _floats(self) -> float4.Plain:
+        return float4.unpack(self._words, self._factors, self._multipliers, self._layout)
 
     def _term(self, name: str) -> Array | None:
         terms = self._layout.terms
@@ -179,6 +204,10 @@ def save_weights(path: str | os.PathLike[str], weights: Mapping[str, QuantizedWe
         raise ArgumentTypeError("weights must map names to QuantizedWeights.")
 
     def stored(weight: QuantizedWeight) -> files.Stored:
+        if weight._layout.kind:
+            _, codes, scales, multipliers = weight._floats()
+            parts = {"scales": scales} | ({} if multipliers is None else {"multipliers": multipliers})
+            return files.Stored(weight._layout, codes, parts)
         others = {key: x for key in (*TERMS, "g_idx") if (x := getattr(weight, key)) is not None}
         return files.Stored(weight._layout, weight.codes(), others)
 
@@ -192,9 +221,16 @@ def load_weights(
 
     def weight(stored: files.Stored) -> QuantizedWeight:
         layout, codes, others = stored
+        if layout.kind:
+            return of_floats(float4.Plain(layout.kind, codes, **others))
         return QuantizedWeight.from_codes(codes, bits=layout.bits, group_size=layout.group_size, **others)
 
     return files.read(path, library, device, weight)
+
+
+def of_floats(plain: float4.Plain) -> QuantizedWeight:
+    words, factors, multipliers, layout = float4.pack(plain)
+    return QuantizedWeight(words, factors, None, layout, multipliers)
 
 
 def _all(condition: Array) -> bool:

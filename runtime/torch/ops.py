@@ -10,7 +10,7 @@ import torch
 from .. import epilogue
 from ..core.errors import ArgumentError, ArgumentTypeError
 from ..core.manifest import sha256
-from ..dtypes import DTYPES, dtype_name
+from ..dtypes import KNOWN_DTYPES, dtype_name
 from ..frameworks import describe
 from ..frameworks.torch import is_recording
 from ..library import Library
@@ -77,7 +77,7 @@ class _CustomOps:
         op.infer(call := call_of(op, options, names, layouts, inputs, kernel or None, kernels))
         call.check_outputs()
         return [
-            arrays[0].new_empty_strided(x.shape, x.strides, dtype=getattr(torch, DTYPES[x.dtype].array_name))
+            arrays[0].new_empty_strided(x.shape, x.strides, dtype=getattr(torch, KNOWN_DTYPES[x.dtype].array_name))
             for x in call.outputs[len(outs) :]
         ]
 

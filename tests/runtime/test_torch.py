@@ -47,6 +47,11 @@ CASES = {
         lambda n: (empty(n, 256), empty(48, 256)),
         lambda n: [(n, 48)],
     ),
+    "scaled": (
+        lambda k, x, w, s: k.gemm(k.to_scaled(x), runtime.Scaled(w, s).T),
+        lambda n: (empty(n, 256), empty(576, 256, dtype=torch.float8_e4m3fn), empty(5, 2, dtype=torch.float32)),
+        lambda n: [(n, 576)],
+    ),
     "grouped_gemm": (
         lambda k, *x: k.grouped_gemm(*x),
         lambda n: (empty(n, 64), empty(3, 64, 32), indices(3)),

@@ -18,7 +18,7 @@ def assert_attends(out, q, k, v, lse=None, causal=False, window=None, scale=None
     """Everything is `[batch, head, position, column]`."""
     formula, mask = epilogue.parse(score, SCORE), window_of(causal, window)
     assert out.shape == (*q.shape[:3], v.shape[3])
-    worst, name = reference.Attention(q, k, v, dtype_name(q.dtype), mask, scale, formula, operands, lengths).worst(
-        out, lse
-    )
+    sinks = None if "sinks" in dict(formula.operands) else operands.get("sinks")
+    problem = reference.Attention(q, k, v, dtype_name(q.dtype), mask, scale, formula, operands, lengths, sinks)
+    worst, name = problem.worst(out, lse)
     assert worst.ratio <= 1, f"{name} of {list(q.shape)} against {list(k.shape)}: {worst}"

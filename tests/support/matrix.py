@@ -72,6 +72,9 @@ FACTORS |= {
     },
 }
 
+BLOCKS = {"dtype": "e4m3", "scales": {"a": [1, 128], "b": [128, 128]}}
+BY_COLUMN = {"a": [1, 128], "b": [128, 1]}
+
 # What no pair of those values reaches.
 CORNERS = [
     {"tile": "64x8x16", "stages": 2, "cluster": "4x1", "layout": {"b": "row"}, "raster": "along_n"},
@@ -121,6 +124,18 @@ CORNERS = [
         "cluster": "2x1",
     },
     {"op": "moe_gemm", "dtype": {"a": "bf16", "b": "int4"}, "tile": "64x256x128", "epilogue": "gate * s[e] * up"},
+    BLOCKS | {"tile": "128x256x128", "cluster": "1x2"},
+    BLOCKS | {"tile": "128x128x128", "schedule": "stream_k", "epilogue": "silu(gate + bg[n]) * up + c[m, n]"},
+    BLOCKS | {"tile": "64x48x128", "cluster_k": 2, "epilogue": "y = acc[2 * n] * acc[2 * n + 1]; s[m] = sum(y); y"},
+    BLOCKS | {"op": "moe_gemm", "tile": "64x128x128", "pingpong": True, "epilogue": "acc + bias[e, n]"},
+    {"op": "grouped_gemm", "dtype": "int8", "scales": BY_COLUMN, "tile": "128x64x128", "epilogue": "gate * up"},
+    {"dtype": {"a": "e5m2", "b": "e4m3"}, "scales": {"a": [1, 128], "b": "column"}, "tile": "128x40x128"},
+    {"dtype": "int8", "scales": {"a": "row", "b": "column"}, "layout": {"b": "row"}, "tile": "48x128x128"},
+    {"dtype": "e4m3", "precision": "fast", "scales": {"a": "tensor", "b": "tensor"}, "epilogue": "gate * up"},
+    {"dtype": {"a": "bf16", "b": "mxfp4"}, "tile": "16x128x128", "cluster_k": 2},
+    {"dtype": {"a": "fp16", "b": "nvfp4"}, "cluster": "2x2", "epilogue": "silu(gate + bg[n]) * up"},
+    {"op": "moe_gemm", "dtype": {"a": "fp16", "b": "mxfp4"}, "tile": "32x256x128", "epilogue": "acc[2 * n] + b[e, n]"},
+    {"op": "grouped_gemm", "dtype": {"a": "bf16", "b": "nvfp4", "out": "fp32"}, "tile": "96x64x128"},
 ]
 PORTABLE_CORNERS = [
     {},
@@ -141,6 +156,11 @@ PORTABLE_CORNERS = [
     {"dtype": {"a": "bf16", "b": "int8", "out": "fp32"}, "group_size": 64, "tile": "48x96x128", "warps": "3x4"},
     {"op": "grouped_gemm", "dtype": {"a": "fp16", "b": "int8"}, "tile": "32x32x128"},
     {"op": "moe_gemm", "dtype": {"a": "bf16", "b": "int4"}, "tile": "64x128x128", "epilogue": "gate * s[e] * up"},
+    BLOCKS | {"tile": "64x128x128", "epilogue": "silu(gate + bg[n]) * up + c[m, n]"},
+    {"op": "moe_gemm", "dtype": "int8", "scales": BY_COLUMN, "tile": "48x96x128", "warps": "3x2"},
+    {"dtype": "int8", "scales": {"a": "row", "b": "column"}, "tile": "64x128x128", "epilogue": "gate * up"},
+    {"dtype": {"a": "bf16", "b": "nvfp4"}, "tile": "16x128x128", "epilogue": "gate * up"},
+    {"op": "grouped_gemm", "dtype": {"a": "fp16", "b": "mxfp4"}, "tile": "32x32x128"},
 ]
 UNSTAGED = [
     {},

@@ -202,6 +202,33 @@ def test_a_paged_cache(jit, torch, ints, page, queries, layout):
     assert_attends(out, q, k, v, lse, causal=True, lengths=lengths)
 
 
+@pytest.mark.parametrize("page", [1, 7])
+def test_odd_pages_at_a_head_size_whose_rows_are_half_lines(jit, torch, ints, page):
+    q, k, v = qkv(2, 4, 3, 301, 96, group=2)
+    *pools, table = paged(torch, k, v, page)
+    out = jit.attention(q, *pools, page_table=table, kv_lengths=ints([301, 100]))
+    assert_attends(out, q, k, v, lengths=[301, 100])
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 20_000), (300, 300), (700, 200)])
+def test_sinks(jit, torch, queries, keys):
+    sinks = (4 * torch.randn(16, 2, device="cuda"))[:, 0]
+    sinks[:3] = torch.tensor([-math.inf, 60, -60])
+    check(jit, *qkv(2, 16, queries, keys, group=8), sinks=sinks, causal=True)
+    check(jit, *qkv(2, 16, queries, keys, group=8), sinks=sinks.half(), causal=True, window=127)
+
+
+def test_a_sink_takes_its_share_of_the_weight(jit, torch):
+    q, k, v = (x.fill_(value) for x, value in zip(qkv(1, 1, 1, 3), (0, 0, 1), strict=True))
+    out, lse = jit.attention(q, k, v, sinks=torch.tensor([math.log(5)], device="cuda"), return_lse=True)
+    assert (out == 3 / 8).all()
+    assert lse.item() == pytest.approx(math.log(8))
+
+
+def test_a_scores_operand_may_still_be_named_sinks(jit):
+    check(jit, *qkv(1, 2, 70, 90), score="s + sinks[j]", sinks=randn(90))
+
+
 def test_the_pages_behind_a_window_may_be_reused(jit, torch, ints):
     q, k, _ = qkv(1, 2, 1, 48)
     *pools, table = paged(torch, k, torch.ones_like(k), 16)

@@ -61,8 +61,8 @@ def test_compiles_to_wgmma_and_tma_without_spills(case, tmp_path):
     assert ("LDGSTS" in code) == (op not in ("gemm", "attention"))
     assert ("STAS" in code) == ("cluster_k" in spec)
     across = spec["tile"][0] if spec["warps"][0] == 1 else spec["tile"][1] // spec["warps"][1]
-    halves = getattr(case.context["geometry"], "product", "") == "promoting"  # it may have two instructions across
-    assert f"GMMA.64x{across}x" in code or (halves and f"GMMA.64x{across // 2}x" in code)
+    counts = (1, 2, 4) if getattr(case.context["geometry"], "product", "") == "promoting" else (1,)
+    assert any(f"GMMA.64x{across // count}x" in code for count in counts)
     assert "UTMALDG" in code
     assert ("UTMASTG" in code) == (case.kernel.op != "attention")
     assert ("MULTICAST" in code) == (max(spec.get("cluster", [1])) > 1)

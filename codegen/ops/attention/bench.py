@@ -12,6 +12,7 @@ from cutlass_codegen.runtime.library import Library
 
 from ...bench.contest import Contest, Peers
 from ...bench.workloads import Growing
+from ...checks.calls import Array, Call
 from ...errors import UsageError
 from .calls import call, peer
 from .workloads import AttentionWorkload
@@ -19,14 +20,32 @@ from .workloads import AttentionWorkload
 BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash2": SDPBackend.FLASH_ATTENTION}
 
 
+def _call(w: AttentionWorkload) -> Call:
+    spec = {"dtype": w.dtype, "head_dim": w.head_dim, "head_dim_v": w.head_dim, "layout": {"v": "row"}}
+    return call(spec | {"score": "s", "operands": {}, "causal": w.causal and "top_left"}, vars(w))  # as torch aligns it
+
+
+class SinksContest(Contest):
+    unit = "ms"
+
+    def __init__(self, library: Library, workload: AttentionWorkload) -> None:
+        w, plain, self._library = workload, _call(workload), library
+        options = plain.options | {"window": w.window and w.window - 1}
+        super().__init__(
+            "attention", plain._replace(operands={"sinks": Array((w.heads,), w.dtype)}, options=options), w.flops
+        )
+
+    def peers(self) -> Peers:
+        options = self.inputs.call.options | {"out": self.inputs.outputs[0]}
+        return {"no_sinks": functools.partial(self._library.attention, *self.inputs.arrays, **options)}
+
+
 class AttentionContest(Contest):
     unit = "ms"
 
     def __init__(self, workload: AttentionWorkload) -> None:
         self._workload = w = workload
-        spec = {"dtype": w.dtype, "head_dim": w.head_dim, "head_dim_v": w.head_dim, "layout": {"v": "row"}}
-        spec |= {"score": "s", "operands": {}, "causal": w.causal and "top_left"}  # as torch aligns it
-        super().__init__("attention", call(spec, vars(w)), w.flops)
+        super().__init__("attention", _call(w), w.flops)
         if w.page:
             self.variants["paged"] = functools.partial(self._attend_by_pages, *self._pages())
 

@@ -35,13 +35,15 @@ def with_lse(call: Call) -> Call:
 def awkward_cases(spec: dict[str, Any], sms: int) -> Iterator[Case]:
     """Tiny; both causal alignments; a window; decoding with ragged lengths; very many keys; and more tiles than SMs."""
 
-    def case(*sizes: int, kv_lengths: list[int] | None = None, **options: Any) -> Case:
+    def case(*sizes: int, kv_lengths: list[int] | None = None, sinks: str = "", **options: Any) -> Case:
         shape, shown = (
             dict(zip(_KEYS, sizes, strict=True)),
             options | ({"kv_lengths": kv_lengths} if kv_lengths else {}),
         )
         plain = call(spec, shape)
         lengths = {"kv_lengths": Array(sizes[:1], "int32", draw=lambda _: kv_lengths)} if kv_lengths else {}
+        if sinks and "sinks" not in plain.operands:
+            lengths["sinks"], shown["sinks"] = Array(sizes[1:2], sinks, scale=4), sinks
         label = " ".join([shape_text(shape), *(f"{key}={x}".replace(" ", "") for key, x in shown.items())])
         return Case(label, plain._replace(operands=plain.operands | lengths, options=plain.options | options))
 
@@ -52,6 +54,8 @@ def awkward_cases(spec: dict[str, Any], sms: int) -> Iterator[Case]:
     yield case(1, 2, 1, 2 * m, 6 * n + 8, causal=False, window=(n + 3, 17))
     yield case(3, 8, 4, 2, 12 * n, kv_lengths=[12 * n - 5, 0, n + 1])
     yield case(1, 2, 1, 3, 32_768, causal=False)
+    yield case(3, 6, 3, 70, 9 * n, kv_lengths=[9 * n - 5, 0, 60], causal=True, sinks="fp32")
+    yield case(1, 4, 2, 1, 8192, causal=False, sinks="bf16")
     yield case(1, sms // 2 + 3, 1, m + 8, (spec["stages"] + 1) * n + 8)
 
 

@@ -76,6 +76,7 @@ def tunings(config: Config) -> list[dict[str, Any]]:
 
 def candidates(request: AttentionRequest, arch: str, sms: int) -> Sequence[Design]:
     """One each for long sequences, for short or causal ones, and for decoding. An encoder may get more."""
+    arch = arch.removesuffix("a") if request.needs_portable else arch
     kind = arch, request.dtype, request.head_dim, request.head_dim_v, request.v_layout, request.score, request.operands
     return _candidates(*kind, encoder=not request.causal)
 
@@ -136,7 +137,7 @@ def _signature(geometry: Geometry, score: Epilogue, operands: dict[str, str]) ->
         geometry.add_input(signature, name)
     signature.add(bind.Output, prefix="out", element=CPP_TYPES[geometry.dtype])
     signature.add(bind.Output, prefix="lse", element="float")
-    signature.add(bind.Softmax, Window).add(bind.Sizes, bind.Pages)
+    signature.add(bind.Softmax, Window).add(bind.Sinks).add(bind.Sizes, bind.Pages)
     for name in SEQUENCE_ARRAYS:
         signature.add(bind.IndexArray, prefix=name)
     signature.add(bind.Tiles).add(bind.Cuts, bind.Tickets).add(bind.Partials)

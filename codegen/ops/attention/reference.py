@@ -33,6 +33,7 @@ class Attention:
     score: Epilogue
     operands: Mapping[str, Array]
     kv_lengths: Sequence[int] | None = None
+    sinks: Array | None = None
 
     def worst(self, out: Array, lse: Array | None = None) -> tuple[Mismatch, str]:
         """The element that uses the most of its tolerance, and the name of its array."""
@@ -60,7 +61,12 @@ class Attention:
             scores, slack = self._scores(product(wide(self.q[batch, heads, rows]), k.mT), places, keys)
             after = places["j"] - places["i"] - (0 if self.window.top_left else keys - queries)
             scores = xp.where((after >= -self.window.left) & (after <= self.window.right), scores, -math.inf)
-            peak = xp.nan_to_num(xp.amax(scores, -1), neginf=0.0) if keys else scores.sum(-1)
+            if self.sinks is not None:  # one more key, whose value is zeros
+                sink = xp.broadcast_to(wide(self.sinks)[heads, None, None], (*scores.shape[:2], 1))
+                slack = xp.concatenate([xp.broadcast_to(slack, scores.shape), xp.zeros_like(sink)], -1)
+                zeros = xp.zeros((len(v), 1, v.shape[2]), dtype=v.dtype, device=v.device)
+                scores, v = xp.concatenate([scores, sink], -1), xp.concatenate([v, zeros], 1)
+            peak = xp.nan_to_num(xp.amax(scores, -1), neginf=0.0) if scores.shape[-1] else scores.sum(-1)
             weights = xp.exp(scores - peak[..., None])
             total = weights.sum(-1)
             divisor = xp.where(total == 0, 1.0, total)[..., None]
@@ -99,6 +105,7 @@ def compare(values: Values) -> tuple[Mismatch, str]:
     (q, k, v), spec, options = values.arrays, values.call.spec, values.call.options
     window, score = window_of(options["causal"], options.get("window")), epilogue.parse(spec["score"], SCORE)
     lengths = [int(length) for length in values.operands["kv_lengths"]] if "kv_lengths" in values.operands else None
-    problem = Attention(q, k, v, spec["dtype"], window, options.get("scale"), score, values.operands, lengths)
+    sinks = None if "sinks" in dict(score.operands) else values.operands.get("sinks")
+    problem = Attention(q, k, v, spec["dtype"], window, options.get("scale"), score, values.operands, lengths, sinks)
     mismatch, output = problem.worst(*values.outputs)
     return mismatch, f" of {output}" + (f", in tile {mismatch.at[2] // spec['tile'][0]}" if "tile" in spec else "")

@@ -14,3 +14,6 @@ layers: layers.yaml
 attention-decode:
   - {dtypes: [fp16, bf16], page: 16, shapes: [[8, 32, 1, 8192, 128]]}
   - {dtypes: [fp16, bf16], page: 16, group: 4, shapes: [[1, 32, 1, 32768, 128], [64, 32, 1, 2048, 128]]}
+attention-serving:
+  - &sinks {sinks: true, causal: true, group: 8, shapes: [[1, 64, 8192, 8192, 64]]}
+  - {<<: *sinks, window: 128}

@@ -26,21 +26,25 @@ class AttentionWorkload(Workload):
     dtype: str = "fp16"
     page: int = 0  # if not 0, we are also timed on a cache with pages of this size
     peers: tuple[str, ...] = ("cudnn", "flash2")
+    sinks: bool = False  # the peer is then our own call without them
+    window: int | None = None  # of a call with sinks
 
     @property
     def label(self) -> str:
         shape = {key: getattr(self, key) for key in ("batch", "heads", "group", "queries", "keys")}
-        return f"{shape_text(shape)} d{self.head_dim} {self.dtype}" + " causal" * self.causal
+        words = " causal" * self.causal + f" window {self.window}" * bool(self.window) + " sinks" * self.sinks
+        return f"{shape_text(shape)} d{self.head_dim} {self.dtype}{words}"
 
     @property
     def flops(self) -> int:
         """Of the scores that the mask leaves."""
         side = min(self.queries, self.keys)
         scores = self.queries * self.keys if not self.causal else self.queries * side - side * (side - 1) // 2
+        scores = min(scores, self.queries * (self.window or self.keys))
         return 4 * self.batch * self.heads * scores * self.head_dim
 
     def contest(self, library: Library) -> Any:
-        return _bench().AttentionContest(self)
+        return _bench().SinksContest(library, self) if self.sinks else _bench().AttentionContest(self)
 
 
 def _of_shape(sizes: dict[str, Any], options: ShapeOptions) -> Workload:

@@ -45,6 +45,8 @@ POOL = (
 def design(config: Config, family: str) -> Design:
     if odd := {config.dtype[key] for key in config.dtype.keys() - {"out"}} - {*FLOATS}:
         raise RuleError("dtype", f"a convolution takes fp16, bf16 and fp32, not {min(odd)}.")
+    if config.scales:
+        raise RuleError("scales", "a convolution takes no 8-bit values, and so no scales.")
     keys = {"depthwise": config.depthwise, "shapes": problems(config.shapes)}
     keys |= {"pointwise": True} if config.pointwise else {}
     if config.patch:

@@ -14,7 +14,7 @@ from ...bench.contest import Contest, Peers
 from ...bench.programs import PROGRAMS, ProgramContest
 from ...bench.workloads import Growing
 from ...checks.calls import Call
-from ...product.calls import plain_spec
+from ...product.calls import IN_BLOCKS, plain_spec, with_weight
 from .calls import call
 from .workloads import GemmWorkload, ProgramWorkload, QuantizedWorkload
 
@@ -61,6 +61,7 @@ class GemmContest(Contest):
 
     def peers(self) -> Peers:
         (a, b), w = self.inputs.values().arrays, self._workload
+        b = b.to(a.dtype)
         b = b.mT.contiguous().mT if w.layout[1] == "col" else b  # a dequantized weight may have any layout
         out, options = self.inputs.outputs[0], {"fast": True} if w.precision == "fast" else {}
 
@@ -94,18 +95,18 @@ class QuantizedContest(GemmContest):
 
     def peers(self) -> Peers:
         w, peers = self._workload, super().peers()
-        whole = w.k % 128 == 0 and w.n % 8 == 0
+        whole = w.k % 128 == 0 and w.n % 8 == 0 and not w.floats
         if (w.bits, w.dtype, w.batch, w.layout[0]) == (4, "bf16", 1, "row") and whole and w.m <= _INT4PACK_ROWS:
             peers["int4pack"] = self._int4pack()
         return peers
 
     def specialists(self) -> dict[str, Callable[[], Callable[[], Any]]]:
-        return {"humming": self._humming} if (self._workload.batch, self._workload.epilogue) == (1, None) else {}
+        w = self._workload
+        return {"humming": self._humming} if (w.batch, w.epilogue, w.floats) == (1, None, "") else {}
 
     def _call(self) -> Call:
         w, plain = self._workload, super()._call()
-        stored = "int4" if w.bits <= 4 else "int8"
-        spec = plain.spec | {"dtype": plain.spec["dtype"] | {"b": stored}, "group_size": w.group_size}
+        spec = with_weight(plain.spec, w.floats or ("int4" if w.bits <= 4 else "int8"), w.group_size)
         return call(spec, vars(w))._replace(options=plain.options)
 
     def _int4pack(self) -> Callable[[], Any]:
@@ -124,6 +125,26 @@ class QuantizedContest(GemmContest):
         layer.load_from_unquantized(weight.dequantize().T.contiguous())
         layer.transform()
         return functools.partial(layer, a)
+
+
+class ScaledContest(GemmContest):
+    """Both peers are given A's scales column by column, as they need them. That copy is not timed."""
+
+    def peers(self) -> Peers:
+        (a, b), out = self.inputs.arrays, self.inputs.outputs[0]
+        arrays = a.values, b.values, a.scales.T.contiguous().T, b.scales
+        return {"scaled_mm": functools.partial(torch._scaled_mm, *arrays, out_dtype=out.dtype, out=out)}
+
+    def specialists(self) -> dict[str, Callable[[], Callable[[], Any]]]:
+        return {"deep_gemm": self._deep_gemm}
+
+    def _call(self) -> Call:
+        return call(super()._call().spec | IN_BLOCKS, vars(self._workload))
+
+    def _deep_gemm(self) -> Callable[[], Any]:
+        deep_gemm, (a, b) = importlib.import_module("deep_gemm"), self.inputs.arrays
+        scales, out = deep_gemm.get_mn_major_tma_aligned_tensor(a.scales), torch.empty_like(self.inputs.outputs[0])
+        return lambda: (deep_gemm.fp8_gemm_nt((a.values, scales), (b.values.T, b.scales.T), out), out)[1]
 
 
 class GemmProgramContest(ProgramContest):

@@ -36,4 +36,7 @@ def awkward_cases(spec: dict[str, Any], sms: int) -> Iterator[Case]:
 def peer(inputs: Inputs) -> Callable[[], Any]:
     import torch
 
-    return functools.partial(torch.matmul, *inputs.values().arrays)
+    a, b = inputs.values().arrays
+    if "scales" in inputs.call.spec:  # the peer has the same numbers in bf16
+        a, b = a.bfloat16(), b.bfloat16()
+    return functools.partial(torch.matmul, a, b.to(a.dtype) if "group_size" in inputs.call.spec else b)

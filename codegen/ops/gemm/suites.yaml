@@ -59,6 +59,15 @@ quantized:
       - [256, 4096, 4096]
       - [2048, 4096, 4096]
   - {<<: *int4, bits: 8}
+scaled:
+  - kind: scaled
+    dtypes: [e4m3]
+    shapes: [[4096, 7168, 16384], [4096, 4096, 7168], [4096, 24576, 1536], [64, 7168, 16384], [128, 4096, 7168]]
+  - &floats
+    kind: quantized
+    floats: mxfp4
+    shapes: [[1, 14336, 4096], [16, 14336, 4096], [64, 14336, 4096], [256, 14336, 4096], [2048, 14336, 4096]]
+  - {<<: *floats, floats: nvfp4}
 programs:
   - {kind: program, program: residual, shapes: [[4096, 4096, 4096], [4096, 4096, 14336], [32, 4096, 14336]]}
   - {kind: program, program: rope, shapes: &qkv [[4096, 6144, 4096], [32, 6144, 4096]]}

@@ -45,13 +45,28 @@ class QuantizedWorkload(GemmWorkload):
 
     bits: int = 4
     group_size: int = 128
+    floats: str = ""  # mxfp4 or nvfp4, in place of integers
 
     @property
     def label(self) -> str:
-        return f"{super().label} by int{self.bits}"
+        return f"{super().label} by {self.floats or f'int{self.bits}'}"
 
     def contest(self, library: Library) -> Any:
         return _bench().QuantizedContest(self)
+
+
+@dataclass(frozen=True)
+class ScaledWorkload(GemmWorkload):
+    """Blocks of 1x128 by 128x128."""
+
+    KIND: ClassVar = "scaled"
+
+    @property
+    def label(self) -> str:
+        return f"{super().label} in blocks"
+
+    def contest(self, library: Library) -> Any:
+        return _bench().ScaledContest(self)
 
 
 @dataclass(frozen=True)
@@ -82,7 +97,7 @@ def _of_shape(sizes: dict[str, Any], options: ShapeOptions) -> Workload:
 _bench = functools.partial(importlib.import_module, ".bench", __package__)  # it imports torch
 BENCHMARKS = Benchmarks(
     Path(__file__).with_name("suites.yaml"),
-    (GemmWorkload, QuantizedWorkload, ProgramWorkload),
+    (GemmWorkload, QuantizedWorkload, ScaledWorkload, ProgramWorkload),
     "dense",
     _of_shape,
     lambda: _bench().growing(),

@@ -13,7 +13,7 @@ from cutlass_codegen.runtime.library import Library
 
 from ...bench.contest import Contest, Peers
 from ...bench.workloads import Growing
-from ...product.calls import plain_spec
+from ...product.calls import IN_BLOCKS, plain_spec, with_weight
 from .calls import call, peer
 from .workloads import GroupedWorkload
 
@@ -30,6 +30,8 @@ def zipf(random: numpy.random.Generator, tokens: int, experts: int) -> Any:
 class GroupedContest(Contest):
     def __init__(self, workload: GroupedWorkload) -> None:
         w, spec = workload, plain_spec(workload.dtype, layout={"b": "col"})
+        spec = with_weight(spec, w.floats) if w.floats else spec | IN_BLOCKS if w.blocks else spec
+        self._workload = w
         super().__init__("grouped_gemm", call(spec, vars(w), zipf if w.skewed else even), 2 * w.tokens * w.k * w.n)
 
     def peers(self) -> Peers:
@@ -37,18 +39,31 @@ class GroupedContest(Contest):
         return {"grouped_mm": grouped_mm} if grouped_mm else {"read_weights": self.inputs.arrays[1].sum}
 
     def specialists(self) -> dict[str, Callable[[], Callable[[], Any]]]:
-        return {"deep_gemm": self._deep_gemm} if self.inputs.arrays[0].dtype == torch.bfloat16 else {}
+        w = self._workload
+        return {"deep_gemm": self._deep_gemm} if w.blocks or (w.dtype, w.floats) == ("bf16", "") else {}
 
     def _deep_gemm(self) -> Callable[[], Any]:
         """It needs each group to start on a whole tile. Padding the rows for it is not part of its time."""
         deep_gemm, (x, w, ends) = importlib.import_module("deep_gemm"), self.inputs.arrays
+        x, scales = (x.values, x.scales) if self._workload.blocks else (x, None)
         counts = ends.diff(prepend=ends.new_zeros(1)).long()
         padded: Any = round_up(counts, deep_gemm.get_mk_alignment_for_contiguous_layout())
         groups, total = torch.arange(len(ends), device="cuda").repeat_interleave(counts), int(padded.sum())
         places = torch.arange(len(x), device="cuda") + (torch.cumsum(padded - counts, 0) - (padded - counts))[groups]
-        rows, layout, out = x.new_zeros(total, x.shape[1]), ends.new_full((total,), -1), x.new_zeros(total, w.shape[2])
-        rows[places], layout[places] = x, groups.int()
-        return lambda: (deep_gemm.m_grouped_bf16_gemm_nt_contiguous(rows, w.mT, out, layout), out)[1]
+        layout, out = ends.new_full((total,), -1), self.inputs.outputs[0].new_zeros(total, w.shape[2])
+        layout[places] = groups.int()
+
+        def spaced(array: Any) -> Any:
+            rows = array.new_zeros(total, array.shape[1])
+            rows.view(torch.uint8)[places] = array.view(torch.uint8)
+            return rows
+
+        if scales is None:
+            multiply, a, b = deep_gemm.m_grouped_bf16_gemm_nt_contiguous, spaced(x), w.mT
+        else:
+            multiply, b = deep_gemm.m_grouped_fp8_gemm_nt_contiguous, (w.values.mT, w.scales.mT)
+            a = spaced(x), deep_gemm.get_mn_major_tma_aligned_tensor(spaced(scales))
+        return lambda: (multiply(a, b, out, layout), out)[1]
 
 
 def growing() -> Iterator[Growing]:

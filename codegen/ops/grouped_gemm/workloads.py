@@ -21,11 +21,13 @@ class GroupedWorkload(Workload):
     n: int
     dtype: str = "bf16"
     skewed: bool = False
+    blocks: bool = False  # with scales for 1x128 and 128x128
+    floats: str = ""  # mxfp4 or nvfp4, if the weights are
 
     @property
     def label(self) -> str:
         words = f"{self.tokens} tokens, {self.experts} experts, {self.k} to {self.n} {self.dtype}"
-        return words + " skewed" * self.skewed
+        return words + " skewed" * self.skewed + " in blocks" * self.blocks + f" by {self.floats}" * bool(self.floats)
 
     def contest(self, library: Library) -> Any:
         return _bench().GroupedContest(self)

@@ -14,9 +14,14 @@ POOL = (
     *(Choices(tile) for tile in ((64, 64, 64), (128, 32, 64), (32, 128, 64), (16, 128, 64), (16, 64, 64))),
 )
 QUANTIZED_POOL = (*(Choices((m, 128, 128)) for m in (16, 32, 64, 128)), Choices((16, 64, 128)))
+BY_STAGE_POOL = tuple(
+    Choices((m, n, 64)) for m, n in ((128, 128), (64, 256), (64, 128), (32, 256), (32, 128), (16, 64))
+)
 
 
 def _pool(form: Format, b_layout: str, b_parts: int, usual: Sequence[Choices]) -> tuple[str, Sequence[Choices]]:
+    if form.by_stage:
+        return "col", BY_STAGE_POOL
     return b_layout if takes_row_major_b(form) else "col", QUANTIZED_POOL if form.quantized else POOL
 
 

@@ -44,7 +44,7 @@ def takes_row_major_b(form: Format) -> bool:
 class Geometry(shared.Geometry):
     @property
     def product(self) -> str:
-        return "quantized" if self.format.quantized else "multistage"
+        return "quantized" if self.format.quantized else "promoting" if self.format.by_stage else "multistage"
 
     @property
     def elements(self) -> tuple[str, str]:
@@ -188,11 +188,15 @@ class Geometry(shared.Geometry):
         accumulators = rows * columns // 32
         if form.quantized:
             loop = rows // 2 + columns // 8 * _READER_REGISTERS + 8
+        elif form.by_stage:  # a whole stage of A, and of 16 columns of B
+            loop = rows + 24
         else:  # two steps of A and B
             loop = (rows + columns) // 2 * (1 + form.split) + accumulators * form.promotes
         copies = self.tile[0] * self.tile[2] * form.size // (512 * math.prod(self.warps))
-        loop += _LOOP_REGISTERS + (
-            self.gather.registers + copies * self.gather.registers_per_copy if self.gather else 0
+        loop += (
+            _LOOP_REGISTERS
+            + self.scale_registers()
+            + (self.gather.registers + copies * self.gather.registers_per_copy if self.gather else 0)
         )
         after = shared.WORKING_REGISTERS + self.port_registers()[0] + shared.REDUCTION_REGISTERS * self.shares_tiles
         return accumulators, max(loop, after + max(self.trading_registers() - accumulators, 0))

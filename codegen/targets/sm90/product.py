@@ -10,7 +10,6 @@ from cutlass_codegen.runtime.formats import Format
 from cutlass_codegen.runtime.integers import ceil_div, round_up
 from cutlass_codegen.runtime.product.bind import MappedMatrix
 from cutlass_codegen.runtime.product.weights import Codes, MappedFactors
-from cutlass_codegen.runtime.quantized.layout import TERMS
 
 from ...abi import MapFormat, Signature
 from ...errors import RuleError
@@ -27,6 +26,7 @@ MAX_LOOKAHEAD = 32
 # Where operands fill the registers, ptxas needs fewer working ones than usual, and more for adding up a shared tile.
 LOOKAHEAD_SLACK, SHARING_MARGIN = 12, 6
 KEEPING_REGISTERS = 28  # in place of the working ones, where the epilogue has no loads left to make
+SCALING_REGISTERS = 20  # the same, beside those that hold scales
 # By the number of consumer warpgroups: the registers of a producer thread and of a consumer thread.
 REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
 GATHER_REGISTERS = {1: (255, 255), 2: (56, 224), 3: (56, 152), 4: (56, 104)}
@@ -48,6 +48,8 @@ def product_for(form: Format, b_k_major: bool) -> str:
     """wgmma reads all but 16-bit elements from shared memory only along K, and cannot split fp32 there."""
     if form.quantized:
         return "quantized"
+    if form.by_stage:
+        return "promoting"
     if form.split or (form.size != 2 and not b_k_major):
         return "register"
     return "promoting" if form.promotes else "shared"
@@ -89,16 +91,25 @@ class Geometry(shared.Geometry):
 
     @property
     def instruction_n(self) -> int:
-        return self.tile[0] if self.turned else self.overlapped_n or self.tile[1] // self.warps[1]
+        return self.tile[0] if self.turned else self.promotion[0]
 
     @property
-    def overlapped_n(self) -> int | None:
-        """The columns of a promoting product's instruction, if a thread has room for the sums of two."""
-        if self.product != "promoting":
-            return None
+    def promotion(self) -> tuple[int, int]:
+        """The columns of an instruction, and how many instructions' sums a promoting product holds at once.
+
+        Two let it add one under the next. Where another warpgroup multiplies meanwhile, a wide instruction is worth
+        more, since a narrow one reads A from shared memory more often. Under 64 columns it would wait for that.
+        """
         columns = self.tile[1] // self.warps[1]
-        used = shared.WORKING_REGISTERS + self.port_registers()[0] + self.mma_m * columns // 2
-        return next((x for x in (columns, columns // 2) if x % 8 == 0 and used + x <= self.register_limits[1]), None)
+        if self.product != "promoting":
+            return columns, 0
+        used = self.working_registers() + self.port_registers()[0] + self.mma_m * columns // 2
+        step = 16 if self.format.integer else 8
+        widths = [columns, *(columns // x for x in (2, 4) if columns >= 64 * x and columns % (step * x) == 0)]
+        options = [(width, held) for width in widths for held in (2, 1)]
+        if math.prod(self.warps) == 4:
+            options.sort(key=lambda option: -option[1])
+        return next((x for x in options if used + math.prod(x) // 2 <= self.register_limits[1]), (columns, 1))
 
     @property
     def register_limits(self) -> tuple[int, int]:
@@ -122,6 +133,11 @@ class Geometry(shared.Geometry):
             return f"{start}_SS<{b}, {a}>" if self.turned else f"{start}_SS<{a}, {b}>"
         return f"{start}_{'RS' if self.product in TURNED else 'SS'}_TN" + "<>" * (not form.integer)
 
+    def working_registers(self) -> int:
+        """With scales along K, the epilogue works in the registers that the promotion has finished with."""
+        usual = KEEPING_REGISTERS if self.keeps_periods else shared.WORKING_REGISTERS
+        return (SCALING_REGISTERS if self.format.by_stage else usual) + self.scale_registers()
+
     def default_tiles(self) -> Sequence[Extents]:
         return [(m, n, tile_depth(self.format)) for m, n in (_TURNED_TILES if self.turned else _TILES)]
 
@@ -139,7 +155,9 @@ class Geometry(shared.Geometry):
     def add_input(self, signature: Signature, name: str) -> None:
         box = _a_box(self) if name == "a" else _b_stage(self)[0]
         if name != "a" and self.format.quantized:
-            factors = MapFormat(self.format.a.dtype, (box.inner, len(TERMS), box.outer, 1), 0)
+            factors = MapFormat(
+                "int32" if self.format.float4 else self.format.a.dtype, (box.inner, self.factor_planes, box.outer, 1), 0
+            )
             signature.add(Codes, MappedFactors, prefix=name, maps=[factors])
         else:
             dtype = "fp32" if self.format.split else self.elements[name != "a"]
@@ -166,6 +184,7 @@ class Geometry(shared.Geometry):
     def budget(self) -> Budget:
         _check_shape(self)
         self.check_columns()
+        _check_width(self)
         summing_bytes = _summing_bytes(self)
         producer_registers, registers = self.register_limits
         store, (accumulators, lookahead), (b_box, b_bytes) = (
@@ -256,6 +275,9 @@ def _check_shape(geometry: Geometry) -> None:
         _check_exchanged_warps(geometry)
     else:
         (_check_turned_warps if geometry.turned else _check_warps)(geometry)
+
+
+def _check_width(geometry: Geometry) -> None:
     if geometry.instruction_n > MAX_INSTRUCTION_N:
         reason = f"each warpgroup would take {geometry.instruction_n} columns, and a wgmma has {MAX_INSTRUCTION_N}."
         raise RuleError("tile", reason)
@@ -317,13 +339,13 @@ def _registers(geometry: Geometry, limit: int) -> tuple[int, int]:
     accumulators = geometry.tile[0] * geometry.tile[1] // (32 * math.prod(geometry.warps))
     form = geometry.format
     if form.promotes:
-        accumulators += accumulators if geometry.turned else geometry.overlapped_n or geometry.instruction_n // 2
+        accumulators += accumulators if geometry.turned else math.prod(geometry.promotion) // 2
     if geometry.product in TURNED:  # B
         columns = geometry.tile[1] // geometry.warps[1]
         accumulators += columns // 16 * QUANTIZED_SLICE_REGISTERS if form.quantized else columns * (1 + form.split)
     accumulators = max(accumulators, geometry.trading_registers())
     others, fragment = geometry.port_registers()
-    others += KEEPING_REGISTERS if geometry.keeps_periods else shared.WORKING_REGISTERS
+    others += geometry.working_registers()
     others += shared.REDUCTION_REGISTERS * (geometry.shares_tiles and not (form.promotes or form.quantized))
     if accumulators + others > limit:
         raise geometry.too_many_registers(accumulators, others, limit)

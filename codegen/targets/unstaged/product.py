@@ -26,7 +26,7 @@ _LOOP_REGISTERS = 24
 
 
 def takes(form: Format) -> bool:
-    return form.size == 2
+    return form.size == 2 and not form.scaled
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Geometry(portable.Geometry):
         if self.gather:
             raise RuleError("stages", "only a GEMM and a pointwise convolution can do without stages.")
         if not takes(self.format):
-            raise RuleError("dtype", f"{kind} takes fp16 and bf16, not {self.format.a.dtype}.")
+            raise RuleError("dtype", f"{kind} takes fp16 and bf16, alone or by int4 or int8, not {self.format.name}.")
         if math.prod(self.cluster) * self.cluster_k > 1:
             raise RuleError("cluster_k" if self.cluster_k > 1 else "cluster", f"{kind} has no clusters.")
         if self.pingpong:

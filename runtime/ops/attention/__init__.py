@@ -40,6 +40,7 @@ def attention(
     page_table: Any = None,
     cu_seqlens_q: Any = None,
     cu_seqlens_k: Any = None,
+    sinks: Any = None,
     return_lse: bool = False,
     out: Any = None,
     stream: object = None,
@@ -51,6 +52,8 @@ def attention(
     if not kv_lengths is page_table is cu_seqlens_q is cu_seqlens_k is None:
         given = zip(SEQUENCE_ARRAYS, (kv_lengths, page_table, cu_seqlens_q, cu_seqlens_k), strict=True)
         named |= {name: array for name, array in given if array is not None}
+    if sinks is not None:  # it goes among the operands, since a score may have one of that name
+        named["sinks"] = sinks
     options = Options(
         layout,
         out_layout,

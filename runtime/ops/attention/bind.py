@@ -6,9 +6,11 @@ from typing import Annotated, NamedTuple
 from ...core.archs import PORTABLE_SKELETON
 from ...core.errors import ArgumentError
 from ...core.manifest import Kernel
+from ...dtypes import FLOATS
 from ...helpers import repack
 from ...integers import ceil_div, minimum
 from ...planning.arguments import (
+    Bytes,
     Counters,
     Elements,
     Float32,
@@ -33,8 +35,6 @@ from .cost import best_strategy
 from .infer import Checked
 from .schedule import UNBOUNDED, Division, divide
 from .spec import SEQUENCE_ARRAYS, spec_of
-
-_TMA_TARGET_ALIGNMENT = 128
 
 
 class BlockMap(NamedTuple):
@@ -84,6 +84,12 @@ class Output(NamedTuple):
 
 class Softmax(NamedTuple):
     scale: Float32
+
+
+class Sinks(NamedTuple):
+    sinks: Bytes
+    sink_type: Int32  # an index into `FLOATS`
+    sink_stride: Int64
 
 
 class Sizes(NamedTuple):
@@ -146,7 +152,7 @@ def bind(planner: Planner, chosen: Chosen) -> Outcome:
     kernel, options, tiling = selection.kernel, checked.options, tiling_of(selection.kernel)
     strategy = best_strategy(problem.bucket(), tiling, planner.device, planner.sms)
     work = divide(problem, tiling.tile, planner.device.places(planner.sms, tiling.resident), strategy)
-    batches, _, queries, head_dim = checked.q.shape
+    (batches, _, queries, head_dim), sinks = checked.q.shape, checked.sinks
     tile_queries = minimum(work.tile_queries, queries)
 
     values = _inputs(planner, checked, kernel, (work.pack, tile_queries))
@@ -163,6 +169,7 @@ def bind(planner: Planner, chosen: Chosen) -> Outcome:
         named(Output(target, *target.strides[:3]), "out"),
         named(Output(checked.lse, *(checked.lse.strides if checked.lse else (0, 0, 0))), "lse"),
         named(Softmax(1 / math.sqrt(fixed(head_dim)) if options.scale is None else options.scale)),
+        named(Sinks(sinks, FLOATS.index(sinks.dtype), sinks.strides[0]) if sinks else Sinks(None, 0, 0)),
         named(problem.window),
         named(Sizes(batches, queries, checked.keys, problem.group)),
         named(Tiles(work.head_tiles, work.pack, ceil_div(2**16, work.pack), work.tile_queries)),
@@ -193,8 +200,6 @@ def _inputs(planner: Planner, checked: Checked, kernel: Kernel, query_box: tuple
 
     paged, widths = "page_table" in checked.sequences, {name: kernel.box(name, 4)[0] for name in views}
     run = math.gcd(fixed(checked.k.shape[2]), spec.tile[1]) if paged else kernel.box("k_run", 4)[1]
-    if any(run * widths[name] * checked.k.size % _TMA_TARGET_ALIGNMENT for name in "kv"):
-        raise ArgumentError(f"a page has {checked.k.shape[2]} keys, and must have an even number at this head size.")
     values = named(QueryBox(math.prod(query_box))) | named(RunBox(run))
     values |= named(BlockMap(Mapped(views["q"].permuted(0, 2, 1, 3), (widths["q"], *query_box, 1))), "q")
     for name in "kv":

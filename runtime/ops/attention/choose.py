@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ...core.archs import HOPPER, HOPPER_SKELETON
 from ...core.driver import Device
 from ...core.errors import ArgumentError, ArgumentTypeError, no_kernel
 from ...core.manifest import Kernel
-from ...integers import ceil_div
+from ...integers import ceil_div, round_up
 from ...planning.planner import Planner
 from ...planning.select import Estimate, Request, Selection
 from ...planning.views import View
@@ -18,7 +19,7 @@ from ...tracing import fixed
 from .cost import best_strategy
 from .infer import Checked, checked_causal, window_of
 from .schedule import Problem, Tiling
-from .spec import Spec, spec_of
+from .spec import spec_of
 
 MAX_EXTENT = 2**29  # a position plus a window must fit in 32 bits
 
@@ -34,6 +35,8 @@ class AttentionRequest(Request):
     v_layouts: tuple[str, ...]  # that a kernel for it may have
     usable_v: tuple[str, ...]  # those that need no copy
     causal: str
+    sinks: bool = False
+    odd_pages: bool = False  # each has an odd number of keys
     op: str = "attention"
 
     def config(self) -> dict[str, object]:
@@ -46,14 +49,20 @@ class AttentionRequest(Request):
             "layout": {"v": "col"} if self.v_layout == "col" else None,
             "score": self.score if self.score != "s" else None,
             "operands": dict(self.operands),
+            "arch": HOPPER.removesuffix("a") if self.needs_portable else None,
         }
 
+    @property
+    def needs_portable(self) -> bool:
+        """TMA writes to multiples of 128 bytes. A head size may leave it rows of only 64, which then go in pairs."""
+        return self.odd_pages and any(round_up(size, 32) % 64 for size in (self.head_dim, self.head_dim_v))
+
     def serving(self, kernels: Sequence[Kernel], name: str | None) -> Sequence[Kernel]:
-        if found := [kernel for kernel in kernels if not self._mismatch(spec_of(kernel))]:
+        if found := [kernel for kernel in kernels if not self._mismatch(kernel)]:
             return found
         if not name:
             raise no_kernel(self.config())
-        reason = self._mismatch(min(map(spec_of, kernels), key=lambda spec: spec.dtype != self.dtype))
+        reason = self._mismatch(min(kernels, key=lambda kernel: spec_of(kernel).dtype != self.dtype))
         raise (ArgumentTypeError if "dtype" in reason else ArgumentError)(f"kernel '{name}' {reason}.")
 
     def estimate(self, kernel: Kernel, problem: Problem, device: Device, sms: int) -> Estimate:
@@ -66,8 +75,9 @@ class AttentionRequest(Request):
     def follows_tuning(self, kernel: Kernel) -> bool:
         return spec_of(kernel).layout["v"] == self.v_layout
 
-    def _mismatch(self, spec: Spec) -> str:
+    def _mismatch(self, kernel: Kernel) -> str:
         """Why a kernel cannot serve the call, or nothing."""
+        spec = spec_of(kernel)
         for key in ("dtype", "head_dim", "head_dim_v", "score"):
             if getattr(spec, key) != getattr(self, key):
                 return f"has {key} {getattr(spec, key)!r}, not {getattr(self, key)!r}"
@@ -76,6 +86,10 @@ class AttentionRequest(Request):
                 return f"takes {key} with dtype {spec.operands.get(key)}, not {dtype}"
         if spec.layout["v"] not in self.v_layouts:
             return "reads V column-major, which page_table and cu_seqlens_k do not allow"
+        if self.needs_portable and kernel.skeleton == HOPPER_SKELETON:
+            return "needs an even number of keys in a page at this head size. One with arch: sm_90 takes any"
+        if self.sinks and not any(x.name == "sinks" for x in kernel.launch.parameters):
+            return "was emitted by a release that had no sinks. Emit it again"
         return ""
 
 
@@ -129,6 +143,8 @@ def _request(checked: Checked) -> AttentionRequest:
         v_layouts=layouts,
         usable_v=("row",) * usable(v) + ("col",) * usable(v.transposed()),
         causal=checked.options.causal or "",
+        sinks=bool(checked.sinks),
+        odd_pages="page_table" in checked.sequences and fixed(checked.k.shape[2]) % 2 == 1,
     )
 
 

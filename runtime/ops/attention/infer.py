@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...core.errors import ArgumentError, ArgumentTypeError
+from ...dtypes import FLOATS
 from ...epilogue import INDICES, Epilogue
 from ...integers import is_whole
-from ...planning.call import Call, Operands, read_formula
+from ...planning.arguments import HostScalar
+from ...planning.call import Call, Operands, parse_formula, read_formula
 from ...planning.views import View, broadcasts_to
 from .schedule import UNBOUNDED, Window
 from .spec import SCORE, SEQUENCE_ARRAYS, spec_of
@@ -40,6 +42,7 @@ class Checked:
     formula: Epilogue
     operands: Operands
     options: Options  # with `causal` decided
+    sinks: View | None
 
     @property
     def keys(self) -> int:
@@ -78,11 +81,15 @@ def infer(call: Call[Options]) -> Checked:
     lse = lse and (_repeated(lse, batches) if packed else _with_leading_axes(lse, 3))
 
     named = [spec_of(kernel) for kernel in call.named]
-    formula = read_formula(SCORE, named[0].score if named and options.score is None else options.score, call.operands)
+    source, operands = named[0].score if named and options.score is None else options.score, dict(call.operands)
+    sinks = None if "sinks" in dict(parse_formula(SCORE, source).operands) else operands.pop("sinks", None)
+    formula = read_formula(SCORE, source, operands)
     if options.causal is None:
         agree = len({spec.causal for spec in named}) == 1
         options = options._replace(causal=checked_causal(agree and named[0].causal))
-    checked = Checked(q, k, v, out, lse, sequences, formula, call.operands, options)
+    checked = Checked(
+        q, k, v, out, lse, sequences, formula, operands, options, None if sinks is None else _sinks(sinks, heads)
+    )
     for name, kind in formula.operands:
         if isinstance(operand := call.operands[name], View) and kind != "device_scalar":
             _check_operand(checked, operand, kind)
@@ -141,6 +148,14 @@ def _indices(value: View) -> View:
     if len(value.shape) != 1 + axes.count(",") or ("+" in axes and not value.elements):
         raise ArgumentError(f"{name} has shape {list(value.shape)}, and must be {axes}.")
     return value
+
+
+def _sinks(sinks: View | HostScalar, heads: int) -> View:
+    if not isinstance(sinks, View) or sinks.dtype not in FLOATS:
+        raise ArgumentTypeError("sinks must be an array of fp16, bf16 or fp32, with a logit for each head.")
+    if sinks.shape != (heads,):
+        raise ArgumentError(f"sinks has shape {list(sinks.shape)}, and must be [{heads}], for the heads of q.")
+    return sinks
 
 
 def _repeated(view: View, batches: int) -> View:

@@ -3,21 +3,23 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ...dtypes import ALL_DTYPES
+from ...dtypes import KNOWN_DTYPES
 from ...planning.operation import Caller, Operation
 from ...product.infer import checked_out_dtype
 from ...product.schedule import checked_splits
-from ...product.weights import other_arrays, unwrap
+from ...product.weights import other_arrays, unwrap, unwrap_scaled
 from ...quantized.weight import QuantizedWeight
+from ...scaled import Scaled
 from . import bind, choose, infer
 from .infer import Options
 
+_WRAPPED = (QuantizedWeight, Scaled)
 OPERATION = Operation(
     name="gemm",
     arrays=("a", "b"),
-    optional_arrays=other_arrays("b"),
+    optional_arrays=other_arrays("a", "b"),
     options=Options,
-    dtypes=ALL_DTYPES,
+    dtypes=KNOWN_DTYPES,
     infer=infer.infer,
     choose=choose.choose,
     bind=bind.bind,
@@ -43,11 +45,20 @@ def gemm(
     **named: Any,
 ) -> Any:
     """`epilogue(a @ b)` for `[..., M, K]` by `[..., K, N]`. Batch axes broadcast, and any strides will do."""
-    packing = None
-    if isinstance(b, QuantizedWeight):
-        b, packing = unwrap(b, "b", named)
+    packing = a_block = b_block = None
+    if isinstance(a, Scaled):
+        a, a_block = unwrap_scaled(a, "a", named)
+    if isinstance(b, _WRAPPED):
+        b, packing, b_block = unwrap(b, "b", named)
     out_dtype = out_dtype if out_dtype is None else checked_out_dtype(out_dtype)
     options = Options(
-        epilogue, out_dtype, precision, schedule, splits if splits is None else checked_splits(splits), packing
+        epilogue,
+        out_dtype,
+        precision,
+        schedule,
+        splits if splits is None else checked_splits(splits),
+        packing,
+        a_block,
+        b_block,
     )
     return self._call(OPERATION, self._name, options, (a, b), operands, named, out, stream, sms)

@@ -67,6 +67,7 @@ def _broadcast(checked: Checked) -> Product:
         checked.outputs,
         checked.formula,
         {name: _spread(checked.operands[name], kind, shape) for name, kind in checked.formula.operands},
+        scales=tuple(x and x.broadcast(tuple(batch)) for x in checked.scales),
     )
 
 
@@ -84,6 +85,9 @@ def _folded(product: Product) -> Product:
     (*batch, m, n), formula = product.outputs.shape, product.formula
     if not batch or batch[-1] * m > MAX_EXTENT or any(part.strides[-3] for part in product.b):
         return product
+    of_a, of_b = product.scales
+    if (of_a and of_a.extent > 1) or (of_b and of_b.view.strides[-3]):
+        return product
     kinds, arrays = dict(formula.plain_arrays), product.operands | product.outputs.views
     named = {name: x for name, x in arrays.items() if isinstance(x, View)}
     if formula.knows_its_rows or any(len(named[name].shape) > len(x[0].args) for name, x in formula.indexed.items()):
@@ -91,12 +95,18 @@ def _folded(product: Product) -> Product:
     if any(kind == "column" and named[name].strides[-3] for name, kind in kinds.items()):
         return product
     names, views = [*kinds, *(name for name in formula.outputs if name not in formula.indexed)], []
-    for view in (product.a, *(named[name] for name in names)):
+    for view in (product.a, *(named[name] for name in names), *([of_a.view] if of_a else ())):
         if (stride := merged_stride(view.shape[-3:-1], view.strides[-3:-1])) is None:
             return product
         shape = (*batch[:-1], batch[-1] * m, view.shape[-1])
         views.append(view.reshaped(shape, (*view.strides[:-3], stride, view.strides[-1])))
-    b = tuple(x.reshaped(x.shape[:-3] + x.shape[-2:], x.strides[:-3] + x.strides[-2:]) for x in product.b)
+    scales = of_a and of_a._replace(view=views.pop()), of_b and of_b._replace(view=_unrepeated(of_b.view))
     named |= zip(names, views[1:], strict=True)
     outputs = Outputs((*views[0].shape[:-1], n), len(batch) - 1, {name: named[name] for name in formula.outputs})
-    return _folded(Product(views[0], b, outputs, formula, product.operands | {name: named[name] for name in kinds}))
+    b, operands = tuple(map(_unrepeated, product.b)), product.operands | {name: named[name] for name in kinds}
+    return _folded(Product(views[0], b, outputs, formula, operands, scales=scales))
+
+
+def _unrepeated(view: View) -> View:
+    """Without its last batch axis."""
+    return view.reshaped(view.shape[:-3] + view.shape[-2:], view.strides[:-3] + view.strides[-2:])

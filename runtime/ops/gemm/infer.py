@@ -10,6 +10,7 @@ from ...planning.operation import DTypeLike
 from ...planning.views import View, broadcasts_to
 from ...product.infer import asked_schedule, columns_of, infer_types, read_epilogue, wrong_shape
 from ...product.outputs import Axes, Outputs, declare_outputs, with_indexed_operands
+from ...product.scales import Blocks, blocks_of
 from ...product.schedule import Choice
 from ...product.spec import Types
 from ...product.weights import Quantized, weight_of
@@ -23,6 +24,8 @@ class Options(NamedTuple):
     schedule: str | None
     splits: int | None
     packing: Layout | None  # of a quantized b
+    a_block: tuple[int, ...] | None  # of a scaled a
+    b_block: tuple[int, ...] | None
 
 
 class Checked(NamedTuple):
@@ -34,11 +37,13 @@ class Checked(NamedTuple):
     operands: Operands
     types: Types
     asked: Choice | None
+    scales: tuple[Blocks | None, ...]
 
 
 def infer(call: Call[Options]) -> Checked:
     options, a = call.options, call.arrays["a"]
-    b, quantized = weight_of(call, "b", options.packing)
+    b, quantized, b_scales = weight_of(call, "b", options.packing, options.b_block)
+    scales = blocks_of(call, "a", options.a_block, k_axis=-1), b_scales
     for view, letters in ((a, "[..., M, K]"), (b, "[..., K, N]")):
         if not view.shape:
             raise ArgumentError(f"{view.name} has shape [], and must be {letters} or [K].")
@@ -49,7 +54,7 @@ def infer(call: Call[Options]) -> Checked:
         hint = " For a weight stored as [N, K], pass its transpose." if a.shape[-1] == b.shape[-1] else ""
         raise ArgumentError(f"a is {list(a.shape)} and b is {list(b.shape)}, so they disagree about K.{hint}")
     formula = read_epilogue(call, EPILOGUE, options.epilogue)
-    types = infer_types(call, a, quantized or b, formula, options.precision, options.out_dtype)
+    types = infer_types(call, a, quantized or b, formula, options.precision, options.out_dtype, scales)
 
     def as_matrices(view: View) -> View:
         view = view if has_n else view.unsqueezed(-1)
@@ -64,7 +69,7 @@ def infer(call: Call[Options]) -> Checked:
             _check_operand(operand, kind, wanted[kind])
             operands[name] = as_matrices(operand) if kind == "element" and operand.shape else operand
     asked = asked_schedule(options.schedule, options.splits)
-    return Checked(a, b, quantized, outputs, formula, operands, types, asked)
+    return Checked(a, b, quantized, outputs, formula, operands, types, asked, scales)
 
 
 def _batch(a: View, b: View) -> tuple[int, ...]:

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...core.errors import ArgumentError
-from ...dtypes import ALL_DTYPES
+from ...dtypes import KNOWN_DTYPES
 from ...planning.call import Call
 from ...planning.operation import Caller, Operation
 from ...product.infer import checked_out_dtype
-from ...product.weights import other_arrays, unwrap
+from ...product.weights import other_arrays, unwrap, unwrap_scaled
 from .bind import bind_alone
 from .choose import REPACK_ADVICE, choose_alone
 from .infer import Alone, Options, check_indices, infer_alone, infer_product
@@ -29,9 +29,9 @@ def _infer(call: Call[Options]) -> Alone:
 OPERATION = Operation(
     name="grouped_gemm",
     arrays=("x", "w", "ends"),
-    optional_arrays=other_arrays("w"),
+    optional_arrays=other_arrays("x", "w"),
     options=Options,
-    dtypes=ALL_DTYPES,
+    dtypes=KNOWN_DTYPES,
     infer=_infer,
     choose=choose_alone,
     bind=bind_alone,
@@ -56,6 +56,7 @@ def grouped_gemm(
     **named: Any,
 ) -> Any:
     """Multiplies the rows of `x [T, K]` from `ends[e - 1]` to `ends[e]` by `w[e]`. Any later rows give zeros."""
-    w, packing = unwrap(w, "w", named)
-    options = Options(epilogue, out_dtype if out_dtype is None else checked_out_dtype(out_dtype), precision, packing)
+    (x, x_block), (w, packing, w_block) = unwrap_scaled(x, "x", named), unwrap(w, "w", named)
+    out_dtype = out_dtype if out_dtype is None else checked_out_dtype(out_dtype)
+    options = Options(epilogue, out_dtype, precision, packing, x_block, w_block)
     return self._call(OPERATION, self._name, options, (x, w, ends), operands, named, out, stream, sms)

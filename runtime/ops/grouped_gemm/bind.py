@@ -18,6 +18,7 @@ from ...product.choose import usable
 from ...product.outputs import Outputs
 from ...product.ports import Targets, allow_in_place, operands_of
 from ...product.reductions import Reductions
+from ...product.scales import bind_scales
 from ...product.schedule import Problem
 from ...product.spec import spec_of, tiling_of
 from .choose import parts_of
@@ -97,6 +98,9 @@ def launch(
     else:
         for prefix, part in zip(dense.B_PARTS, parts_of(product), strict=False):
             values |= dense.matrix(planner, kernel, prefix, part, k_major=spec.layout["b"] == "col")
+    of_x, of_w = product.scales
+    of_x = of_x and of_x._replace(view=repack.as_rows(planner, of_x.view))
+    values |= bind_scales(planner, (of_x, of_w and of_w.broadcast((groups,))), depth)
     operands = _spread(product)
     for name, kind in product.formula.operands:
         if isinstance(operand := operands[name], View) and kind in ("row", "element"):

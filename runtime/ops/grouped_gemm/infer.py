@@ -10,6 +10,7 @@ from ...planning.operation import DTypeLike
 from ...planning.views import View, broadcasts_to
 from ...product.infer import columns_of, infer_types, read_epilogue, wrong_shape
 from ...product.outputs import Axes, Outputs, declare_outputs, with_indexed_operands
+from ...product.scales import Blocks, blocks_of
 from ...product.spec import Types
 from ...product.weights import Quantized, weight_of
 from ...quantized.layout import Layout
@@ -23,6 +24,8 @@ class Options(NamedTuple):
     out_dtype: DTypeLike
     precision: str | None
     packing: Layout | None  # of a quantized w
+    x_block: tuple[int, ...] | None  # of a scaled x
+    w_block: tuple[int, ...] | None
 
 
 class Product(NamedTuple):
@@ -35,6 +38,7 @@ class Product(NamedTuple):
     operands: Operands
     types: Types
     routed: bool  # the rows come in any order, and are sorted by expert on the device
+    scales: tuple[Blocks | None, ...]  # of x and of w
 
     @property
     def rows(self) -> int:
@@ -62,7 +66,10 @@ def infer_product(
     call: Call[Any], options: Options, x: View, weight: str, leading: tuple[int, ...], routed: bool
 ) -> Product:
     """`x` times the call's array of the name `weight`, for an output with these `leading` axes."""
-    w, quantized = weight_of(call, weight, options.packing)
+    w, quantized, w_scales = weight_of(call, weight, options.packing, options.w_block)
+    x_scales = blocks_of(call, x.name, options.x_block, k_axis=-1)
+    if x_scales and x_scales.extent > 1 and len(x.shape) > 2:
+        raise ArgumentError(f"x has shape {list(x.shape)}, so its blocks must be single rows, or all of them.")
     if len(w.shape) != 3 or not 1 <= w.shape[0] <= MAX_GROUPS:
         raise ArgumentError(
             f"{w.name} has shape {list(w.shape)}, and must be [E, K, N] with E from 1 to {MAX_GROUPS:,}."
@@ -74,9 +81,9 @@ def infer_product(
         )
     formula = read_epilogue(call, GROUPED, options.epilogue)
     shape = (*leading, columns_of(w, w.shape[2], formula))
-    types = infer_types(call, x, quantized or w, formula, options.precision, options.out_dtype)
+    types = infer_types(call, x, quantized or w, formula, options.precision, options.out_dtype, (x_scales, w_scales))
     operands = with_indexed_operands(call.operands, formula, _axes(shape))
-    return Product(shape, w, quantized, formula, operands, types, routed)
+    return Product(shape, w, quantized, formula, operands, types, routed, (x_scales, w_scales))
 
 
 def infer_alone(call: Call[Any], product: Product, x: View, indices: View) -> Alone:

@@ -3,18 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ...dtypes import ALL_DTYPES
+from ...dtypes import KNOWN_DTYPES
 from ...planning.operation import Caller, Operation
-from ...product.weights import other_arrays, unwrap
+from ...product.weights import other_arrays, unwrap, unwrap_scaled
 from ..grouped_gemm.choose import REPACK_ADVICE
-from .plan import Options, bind, choose, infer
+from .infer import Options, infer
+from .plan import bind, choose
 
 OPERATION = Operation(
     name="moe",
     arrays=("x", "w_in", "w_out", "experts", "weights"),
-    optional_arrays=other_arrays("w_in", "w_out"),
+    optional_arrays=other_arrays("x", "w_in", "w_out"),
     options=Options,
-    dtypes=ALL_DTYPES,
+    dtypes=KNOWN_DTYPES,
     infer=infer,
     choose=choose,
     bind=bind,
@@ -32,6 +33,8 @@ def moe(
     /,
     *,
     activation: str = "silu(gate) * up",
+    output: Any = None,
+    weigh: Any = None,
     precision: str | None = None,
     out: Any = None,
     stream: object = None,
@@ -39,7 +42,16 @@ def moe(
     operands: Mapping[str, Any] | None = None,
     **named: Any,
 ) -> Any:
-    """Each token's sum, over its experts `e`, of its weight times `activation(x @ w_in[e]) @ w_out[e]`."""
-    (w_in, first), (w_out, second) = unwrap(w_in, "w_in", named), unwrap(w_out, "w_out", named)
-    options, arrays = Options(activation, precision, first, second), (x, w_in, w_out, experts, weights)
-    return self._call(OPERATION, None, options, arrays, operands, named, out, stream, sms)
+    """Each token's sum, over its experts `e`, of its weight times `output(activation(x @ w_in[e]) @ w_out[e])`.
+
+    With `weigh="input"`, the weight multiplies `x` instead.
+    """
+    if not isinstance(output, (str, type(None))):  # an operand may have either name
+        named["output"], output = output, None
+    if not isinstance(weigh, (str, type(None))):
+        named["weigh"], weigh = weigh, None
+    x, x_block = unwrap_scaled(x, "x", named)
+    w_in, in_packing, in_block = unwrap(w_in, "w_in", named)
+    w_out, out_packing, out_block = unwrap(w_out, "w_out", named)
+    options = Options(activation, output, weigh, precision, in_packing, out_packing, x_block, in_block, out_block)
+    return self._call(OPERATION, None, options, (x, w_in, w_out, experts, weights), operands, named, out, stream, sms)

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...core.errors import ArgumentError
-from ...dtypes import ALL_DTYPES
+from ...dtypes import KNOWN_DTYPES
 from ...planning.call import Call
 from ...planning.operation import Caller, Operation
 from ...planning.views import View
 from ...product.infer import checked_out_dtype
-from ...product.weights import other_arrays, unwrap
+from ...product.weights import other_arrays, unwrap, unwrap_scaled
 from ..grouped_gemm.bind import bind_alone
 from ..grouped_gemm.choose import REPACK_ADVICE, choose_alone
 from ..grouped_gemm.infer import Alone, Options, check_indices, infer_alone, infer_product
@@ -35,9 +35,9 @@ def infer(call: Call[Options]) -> Alone:
 OPERATION = Operation(
     name="moe_gemm",
     arrays=("x", "w", "experts"),
-    optional_arrays=other_arrays("w"),
+    optional_arrays=other_arrays("x", "w"),
     options=Options,
-    dtypes=ALL_DTYPES,
+    dtypes=KNOWN_DTYPES,
     infer=infer,
     choose=choose_alone,
     bind=bind_alone,
@@ -62,6 +62,7 @@ def moe_gemm(
     **named: Any,
 ) -> Any:
     """Multiplies each token `x[t]` by `w[e]` for each `e` in `experts[t]`. An unknown expert gives zeros."""
-    w, packing = unwrap(w, "w", named)
-    options = Options(epilogue, out_dtype if out_dtype is None else checked_out_dtype(out_dtype), precision, packing)
+    (x, x_block), (w, packing, w_block) = unwrap_scaled(x, "x", named), unwrap(w, "w", named)
+    out_dtype = out_dtype if out_dtype is None else checked_out_dtype(out_dtype)
+    options = Options(epilogue, out_dtype, precision, packing, x_block, w_block)
     return self._call(OPERATION, self._name, options, (x, w, experts), operands, named, out, stream, sms)

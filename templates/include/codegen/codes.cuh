@@ -33,13 +33,14 @@ struct PackedCodes {
 template <class Element_, int Bits, int Group, int Run, int Depth = 128>
 struct Codes {
   using Element = Element_;
-  static constexpr int kDepth = Depth, kGroups = cute::max(Depth / Group, 1), kRun = Run;
+  using Factor = Element;
+  static constexpr int kDepth = Depth, kGroups = cute::max(Depth / Group, 1), kPlanes = 3, kRun = Run;
   static constexpr int kSlabs = Depth * Bits / 512;
   static constexpr int kWords = Bits / 4, kPairs = 16 / Bits;  // of a thread's codes: in a part, and in a word
 
   struct alignas(128) Stage {
     uint4 codes[kSlabs][Run][4];
-    Element factors[kGroups][3][Run];
+    Factor factors[kGroups][kPlanes][Run];
   };
 
   static __device__ int first_group(const PackedCodes& b, unsigned k) {

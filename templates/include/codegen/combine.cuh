@@ -16,7 +16,7 @@ struct Matrix {
   __device__ int64_t at(int row, int column) const { return row * row_stride + column * column_stride; }
 };
 
-// `results` has `picks` rows for each token, which are contiguous and padded to whole runs.
+// `results` has `picks` rows for each token, which are contiguous and padded to whole runs. `weights` may be absent.
 // Correct for any number of blocks.
 __device__ __forceinline__ void run(const Matrix& results, const Matrix& weights, const Matrix& out, int out_aligned,
                                     int tokens, int picks, int columns) {
@@ -28,7 +28,7 @@ __device__ __forceinline__ void run(const Matrix& results, const Matrix& weights
     Run sum{};
 #pragma unroll 4
     for (int pick = 0; pick < picks; ++pick) {
-      const float weight = weights.type.read(weights.data, weights.at(token, pick));
+      const float weight = weights.data ? weights.type.read(weights.data, weights.at(token, pick)) : 1.0f;
       const Run terms = results.type.read_run(results.data, results.at(token * picks + pick, column));
       for (int i = 0; i < kRun; ++i) sum.values[i] = fmaf(weight, terms.values[i], sum.values[i]);
     }

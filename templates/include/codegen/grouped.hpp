@@ -45,9 +45,19 @@ struct RoutedRows {
   long long stride;  // in bytes
   int picks, repeats;
 
-  CODEGEN_HOST_DEVICE const char* operator[](int position) const {
+  CODEGEN_HOST_DEVICE unsigned source(int position) const {
     const unsigned row = order[position], token = row / (picks * repeats);
-    return static_cast<const char*>(data) + (token * repeats + row % repeats) * stride;
+    return token * repeats + row % repeats;
+  }
+
+  CODEGEN_HOST_DEVICE const char* operator[](int position) const {
+    return static_cast<const char*>(data) + source(position) * stride;
+  }
+
+  // Of the row at a position, or of the last before `end`.
+  CODEGEN_HOST_DEVICE int source(int position, int end) const {
+    position = position < end ? position : end - 1;
+    return order ? source(position) : position;
   }
 };
 

@@ -5,6 +5,7 @@
 // the same order. Where there are many that all run at once, they wait a while for each other, and each merges a share.
 #pragma once
 
+#include <codegen/any_type.cuh>
 #include <codegen/arrivals.cuh>
 #include <codegen/attention/rows.cuh>
 #include <codegen/attention/scheduler.hpp>
@@ -30,6 +31,13 @@ struct Partials {
   int rows;            // of a slot
 };
 
+// One more logit for each head, which has no value. They may be absent.
+struct Sinks {
+  const void* data;
+  AnyType type;
+  int64_t stride;
+};
+
 // A thread has Registers registers, which bounds the loads in flight.
 template <class Element, int Columns, int Warps, int Registers>
 struct Output {
@@ -37,6 +45,18 @@ struct Output {
   RowArray<float> log_sums;  // may be absent
   Partials partials;
   Packing packing;
+  Sinks sinks;
+
+  // A tile's first part has its sinks.
+  template <class Rows, class Softmax>
+  __device__ void start(const Piece& piece, Rows rows, Softmax& softmax) const {
+    if (!sinks.data) return;
+    CUTE_UNROLL
+    for (int r = 0; r < Rows::kPerThread; ++r) {
+      const float sink = sinks.type.read(sinks.data, (piece.head + packing(rows.of_thread(r)).head) * sinks.stride);
+      softmax.start_with(r, piece.part == 0 ? kLog2E * sink : minus_infinity());
+    }
+  }
 
   // Before the mainloop, so that the last part's way to the merge is short.
   template <class Rows>

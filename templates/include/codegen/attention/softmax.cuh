@@ -40,6 +40,9 @@ class Softmax {
     for (Total& row : rows_) row = {minus_infinity(), 0.0f};
   }
 
+  // Gives a row one more exponent, which has no value. Each lane of the quad counts a quarter of its weight.
+  __device__ void start_with(int r, float exponent) { rows_[r] = {exponent, 0.25f}; }
+
   // Turns a block's scores into weights, 2^(scale * score - peak). The scale is positive.
   template <class Scores>
   __device__ Rescaling<Rows> weigh(Scores& scores, float scale) {

@@ -76,6 +76,7 @@ class Attention {
       output.prepare(piece, rows);
       Sums sums{};
       Softmax softmax;
+      output.start(piece, rows, softmax);
       if (uniform(piece.blocks)) {
         const Scorer scorer(piece, output.packing, rows, in.scale);
         shared.q.template load<kThreads>(in.q, output.packing, piece);

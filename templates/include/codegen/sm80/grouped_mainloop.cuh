@@ -10,11 +10,14 @@ template <class Product>
 struct GroupedMainloop : Product {
   struct Arguments : TiledMainloop<Product>::Arguments {
     RoutedRows routed;
+
+    __device__ int row_of_a(const TileWork& work, int row) const { return routed.source(row, work.end); }
   };
 
+  template <class... Scaler>
   static __device__ void run(const Arguments& in, const TileWork& work, typename Product::Storage& storage,
-                             typename Product::Sums& sums) {
-    Product::multiply(Cursor(in, work), in, work, storage, sums);
+                             typename Product::Sums& sums, Scaler&... scaler) {
+    Product::multiply(Cursor(in, work), in, work, storage, sums, scaler...);
   }
 
  private:

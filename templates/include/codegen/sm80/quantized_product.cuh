@@ -2,12 +2,9 @@
 // the order that mma.sync wants.
 #pragma once
 
-#include <codegen/codes.cuh>
-#include <codegen/sm80/operand.cuh>
-#include <codegen/sm80/slabs.cuh>
+#include <codegen/float4.cuh>
+#include <codegen/sm80/stages.cuh>
 #include <codegen/sm80/warps.cuh>
-//
-#include <cutlass/transform/pitch_linear_thread_map.h>
 
 namespace codegen::sm80 {
 
@@ -17,25 +14,26 @@ struct QuantizedMatrix : PackedCodes {
   int planes, groups;
 };
 
-template <class Element, int Bits, int Group, int Run>
-struct QuantizedOperand : Codes<Element, Bits, Group, Run> {
-  using Base = Codes<Element, Bits, Group, Run>;
+template <class Base>  // Codes or Float4Codes
+struct QuantizedOperand : Base {
   using Matrix = QuantizedMatrix;
 
   // Stage `k` of one matrix from this column on, of which `inside` are in bounds. Absent factors become zeros.
   template <int Threads>
   static __device__ void load(const Matrix& b, int matrix, int column, int inside, int k, typename Base::Stage& stage) {
+    constexpr int kRun = Base::kRun, kSize = sizeof(typename Base::Factor), kVector = 16 / kSize;
     CUTE_UNROLL
     for (int slab = 0; slab < Base::kSlabs; ++slab) {
       const char* source = b.at(matrix, k * Base::kSlabs + slab, column);
-      for_each<4 * Run, Threads>([&](int i) { copy_if(stage.codes[slab][0] + i, source + 16 * i, i / 4 < inside); });
+      for_each<4 * kRun, Threads>([&](int i) { copy_if(stage.codes[slab][0] + i, source + 16 * i, i / 4 < inside); });
     }
-    for_each<Base::kGroups * 3 * Run / 8, Threads>([&](unsigned i) {
-      const int x = i % (Run / 8) * 8, row = i / (Run / 8);
-      const int plane = row % 3 - b.first_plane, group = Base::first_group(b, k) + row / 3;
+    for_each<Base::kGroups * Base::kPlanes * kRun / kVector, Threads>([&](unsigned i) {
+      const int x = i % (kRun / kVector) * kVector, row = i / (kRun / kVector);
+      const int plane = row % Base::kPlanes - b.first_plane, group = Base::first_group(b, k) + row / Base::kPlanes;
       const int64_t offset = matrix * b.matrix_stride + group * b.group_stride + plane * b.plane_stride;
-      copy_rest(stage.factors[0][0] + 8 * i, static_cast<const char*>(b.factors) + offset + 2 * int64_t(column + x),
-                unsigned(plane) < b.planes && group < b.groups ? 2 * ::min(inside - x, 8) : 0);
+      copy_rest(stage.factors[0][0] + kVector * i,
+                static_cast<const char*>(b.factors) + offset + kSize * int64_t(column + x),
+                unsigned(plane) < b.planes && group < b.groups ? kSize * ::min(inside - x, kVector) : 0);
     });
   }
 
@@ -54,58 +52,30 @@ struct QuantizedProduct : Warps<TileShape, WarpLayout, Matrices> {
   using A = A_;
   using B = B_;
   using Base = typename QuantizedProduct::Warps;
-  using ThreadMapA =
-      cutlass::transform::PitchLinearStripminedThreadMap<cutlass::PitchLinearShape<Base::kTileK, Base::kTileM>,
-                                                         Base::kThreads, 8>;
+  using TileA = StagedRows<typename A::Element, Base::kTileM, Base::kTileK, Base::kThreads>;
+  using ThreadMapA = typename TileA::ThreadMap;
   static constexpr bool kIntegerSums = false;
   static_assert(Base::kTileK == B::kDepth && Base::kTileN == Base::kSums * B::kRun);
 
   struct Stage {
-    Slabs<Base::kTileM, Base::kTileK> a;
+    TileA a;
     typename B::Stage b[Base::kSums];
   };
   using Storage = Stage[Stages];
 
-  // The whole block calls this, and has finished with `storage` on return.
   template <class CursorA, class Arguments>
   static __device__ void multiply(CursorA a, const Arguments& in, const TileWork& work, Storage& storage,
                                   typename Base::Sums& sums) {
     const int matrix = in.b.matrix(work.batch), warp = uniform(threadIdx.x / 32);
-    int next = last_iteration(work);
-    const auto load = [&](Stage& stage, auto exact) {
-      if (next >= work.k_begin) {
-        using Own = Accesses<ThreadMapA>;
-        const Place first = Own::first();
-        CUTE_UNROLL
-        for (int i = 0; i < Own::kCount; ++i) {
-          a.template copy<decltype(exact)::value>(stage.a.at(first.position + Own::from_first(i).position, first.k), i);
-        }
-        CUTE_UNROLL
-        for (int sum = 0; sum < Base::kSums; ++sum) {
-          B::template load<Base::kThreads>(sum ? in.b_up : in.b, matrix, work.column, in.n - work.column, next,
-                                           stage.b[sum]);
-        }
-      }
-      a.retreat();
-      --next;
-      cp_async_fence();
-    };
-
-    CUTE_NO_UNROLL
-    for (int stage = 0; stage < Stages - 1; ++stage) load(storage[stage], cute::true_type{});
-    CUTE_UNROLL
-    for (auto& slice : sums) {
+    const auto load = [&](Stage& stage, int k, auto exact) {
+      stage.a.template load<decltype(exact)::value>(a);
       CUTE_UNROLL
-      for (Fragment& fragment : slice) fragment = {};
-    }
-    CUTE_NO_UNROLL
-    for (int stage = 0; next + Stages > work.k_begin; stage = stage + 1 == Stages ? 0 : stage + 1) {
-      cp_async_wait<Stages - 2>();
-      __syncthreads();
-      load(storage[stage ? stage - 1 : Stages - 1], cute::false_type{});
-      multiply_stage(storage[stage], warp, sums);
-    }
-    __syncthreads();
+      for (int sum = 0; sum < Base::kSums; ++sum) {
+        B::template load<Base::kThreads>(sum ? in.b_up : in.b, matrix, work.column, in.n - work.column, k,
+                                         stage.b[sum]);
+      }
+    };
+    run_stages(storage, work, sums, load, [&](Stage& stage) { multiply_stage(stage, warp, sums); });
   }
 
  private:

@@ -4,6 +4,7 @@
 // A Kernel names the parts: Mainloop, Scheduler, Strips, Epilogue and Store.
 #pragma once
 
+#include <codegen/scales.cuh>
 #include <codegen/sm80/store.cuh>
 #include <codegen/sm80/tiled_mainloop.cuh>
 
@@ -16,6 +17,7 @@ class Skeleton {
   using Store = typename Kernel::Store;
   using Strips = typename Kernel::Strips;
   using Tiles = codegen::Tiles<Kernel, Kernel::kRegisters>;
+  using Scaler = typename ScalerFor<Mainloop, 1>::Type;
 
   struct alignas(128) Shared {
     union {
@@ -55,7 +57,13 @@ class Skeleton {
       if constexpr (Scheduler::kGrouped) tile.batch = ::max(tile.batch, 0);
 
       typename Mainloop::Sums sums;
-      Mainloop::run(inputs, tile, shared.stages, sums);
+      Scaler scaler(inputs, tile, threadIdx.x / 32, last_iteration(tile), -1);
+      if constexpr (Scaler::kByStage) {
+        Mainloop::run(inputs, tile, shared.stages, sums, scaler);
+      } else {
+        Mainloop::run(inputs, tile, shared.stages, sums);
+      }
+      scaler.finish(sums[0]);
       const int warp = uniform(threadIdx.x / 32);
       Strips::arrange(sums[0], shared.buffers, warp,
                       [&](Fragment* own) { finish(own, warp, shared, extents, scratch, ports...); });

@@ -85,7 +85,9 @@ class alignas(128) Slabs {
   __device__ Reader<false> as_a(int first) { return {*this, first + lane_index() % 16, lane_index() / 16}; }
 
   // As two of its second. The sum runs along the tile's rows, or else down its columns.
-  __device__ Reader<false> as_b() { return {*this, lane_index() / 16 * 8 + lane_index() % 8, lane_index() / 8 % 2}; }
+  __device__ Reader<false> as_b(int first = 0) {
+    return {*this, first + lane_index() / 16 * 8 + lane_index() % 8, lane_index() / 8 % 2};
+  }
   __device__ Reader<true> as_b_down() { return {*this, lane_index() % 16, lane_index() / 16}; }
 
  private:

@@ -215,19 +215,23 @@ class Attention {
       output.prepare(piece, rows_);
       typename Products::Sums sums{};
       Softmax softmax;
+      const auto start = [&] { output.start(piece, rows_, softmax); };
       if (const int blocks = uniform(piece.blocks)) {
         const Scorer scorer(piece, output.packing, rows_, scale);
-        multiply(uniform(piece.key), blocks, sums, [&](auto& scores, int key) {
+        multiply(uniform(piece.key), blocks, sums, start, [&](auto& scores, int key) {
           scorer.apply(scores, key, operands...);
           return softmax.weigh(scores, scorer.exponent_scale());
         });
+      } else {
+        start();
       }
       output.write(piece, rows_, sums, softmax, uniform(shared_.one_wave));
     }
 
    private:
-    template <class Weigh>
-    __device__ void multiply(int key, int blocks, typename Products::Sums& sums, Weigh weigh) {
+    // `start` runs under the first scores.
+    template <class Start, class Weigh>
+    __device__ void multiply(int key, int blocks, typename Products::Sums& sums, Start start, Weigh weigh) {
       typename Products::Scores scores;
       const int last_key = key + (blocks - 1) * kKeys;
       const auto release_and_weigh = [&] {
@@ -240,6 +244,7 @@ class Attention {
       shared_.k.wait(k_);
       if constexpr (kGroups == 2) await_turn(kFirstBlock);
       products_.start_scores(q_.index(), k_.index(), scores);
+      start();
       if constexpr (kGroups > 2) await_turn(kFirstBlock);  // a third would wait too long for its scores
       Products::template finish<0>(scores);
       release_and_weigh();

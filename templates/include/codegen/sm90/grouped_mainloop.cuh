@@ -26,6 +26,7 @@ struct GroupedMainloop : TiledMainloop<Product, ClusterShape> {
     RoutedRows routed;
 
     __device__ bool gathers() const { return routed.order; }
+    __device__ int row_of_a(const TileWork& work, int row) const { return routed.source(row, work.end); }
 
     __device__ void prefetch() const {
       if (!gathers()) cute::prefetch_tma_descriptor(this->a.map);

@@ -1,7 +1,8 @@
 // Tensor cores keep only about 14 bits of a sum of fp8 products. So each 128 are summed on their own, and added in
-// fp32.
+// fp32. That is also where scales that change along K come in.
 #pragma once
 
+#include <codegen/scales.cuh>
 #include <codegen/sm90/shared_product.cuh>
 
 namespace codegen::sm90 {
@@ -14,17 +15,19 @@ struct PromotingProduct : SharedProduct<TileShape, WarpLayout, Instruction, A, B
   using Base = typename PromotingProduct::SharedProduct;
   static constexpr bool kTakesSteps = false;
 
-  template <class Accumulators>
+  template <class Accumulators, class Scaler = Unscaled>
   static __device__ void multiply(typename Base::Pipeline& pipeline, typename Base::PipelineState state,
-                                  typename Base::Storage& storage, Accumulators& accumulators, int k_count,
-                                  int thread) {
+                                  typename Base::Storage& storage, Accumulators& accumulators, int k_count, int thread,
+                                  Scaler&& scaler = Scaler()) {
     const auto slice = Base::TiledMma::get_slice(uniform(thread / 128) * 128);
     cute::clear(accumulators);
+    auto* totals = reinterpret_cast<Fragment*>(accumulators.data());
+    int k = 0;
     CUTE_NO_UNROLL
-    for (; Overlaps && k_count >= kTogether; k_count -= kTogether)
-      take<kTogether>(pipeline, state, storage, slice, accumulators);
+    for (; Overlaps && k + kTogether <= k_count; k += kTogether)
+      take<kTogether>(pipeline, state, storage, slice, totals, scaler, 0);
     CUTE_NO_UNROLL
-    for (; k_count > 0; --k_count) take<1>(pipeline, state, storage, slice, accumulators);
+    for (; k < k_count; ++k) take<1>(pipeline, state, storage, slice, totals, scaler, k & kTogether - 1);
   }
 
   template <class... Unused>
@@ -36,13 +39,14 @@ struct PromotingProduct : SharedProduct<TileShape, WarpLayout, Instruction, A, B
   // ptxas serializes every wgmma if one is still running at a loop's end. So a turn of the loop takes several stages.
   static constexpr int kTogether = 4;
 
-  template <int Count, class Slice, class Accumulators>
+  template <int Count, class Slice, class Scaler>
   static __device__ void take(typename Base::Pipeline& pipeline, typename Base::PipelineState& state,
-                              typename Base::Storage& storage, Slice slice, Accumulators& accumulators) {
+                              typename Base::Storage& storage, Slice slice, Fragment* totals, Scaler& scaler,
+                              int phase) {
     using namespace cute;
     const Tensor a = slice.partition_A(storage.smem_A);
     const Tensor b = slice.partition_B(storage.smem_B);
-    auto even = make_tensor<float>(Shape<Shape<_2, _2, Int<Base::kWidth / 8>>>{}), odd = even;
+    auto even = make_tensor<typename Base::Sum>(Shape<Shape<_2, _2, Int<Base::kWidth / 8>>>{}), odd = even;
     auto released = state;
     const auto start = [&](int run, auto& sums) {
       typename Base::TiledMma mma;
@@ -58,21 +62,26 @@ struct PromotingProduct : SharedProduct<TileShape, WarpLayout, Instruction, A, B
       warpgroup_commit_batch();
       if (run + 1 == kRuns) ++state;
     };
+    decltype(scaler.stage(0)) scales;
     const auto promote = [&](int run, auto& sums) {
       warpgroup_fence_operand(sums);
       if (run + 1 == kRuns) pipeline.consumer_release(released), ++released;
       CUTE_UNROLL
-      for (int i = 0; i < size(sums); ++i)
-        accumulators(run % kMmaN * size(sums) + i, run / kMmaN % kMmaM, 0) += sums(i);
+      for (int i = 0; i < Base::kWidth / 8; ++i) {
+        const int fragment = run % (kMmaM * kMmaN) * Base::kWidth / 8 + i;
+        scales.add(totals[fragment], &sums(4 * i), fragment);
+      }
     };
 
     const auto sums_of = [&](int run) -> auto& { return Overlaps && run % 2 ? odd : even; };
     CUTE_UNROLL
     for (int next = 0; next < Count * kRuns + Overlaps; ++next) {
       if (next < Count * kRuns) start(next % kRuns, sums_of(next));
-      if (next < Overlaps) continue;
+      const int run = next - Overlaps;
+      if (run < 0) continue;
+      if (run % kRuns == 0) scales = scaler.stage(phase + run / kRuns);
       next < Count* kRuns ? warpgroup_wait<Overlaps>() : warpgroup_wait<0>();
-      promote((next - Overlaps) % kRuns, sums_of(next - Overlaps));
+      promote(run % kRuns, sums_of(run));
     }
   }
 };

@@ -1,7 +1,7 @@
 // How bulk copies load a stage of a quantized B.
 #pragma once
 
-#include <codegen/codes.cuh>
+#include <codegen/float4.cuh>
 #include <codegen/sm90/operand.cuh>
 
 namespace codegen::sm90 {
@@ -15,12 +15,11 @@ struct QuantizedMatrix : PackedCodes {
   }
 };
 
-template <class Element, int Bits, int Group, int Run, int Depth = 128>
-struct QuantizedOperand : Codes<Element, Bits, Group, Run, Depth> {
-  using Base = Codes<Element, Bits, Group, Run, Depth>;
+template <class Base>  // Codes or Float4Codes
+struct QuantizedOperand : Base {
   using Stage = typename Base::Stage;
   using Matrix = QuantizedMatrix;
-  static constexpr int kSlabs = Base::kSlabs, kInner = Run, kOuter = Base::kGroups;  // the factors' box
+  static constexpr int kSlabs = Base::kSlabs, kInner = Base::kRun, kOuter = Base::kGroups;  // the factors' box
 
   template <int, int>
   static __device__ int loaded_bytes(int inside) {
@@ -59,7 +58,7 @@ struct QuantizedOperand : Codes<Element, Bits, Group, Run, Depth> {
   }
 
  private:
-  static __device__ int slab_bytes(int inside) { return 64 * ::min(inside, Run); }
+  static __device__ int slab_bytes(int inside) { return 64 * ::min(inside, kInner); }
 };
 
 }  // namespace codegen::sm90

@@ -5,6 +5,7 @@
 // A Kernel names the parts: Mainloop, Scheduler, Strips, Epilogue, Store and kTeams.
 #pragma once
 
+#include <codegen/scales.cuh>
 #include <codegen/sm90/cluster_sum.cuh>
 #include <codegen/sm90/store.cuh>
 #include <codegen/sm90/tiled_mainloop.cuh>
@@ -21,6 +22,7 @@ class Skeleton {
   using Store = typename Kernel::Store;
   using Strips = typename Kernel::Strips;
   using Pipeline = typename Mainloop::Pipeline;
+  using Scaler = typename ScalerFor<Mainloop, 4>::Type;
   using Turns = cutlass::OrderedSequenceBarrier<1, 2>;
 
   static constexpr int kTeams = Kernel::kTeams, kTeamGroups = Mainloop::kWarps / 4;
@@ -98,7 +100,7 @@ class Skeleton {
       if constexpr (kConsumerGroups > 1) cutlass::arch::warpgroup_reg_alloc<Kernel::kConsumerRegisters>();
       const int team = kTeams == 1 ? 0 : warp >= 4 + 4 * kTeamGroups;
       Turns turns(shared.turns, {uint32_t(team), kTeamThreads});
-      consume(extents, scratch, turns, shared, warp - 4, team, out, ports...);
+      consume(inputs, extents, scratch, turns, shared, warp - 4, team, out, ports...);
     }
   }
 
@@ -171,7 +173,7 @@ class Skeleton {
   // theirs.
   template <bool Heavy, class Accumulators, class Prepare>
   static __device__ void multiply(Pipeline& pipeline, typename Mainloop::PipelineState state, Turns& turns,
-                                  Shared& shared, Accumulators& accumulators, int k_count, int warp,
+                                  Shared& shared, Accumulators& accumulators, Scaler& scaler, int k_count, int warp,
                                   const Prepare& prepare) {
     const int thread = 32 * warp + lane_index();
     if constexpr (Heavy && kTeams == 1 && Mainloop::kTakesSteps) {
@@ -182,14 +184,19 @@ class Skeleton {
       CUTE_UNROLL
       for (int step = 0; step < kPreparingSteps; ++step) prepare(step);
       if constexpr (kTeams > 1) turns.wait();
-      Mainloop::multiply(pipeline, state, shared.stages, accumulators, k_count, thread);
+      if constexpr (Scaler::kByStage) {
+        Mainloop::multiply(pipeline, state, shared.stages, accumulators, k_count, thread, scaler);
+      } else {
+        Mainloop::multiply(pipeline, state, shared.stages, accumulators, k_count, thread);
+      }
       if constexpr (kTeams > 1) turns.arrive();
     }
   }
 
   template <class... Ports>
-  static __device__ void consume(const Extents& extents, const Scratch& scratch, Turns& turns, Shared& shared, int warp,
-                                 int team, const Ports&... ports) {
+  static __device__ void consume(const typename Mainloop::Arguments& inputs, const Extents& extents,
+                                 const Scratch& scratch, Turns& turns, Shared& shared, int warp, int team,
+                                 const Ports&... ports) {
     const Scheduler& scheduler = shared.scheduler;
     Pipeline pipeline(shared.barriers, pipeline_params(), ClusterShape{}, cute::false_type{}, cute::true_type{});
     // A remainder tells the compiler its range, which saves the registers that would hold its warpgroup's offsets.
@@ -217,16 +224,18 @@ class Skeleton {
         // The readers are arguments so that their loads start before the mainloop does.
         [&](auto&&... readers) {
           auto accumulators = Mainloop::make_accumulators();
+          Scaler scaler(inputs, tile, team_warp, work.k_begin * kClusterK + Mainloop::block_k(), kClusterK);
           // Warpgroups arrive in turn, so that while one waits for its fence, another keeps the tensor cores busy.
           const auto prepare_step = [&](int number) {
             if (number < 2 && number == (kTeamGroups > 1 && team_warp >= 4)) arrival.start(ports...);
             if (number == 2) arrival.finish(ports...);
             prepare(number, readers...);
           };
-          multiply<Finisher::kIsHeavy>(pipeline, state, turns, shared, accumulators, work.k_count, team_warp,
+          multiply<Finisher::kIsHeavy>(pipeline, state, turns, shared, accumulators, scaler, work.k_count, team_warp,
                                        prepare_step);
           Mainloop::drain(pipeline, state, accumulators, work.k_count);
           auto* products = reinterpret_cast<Fragment*>(accumulators.data());
+          scaler.finish(products);
           if (inside) cluster_sum(products, shared.stages, team_warp);
           Strips::arrange(products, shared.buffers + kBoxBytes, team_warp, [&](Fragment* sums) {
             if (finish(sums, store, ports..., readers...)) arrival.note(strip);

@@ -29,6 +29,8 @@ struct TiledMainloop : Product {
     typename B::Matrix b, b_up;
     int m, n, k;
 
+    __device__ int row_of_a(const TileWork&, int row) const { return ::min(row, m - 1); }
+
     __device__ void prefetch() const {
       a.prefetch<A>(m);
       prefetch_b();
