@@ -36,8 +36,8 @@ def files(design: Design, shapes: Sequence[dict[str, int]], device: Device) -> d
     kernel, helpers = design.kernel, helpers_of(design.kernel)
     if kernel.spec.get("group_size"):
         raise UsageError("a quantized kernel cannot be exported, because only the runtime packs its weights.")
-    if "scales" in kernel.spec:
-        raise UsageError("a kernel with scales cannot be exported. Put row and column scales in its epilogue.")
+    for key in kernel.spec.keys() & {"scales", "kv_dtype", "mask"}:
+        raise UsageError(f"a kernel with {key} cannot be exported. Launch it with the runtime.")
     offered = [kernel, *(helper.kernel for helper in helpers)]
     planners = [_plan(offered, shape, device) for shape in shapes]
     launched = {launch.kernel for planner in planners for launch in planner.launches}

@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 from cutlass_codegen.runtime.core.manifest import Entry, Kernel
 from cutlass_codegen.runtime.helpers import pad_channels, reorder, repack, total
+from cutlass_codegen.runtime.ops.attention import masks
+from cutlass_codegen.runtime.ops.block_mask import packing
 from cutlass_codegen.runtime.ops.grouped_gemm import route
 from cutlass_codegen.runtime.ops.moe import plan as moe
 from cutlass_codegen.runtime.ops.quantize import plan as quantize
@@ -50,6 +52,14 @@ def _to_scaled() -> Signature:
     return signature.add(to_scaled.Blocks)
 
 
+def _pack_mask() -> Signature:
+    return Signature().add(packing.Booleans).add(packing.Words)
+
+
+def _list_blocks() -> Signature:
+    return Signature().add(masks.Bits).add(masks.Lists).add(masks.Tiles)
+
+
 def _reorder() -> Signature:
     return Signature().add(reorder.Rows).add(reorder.Owners).add(reorder.Orders)
 
@@ -69,6 +79,8 @@ HELPERS: dict[str, tuple[int, Callable[[], Signature]]] = {
     "combine": (256, _combine),
     "quantize": (256, _quantize),
     "to_scaled": (256, _to_scaled),
+    "pack_mask": (256, _pack_mask),
+    "list_blocks": (512, _list_blocks),
     "reorder": (256, _reorder),
     "total": (1024, _total),
 }

@@ -15,6 +15,7 @@ struct AttendAttention {
   using Q = Slabs<bfloat16_t, 128, 128, /* box */ 64>;
   using K = RowPerKey<bfloat16_t, 128, 128, /* box */ 64>;
   using V = RowPerKey<bfloat16_t, 128, 128, /* box */ 64>;
+  using Mask = attention::NoMask<128>;
   using ScoreInstruction = GMMA::MMA_64x128x16_F32BF16BF16_SS<Major::K, Major::K>;
   using ValueInstruction = GMMA::MMA_64x128x16_F32BF16BF16_RS<Major::K, Major::MN>;
 

@@ -25,6 +25,7 @@ from .core.errors import (
     WeightFileError,
 )
 from .library import Library, load
+from .ops.block_mask import BlockMask
 from .ops.pack_filter import PackedFilter
 from .planning.plan import Report
 from .quantized.weight import QuantizedWeight, load_weights, save_weights
@@ -33,6 +34,7 @@ from .scaled import Scaled
 __all__ = [
     "ArgumentError",
     "ArgumentTypeError",
+    "BlockMask",
     "BundleError",
     "CompileError",
     "DeviceError",

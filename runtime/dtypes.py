@@ -23,6 +23,7 @@ DTYPES = {
     )
 }
 FLOATS = ("fp16", "bf16", "fp32")  # in the order of the helper kernels' codes
+FP8 = ("e4m3", "e5m2")
 INTEGERS = ("int32", "int64")  # that an index may have
 # With those that only indices, masks and an epilogue's operands have.
 ALL_DTYPES = DTYPES | {name: DType(name, size, name, ()) for name, size in (("int64", 8), ("bool", 1))}

@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from .core.errors import ArgumentError, ArgumentTypeError
-from .dtypes import BYTES, DTYPES
+from .dtypes import BYTES, DTYPES, FP8
 
 PRECISIONS = ("full", "tf32", "fast")
-_FP8 = ("e4m3", "e5m2")
 _CODES = ("int4", "int8")
 FLOAT4_GROUPS = {"mxfp4": 32, "nvfp4": 16}
 SCALED_DEPTH = 128
@@ -53,12 +52,12 @@ class Format(NamedTuple):
         """Refuses what no kernel multiplies. `block` counts only if the types say that B is quantized."""
         block = FLOAT4_GROUPS.get(b, block)
         quantized = block and a in ("fp16", "bf16") and b in (*_CODES, *FLOAT4_GROUPS)
-        if not (quantized or (a == b != "int32" and a in DTYPES) or {a, b} <= {*_FP8}):
+        if not (quantized or (a == b != "int32" and a in DTYPES) or {a, b} <= {*FP8}):
             raise ArgumentTypeError(
                 f"{names[0]} is {a} and {names[1]} is {b}; they must both be fp16, bf16, fp32 or int8, or each be fp8."
                 f" Beside fp16 or bf16, {names[1]} may also be a quantized weight, of int4, int8, mxfp4 or nvfp4."
             )
-        allowed = ("full", *("tf32",) * (a == "fp32"), *("fast",) * (a in _FP8))
+        allowed = ("full", *("tf32",) * (a == "fp32"), *("fast",) * (a in FP8))
         if precision is not None and precision not in allowed:
             raise ArgumentError(f"precision is {precision!r}, and for {a} must be {' or '.join(map(repr, allowed))}.")
         if any(scales) and a not in BYTES:
@@ -111,7 +110,7 @@ class Format(NamedTuple):
     @property
     def promotes(self) -> bool:
         """Whether each stage is summed on its own, and then added in fp32."""
-        return self.split or self.by_stage or (self.a.dtype in _FP8 and self.precision == "full")
+        return self.split or self.by_stage or (self.a.dtype in FP8 and self.precision == "full")
 
     @property
     def integer(self) -> bool:

@@ -98,6 +98,15 @@ def test_a_model_from_a_bundle_agrees_with_torch(tmp_path, name, package, argume
     assert all(error < limit for error, limit in zip(errors, limits, strict=True))
 
 
+@pytest.mark.gpu
+def test_a_layer_of_gpt_oss_agrees_with_transformers():
+    pytest.importorskip("transformers")
+    output = subprocess.check_output([sys.executable, ROOT / "examples/gpt_oss.py"], text=True)
+    same, error = map(float, re.search(r"(\d+)%.*off by (\S+)", output).groups())
+    assert same > 85
+    assert error < 0.03
+
+
 @pytest.mark.parametrize("config", sorted(ROOT.glob("examples/**/*.yaml")), ids=lambda path: path.stem)
 def test_an_example_config_is_accepted(config):
     assert loader.load(config).skipped == []

@@ -15,13 +15,12 @@ from ..planning.views import View
 from ..scaled import block_of, check_types
 from .choose import batched, merges
 
-_ABSENT = len(SCALE_TYPES)
 _MAX_STRIDE = 2**29
 _WHOLE = 30  # the shift that takes every stage to the first
 
 
 class Scales(NamedTuple):
-    """As `scales.cuh` describes them."""
+    """As `scale_array.cuh` describes them."""
 
     scales: Bytes
     scale_type: Int32  # an index into `SCALE_TYPES`
@@ -31,6 +30,9 @@ class Scales(NamedTuple):
     scale_reciprocal: Int64
     scale_fraction: Int32
     scale_shift: Int32
+
+
+NO_SCALES = Scales(None, len(SCALE_TYPES), 0, 0, 0, 0, 0, 0)
 
 
 class Blocks(NamedTuple):
@@ -49,10 +51,10 @@ class Blocks(NamedTuple):
     def broadcast(self, batch: tuple[int, ...]) -> "Blocks":
         return self._replace(view=self.view.broadcast((*batch, *self.view.shape[-2:])))
 
-    def bind(self, planner: Planner, prefix: str, empty: bool) -> Values:
+    def bind(self, planner: Planner, prefix: str) -> Values:
         view = self.view
-        if empty or not view.elements:
-            return named(Scales(None, _ABSENT, 0, 0, 0, 0, 0, 0), prefix)
+        if not view.elements:
+            return named(NO_SCALES, prefix)
         near = all(abs(stride) < _MAX_STRIDE for stride in view.strides[-2:])
         view = batched(view if near and merges(view) else repack.packed_copy(planner, view))
         shift = _WHOLE if self.depth < 0 else (self.depth // SCALED_DEPTH).bit_length() - 1
@@ -92,5 +94,5 @@ def bind_scales(planner: Planner, blocks: Sequence[Blocks | None], depth: int) -
     """Those of A and of B."""
     values: Values = {}
     for prefix, own in zip("ab", blocks, strict=True):
-        values |= own.bind(planner, prefix, depth == 0) if own else {}
+        values |= {} if not own else own.bind(planner, prefix) if depth else named(NO_SCALES, prefix)
     return values

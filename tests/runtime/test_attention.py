@@ -125,6 +125,34 @@ def test_the_yaml_of_a_missing_kernel_serves_the_call(fake_gpu, tmp_path):
     assert attend(kernels.attention, **call).shape == (2, 6, 10, 128)
 
 
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"mask": Array(10, 21, dtype="bool")}, r"must broadcast to \[2, 6, 10, 20\]"),
+        ({"mask": Array(10, 20)}, "must be booleans"),
+        ({"sinks": Array(2)}, r"must be \[6\]"),
+        ({"sinks": 0.5}, "must be an array"),
+        ({"k": runtime.Scaled(Array(2, 2, 20, 128, dtype="e4m3"), Array(20, 1))}, r"or \[1, 2, 1, 1\] for its heads"),
+        ({"k": Array(2, 2, 20, 128)}, "k and v may both be e4m3"),
+    ],
+)
+def test_bad_masks_sinks_and_scales_are_refused(jit, options, said):
+    cache = Array(2, 2, 20, 128, dtype="e4m3")
+    with pytest.raises((runtime.ArgumentError, runtime.ArgumentTypeError), match=said):
+        jit.attention(Array(2, 6, 10, 128), options.pop("k", cache), cache, **options)
+
+
+def test_the_portable_kernel_refuses_a_wide_head_by_name(fake_gpu):
+    with pytest.raises(runtime.DeviceError, match="heads of 512 needs sm_90a"):
+        codegen.jit(arch="sm_90").attention(*[Array(1, 2, 30, 512)] * 3)
+
+
+def test_a_prepared_mask_must_fit_the_call(jit):
+    arrays, mask = [Array(1, 2, 300, 64)] * 3, jit.block_mask(Array(3, 2, dtype="bool"), block=(128, 128))
+    with pytest.raises(runtime.ArgumentError, match=r"in blocks of \(128, 128\) must broadcast to \[1, 2, 3, 3\]"):
+        jit.attention(*arrays, mask=mask)
+
+
 def test_one_model_compiles_at_most_three_kernels(jit, fake_gpu):
     for queries in (1, 7, 64, 500, 8192):
         for keys in (queries, 3000, 32768):

@@ -162,7 +162,7 @@ def test_version_1_opens(tmp_path):
         (lambda path: path.write_bytes(b""), "is damaged"),
         (lambda path: (write_version_1(path), path.write_bytes(path.read_bytes()[:-9])), "is damaged"),
         (lambda path: safetensors.numpy.save_file({"qweight": SCALES}, path), "use from_awq or from_gptq"),
-        (lambda path: write_version_1(path, "2"), "format version 2"),
+        (lambda path: write_version_1(path, "3"), "format version 3"),
         (lambda path: write_version_1(path, shape=[88, 8]), "is damaged"),
         (lambda path: write_version_1(path, bits=2), "is damaged"),
         (lambda path: write_version_1(path, has=["offsets"]), "is damaged"),

@@ -16,9 +16,9 @@ def qkv(batch, heads, queries, keys, d=64, group=1, dtype="bf16"):
 
 def assert_attends(out, q, k, v, lse=None, causal=False, window=None, scale=None, score=None, lengths=None, **operands):
     """Everything is `[batch, head, position, column]`."""
-    formula, mask = epilogue.parse(score, SCORE), window_of(causal, window)
+    formula, reach = epilogue.parse(score, SCORE), window_of(causal, window)
     assert out.shape == (*q.shape[:3], v.shape[3])
-    sinks = None if "sinks" in dict(formula.operands) else operands.get("sinks")
-    problem = reference.Attention(q, k, v, dtype_name(q.dtype), mask, scale, formula, operands, lengths, sinks)
+    named = (None if name in dict(formula.operands) else operands.get(name) for name in ("sinks", "mask"))
+    problem = reference.Attention(q, k, v, dtype_name(q.dtype), reach, scale, formula, operands, lengths, *named)
     worst, name = problem.worst(out, lse)
     assert worst.ratio <= 1, f"{name} of {list(q.shape)} against {list(k.shape)}: {worst}"

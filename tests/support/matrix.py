@@ -136,6 +136,13 @@ CORNERS = [
     {"dtype": {"a": "fp16", "b": "nvfp4"}, "cluster": "2x2", "epilogue": "silu(gate + bg[n]) * up"},
     {"op": "moe_gemm", "dtype": {"a": "fp16", "b": "mxfp4"}, "tile": "32x256x128", "epilogue": "acc[2 * n] + b[e, n]"},
     {"op": "grouped_gemm", "dtype": {"a": "bf16", "b": "nvfp4", "out": "fp32"}, "tile": "96x64x128"},
+    {"op": "attention", "head_dim": 128, "mask": True},
+    {"op": "attention", "head_dim": 128, "kv_dtype": "e4m3", "dtype": "fp16"},
+    {"op": "attention", "head_dim": 72, "head_dim_v": 64, "kv_dtype": "e5m2", "mask": True, "tile": "64x96"},
+    {"op": "attention", "head_dim": 32, "head_dim_v": 256, "kv_dtype": "e4m3", "tile": "64x48", "score": "s * s"},
+    {"op": "attention", "head_dim": 64, "mask": True, "tile": "192x64", "layout": {"v": "col"}, "score": "s + a[h]"},
+    {"op": "attention", "head_dim": 576},
+    {"op": "attention", "head_dim": 512, "dtype": "fp16", "mask": True, "score": "cap * tanh(s / cap)"},
 ]
 PORTABLE_CORNERS = [
     {},
@@ -161,6 +168,8 @@ PORTABLE_CORNERS = [
     {"dtype": "int8", "scales": {"a": "row", "b": "column"}, "tile": "64x128x128", "epilogue": "gate * up"},
     {"dtype": {"a": "bf16", "b": "nvfp4"}, "tile": "16x128x128", "epilogue": "gate * up"},
     {"op": "grouped_gemm", "dtype": {"a": "fp16", "b": "mxfp4"}, "tile": "32x32x128"},
+    {"op": "attention", "head_dim": 128, "mask": True, "tile": "128x128", "warps": "4x1"},
+    {"op": "attention", "head_dim": 72, "kv_dtype": "e4m3", "mask": True, "tile": "64x96", "stages": 2},
 ]
 UNSTAGED = [
     {},

@@ -61,6 +61,7 @@ def test_compiles_to_wgmma_and_tma_without_spills(case, tmp_path):
     assert ("LDGSTS" in code) == (op not in ("gemm", "attention"))
     assert ("STAS" in code) == ("cluster_k" in spec)
     across = spec["tile"][0] if spec["warps"][0] == 1 else spec["tile"][1] // spec["warps"][1]
+    across = spec["tile"][1] if op == "attention" else across
     counts = (1, 2, 4) if getattr(case.context["geometry"], "product", "") == "promoting" else (1,)
     assert any(f"GMMA.64x{across // count}x" in code for count in counts)
     assert "UTMALDG" in code

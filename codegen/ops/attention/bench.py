@@ -12,7 +12,7 @@ from cutlass_codegen.runtime.library import Library
 
 from ...bench.contest import Contest, Peers
 from ...bench.workloads import Growing
-from ...checks.calls import Array, Call
+from ...checks.calls import Call
 from ...errors import UsageError
 from .calls import call, peer
 from .workloads import AttentionWorkload
@@ -20,24 +20,23 @@ from .workloads import AttentionWorkload
 BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash2": SDPBackend.FLASH_ATTENTION}
 
 
-def _call(w: AttentionWorkload) -> Call:
-    spec = {"dtype": w.dtype, "head_dim": w.head_dim, "head_dim_v": w.head_dim, "layout": {"v": "row"}}
+def call_of(w: AttentionWorkload, **keys: str) -> Call:
+    spec = {"dtype": w.dtype, "head_dim": w.head_dim, "head_dim_v": w.head_dim_v, "layout": {"v": "row"}, **keys}
     return call(spec | {"score": "s", "operands": {}, "causal": w.causal and "top_left"}, vars(w))  # as torch aligns it
 
 
-class SinksContest(Contest):
-    unit = "ms"
+class Pages:
+    """A workload's keys, in pages that lie in a random order."""
 
-    def __init__(self, library: Library, workload: AttentionWorkload) -> None:
-        w, plain, self._library = workload, _call(workload), library
-        options = plain.options | {"window": w.window and w.window - 1}
-        super().__init__(
-            "attention", plain._replace(operands={"sinks": Array((w.heads,), w.dtype)}, options=options), w.flops
-        )
+    def __init__(self, workload: AttentionWorkload) -> None:
+        w, self._size = workload, workload.page
+        self._places = torch.randperm(w.batch * w.keys // w.page, device="cuda")
+        lengths = torch.full((w.batch,), w.keys, dtype=torch.int32, device="cuda")
+        self.options = {"page_table": self._places.view(w.batch, -1).int(), "kv_lengths": lengths}
 
-    def peers(self) -> Peers:
-        options = self.inputs.call.options | {"out": self.inputs.outputs[0]}
-        return {"no_sinks": functools.partial(self._library.attention, *self.inputs.arrays, **options)}
+    def pool(self, x: Any) -> Any:
+        pages = x.view(torch.uint8).unflatten(2, (-1, self._size)).transpose(1, 2).flatten(0, 1)
+        return pages[self._places.argsort()].contiguous().view(x.dtype)
 
 
 class AttentionContest(Contest):
@@ -45,9 +44,11 @@ class AttentionContest(Contest):
 
     def __init__(self, workload: AttentionWorkload) -> None:
         self._workload = w = workload
-        super().__init__("attention", _call(w), w.flops)
+        super().__init__("attention", call_of(w), w.flops)
         if w.page:
-            self.variants["paged"] = functools.partial(self._attend_by_pages, *self._pages())
+            pages = Pages(w)
+            k, v = map(pages.pool, self.inputs.arrays[1:])
+            self.variants["paged"] = functools.partial(self._attend_by_pages, k, v, pages.options)
 
     def peers(self) -> Peers:
         peers: Peers = {name: functools.partial(self._fused, name) for name in self._workload.peers}
@@ -58,17 +59,6 @@ class AttentionContest(Contest):
     def _fused(self, backend: str) -> Any:
         with sdpa_kernel(BACKENDS[backend]):
             return peer(self.inputs)()
-
-    def _pages(self) -> tuple[Any, Any, dict[str, Any]]:
-        """The same keys, in pages that lie in a random order."""
-        w, (_, k, v) = self._workload, self.inputs.arrays
-        places = torch.randperm(w.batch * w.keys // w.page, device="cuda")
-
-        def pool(x: Any) -> Any:
-            return x.unflatten(2, (-1, w.page)).transpose(1, 2).flatten(0, 1)[places.argsort()].contiguous()
-
-        lengths = torch.full((w.batch,), w.keys, dtype=torch.int32, device="cuda")
-        return pool(k), pool(v), {"page_table": places.view(w.batch, -1).int(), "kv_lengths": lengths}
 
     def _attend_by_pages(self, k: Any, v: Any, paging: dict[str, Any], attend: Callable[..., Any]) -> Any:
         return attend(self.inputs.arrays[0], k, v, out=self.inputs.outputs[0], **self.inputs.call.options, **paging)

@@ -4,7 +4,10 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy
+
 from cutlass_codegen.runtime import epilogue
+from cutlass_codegen.runtime.integers import ceil_div
 from cutlass_codegen.runtime.ops.attention.spec import SCORE
 
 from ...checks.calls import Array, Call, Case, operands_of, shape_text
@@ -21,10 +24,23 @@ def call(spec: dict[str, Any], shape: dict[str, int]) -> Call:
         "k": Array((batch, heads // group, keys, spec["head_dim"]), dtype),
         "v": Array((batch, heads // group, keys, spec["head_dim_v"]), dtype, spec["layout"]["v"]),
     }
+    if "kv_dtype" in spec:
+        arrays |= {name: arrays[name]._replace(dtype=spec["kv_dtype"], scales=(-1, -1)) for name in "kv"}
     sizes = dict(zip("bhij", (batch, heads, queries, keys), strict=True))
     extents = {kind: tuple(sizes[axis] for axis in kind) for _, kind in formula.operands if "scalar" not in kind}
     outputs = {"out": Array((batch, heads, queries, spec["head_dim_v"]), dtype)}
-    return Call(spec, arrays, operands_of(formula, spec["operands"], extents), outputs, {"causal": spec["causal"]})
+    operands = operands_of(formula, spec["operands"], extents)
+    if "mask" in spec:
+        mask = (batch, heads if keys % 2 else 1, queries, keys)
+        operands["mask"] = Array(mask, "bool", draw=functools.partial(_patchy, mask))
+    return Call(spec, arrays, operands, outputs, {"causal": spec["causal"]})
+
+
+def _patchy(shape: tuple[int, ...], random: numpy.random.Generator) -> Any:
+    """Patches of 256 by 256 that are all hidden, all seen, or mixed."""
+    odds = random.choice([0, 0.5, 1], (*shape[:2], *(ceil_div(size, 256) for size in shape[2:])), p=[0.3, 0.4, 0.3])
+    rows, columns = (numpy.arange(size) // 256 for size in shape[2:])
+    return random.random(shape, numpy.float32) < odds.astype(numpy.float32)[..., rows[:, None], columns]
 
 
 def with_lse(call: Call) -> Call:
@@ -62,9 +78,11 @@ def awkward_cases(spec: dict[str, Any], sms: int) -> Iterator[Case]:
 def peer(inputs: Inputs) -> Callable[[], Any]:
     import torch
 
-    q, k, v = inputs.arrays
+    q, k, v = (x.to(inputs.arrays[0].dtype) for x in inputs.values().arrays)
     options = {
         "is_causal": bool(inputs.call.options["causal"]) and q.shape[2] > 1,
         "enable_gqa": q.shape[1] != k.shape[1],
     }
+    if "mask" in inputs.call.spec:
+        options |= {"attn_mask": inputs.operands["mask"], "is_causal": False}
     return functools.partial(torch.nn.functional.scaled_dot_product_attention, q, k, v, **options)

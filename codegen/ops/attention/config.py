@@ -7,16 +7,16 @@ from pydantic import AfterValidator, PlainValidator, StrictStr, WithJsonSchema
 
 from cutlass_codegen.runtime import epilogue
 from cutlass_codegen.runtime.ops.attention.choose import MAX_EXTENT
-from cutlass_codegen.runtime.ops.attention.infer import MAX_HEAD_DIM
+from cutlass_codegen.runtime.ops.attention.infer import LATENT, MAX_HEAD_DIM, WIDE
 from cutlass_codegen.runtime.ops.attention.spec import SCORE
 
 from ...config import fields
-from ...config.fields import Counts, KernelConfig, OperandTypes, Section, Stages
+from ...config.fields import Counts, Flag, KernelConfig, OperandTypes, Section, Stages
 
 
 def _head_dim(value: object) -> int:
-    if (size := fields.count(value)) % 8 or size > MAX_HEAD_DIM:
-        raise ValueError(f"expected a multiple of 8, up to {MAX_HEAD_DIM}, not {size}.")
+    if ((size := fields.count(value)) % 8 or size > MAX_HEAD_DIM) and size not in (WIDE, LATENT):
+        raise ValueError(f"expected a multiple of 8, up to {MAX_HEAD_DIM}, or {WIDE} or {LATENT}, not {size}.")
     return size
 
 
@@ -30,7 +30,7 @@ def _causal(value: object) -> bool | str:
 HeadDim = Annotated[
     int,
     PlainValidator(_head_dim),
-    WithJsonSchema({"type": "integer", "minimum": 8, "maximum": MAX_HEAD_DIM, "multipleOf": 8}),
+    WithJsonSchema({"enum": [*range(8, MAX_HEAD_DIM + 1, 8), WIDE, LATENT]}),
 ]
 
 
@@ -50,14 +50,18 @@ class Config(KernelConfig):
 
     DIALECT: ClassVar = SCORE
     TILING: ClassVar = ("tile", "warps", "stages")
-    SWEEPABLE: ClassVar = ("dtype", "head_dim", "head_dim_v", "layout", "tile", "warps", "stages", "causal", "arch")
+    SWEEPABLE: ClassVar = ("dtype", "kv_dtype", "mask", "head_dim", "head_dim_v", "layout", *TILING, "causal", "arch")
 
     dtype: Annotated[str, PlainValidator(fields.dtype), WithJsonSchema(fields.DTYPE_SCHEMA)]
     """Of Q, K, V and the output: fp16 or bf16."""
+    kv_dtype: Annotated[str, PlainValidator(fields.dtype), WithJsonSchema(fields.DTYPE_SCHEMA)] | None = None
+    """Of K and V, if they are e4m3 or e5m2 instead. They may then have scales."""
+    mask: Flag = False
+    """The kernel serves the calls that have mask=, and only those."""
     head_dim: HeadDim
     """The columns of Q and K."""
     head_dim_v: HeadDim | None = None
-    """The columns of V and the output. The default is head_dim."""
+    """The columns of V and the output. The default is head_dim, or 512 beside 576."""
     layout: Annotated[
         dict[str, str],
         PlainValidator(fields.by_key(("v",), fields.order)),

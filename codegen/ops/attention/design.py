@@ -8,14 +8,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cutlass_codegen.runtime import epilogue
-from cutlass_codegen.runtime.core.archs import skeleton_for
+from cutlass_codegen.runtime.core.archs import HOPPER, skeleton_for
+from cutlass_codegen.runtime.core.errors import DeviceError
 from cutlass_codegen.runtime.core.manifest import Entry, Kernel
+from cutlass_codegen.runtime.dtypes import FP8
 from cutlass_codegen.runtime.epilogue import SCALARS, Epilogue
-from cutlass_codegen.runtime.ops.attention import bind
+from cutlass_codegen.runtime.ops.attention import bind, masks
 from cutlass_codegen.runtime.ops.attention.choose import AttentionRequest
+from cutlass_codegen.runtime.ops.attention.infer import MAX_HEAD_DIM, WIDE
 from cutlass_codegen.runtime.ops.attention.schedule import Window
 from cutlass_codegen.runtime.ops.attention.spec import SCORE, SEQUENCE_ARRAYS
 from cutlass_codegen.runtime.product.ports import OperandData, ScalarOperand
+from cutlass_codegen.runtime.product.scales import Scales
 
 from ... import designing
 from ...abi import Signature
@@ -24,7 +28,7 @@ from ...language import cpp
 from ...render import CPP_TYPES, Design
 from ...targets.product import times
 from .config import Config
-from .rules import RULES
+from .rules import RULES, wide
 from .rules.shared import MAX_STAGES, Budget, Geometry, Use
 
 
@@ -44,6 +48,8 @@ def design(config: Config, family: str) -> Design:
         "score": score.text,
         "operands": operands,
         "shapes": designing.problems(config.shapes),
+        **({"kv_dtype": geometry.kv_dtype} if geometry.widens else {}),
+        **({"mask": True} if config.mask else {}),
     }
     signature = _signature(geometry, score, operands)
     entry = Entry(
@@ -65,7 +71,7 @@ def design(config: Config, family: str) -> Design:
 def advice(config: Config, key: str) -> str:
     options = {
         "tile": list(itertools.product((*range(64, 257, 64), 32, 16), range(16, 257, 16))),
-        "warps": RULES[skeleton_for(config.target)].WARPS,
+        "warps": _rules(config).WARPS,
     }
     return designing.advice(config, key, _fit, options, MAX_STAGES)
 
@@ -76,26 +82,28 @@ def tunings(config: Config) -> list[dict[str, Any]]:
 
 def candidates(request: AttentionRequest, arch: str, sms: int) -> Sequence[Design]:
     """One each for long sequences, for short or causal ones, and for decoding. An encoder may get more."""
+    if request.head_dim > MAX_HEAD_DIM and arch != HOPPER:
+        raise DeviceError(
+            f"attention with heads of {request.head_dim} needs {HOPPER}, and these kernels are for {arch}."
+        )
     arch = arch.removesuffix("a") if request.needs_portable else arch
-    kind = arch, request.dtype, request.head_dim, request.head_dim_v, request.v_layout, request.score, request.operands
-    return _candidates(*kind, encoder=not request.causal)
+    return _candidates(arch, dataclasses.replace(request, sinks=False, page_run=4, v_layouts=(), usable_v=()))
 
 
 @functools.lru_cache(maxsize=1024)
-def _candidates(
-    arch: str,
-    dtype: str,
-    head_dim: int,
-    head_dim_v: int,
-    order: str,
-    score: str,
-    operands: tuple[tuple[str, str], ...],
-    encoder: bool,
-) -> tuple[Design, ...]:
-    keys: dict[str, Any] = {"dtype": dtype, "head_dim": head_dim, "head_dim_v": head_dim_v, "layout": {"v": order}}
-    base = Config.model_construct(name="", op="attention", arch=arch, score=score, operands=dict(operands), **keys)
-    words = [dtype, f"d{head_dim}" + f"v{head_dim_v}" * (head_dim_v != head_dim), *["vcol"] * (order == "col")]
-    words += [designing.formula_tag(score, dict(operands))] * (score != "s")
+def _candidates(arch: str, request: AttentionRequest) -> tuple[Design, ...]:
+    keys: dict[str, Any] = {
+        x: getattr(request, x) for x in ("dtype", "kv_dtype", "mask", "head_dim", "head_dim_v", "score")
+    }
+    keys |= {"layout": {"v": request.v_layout}, "operands": dict(request.operands)}
+    base = Config.model_construct(name="", op="attention", arch=arch, **keys)
+    words = [
+        request.dtype,
+        request.kv_dtype,
+        f"d{request.head_dim}" + f"v{request.head_dim_v}" * (request.head_dim_v != request.head_dim),
+    ]
+    words += ["vcol"] * (request.v_layout == "col") + ["masked"] * request.mask
+    words += [designing.formula_tag(request.score, dict(request.operands))] * (request.score != "s")
 
     def legal(use: Use) -> Iterator[Design]:
         for tile in _geometry(base).tiles(use):
@@ -104,18 +112,34 @@ def _candidates(
                 yield design(base.model_copy(update={"name": name, "tile": tile}), name)
 
     firsts = (next(found, None) for found in (legal("long"), legal("short"), legal("decode")))
-    designs = [*firsts, *(legal("encoder") if encoder else ())]
+    designs = [*firsts, *(() if request.causal else legal("encoder"))]
     return tuple({found.kernel.name: found for found in designs if found}.values())
+
+
+def _rules(config: Config) -> type[Geometry]:
+    if max(config.head_dim, config.head_dim_v or 0) <= MAX_HEAD_DIM:
+        return RULES[skeleton_for(config.target)]
+    if config.target != HOPPER:
+        raise RuleError(
+            "arch", f"head sizes over {MAX_HEAD_DIM} need {HOPPER}. The portable kernel has no room for them."
+        )
+    return wide.Geometry
 
 
 def _geometry(config: Config) -> Geometry:
     """With what the config gives, which the rules have not seen."""
     if config.dtype not in ("fp16", "bf16"):
         raise RuleError("dtype", f"attention takes fp16 or bf16, not {config.dtype}.")
+    if (kv_dtype := config.kv_dtype or config.dtype) not in (config.dtype, *FP8):
+        raise RuleError("kv_dtype", f"beside {config.dtype}, K and V are that, e4m3 or e5m2, and not {kv_dtype}.")
     score = epilogue.parse(config.score, SCORE)
-    sizes = config.dtype, config.head_dim, config.head_dim_v or config.head_dim
-    rest = config.layout.get("v", "row") == "row", None if score.text == "s" else len(score.arrays)
-    return RULES[skeleton_for(config.target)](config.target, config.tile, config.warps, config.stages, *sizes, *rest)
+    if config.mask and "mask" in dict(score.operands):
+        raise RuleError("mask", "the score has an operand named mask, which mask= would be taken for. Rename it.")
+    sizes = config.dtype, config.head_dim, config.head_dim_v or min(config.head_dim, WIDE)
+    by_rows, operands = config.layout.get("v", "row") == "row", None if score.text == "s" else len(score.arrays)
+    return _rules(config)(
+        config.target, config.tile, config.warps, config.stages, *sizes, by_rows, operands, kv_dtype, config.mask
+    )
 
 
 def _fit(config: Config) -> tuple[Geometry, Budget]:
@@ -135,6 +159,10 @@ def _signature(geometry: Geometry, score: Epilogue, operands: dict[str, str]) ->
     signature = Signature()
     for name in "qkv":
         geometry.add_input(signature, name)
+    if geometry.masked:
+        signature.add(masks.Bits).add(masks.Lists)
+    for name in "kv" * geometry.widens:
+        signature.add(Scales, prefix=name)
     signature.add(bind.Output, prefix="out", element=CPP_TYPES[geometry.dtype])
     signature.add(bind.Output, prefix="lse", element="float")
     signature.add(bind.Softmax, Window).add(bind.Sinks).add(bind.Sizes, bind.Pages)

@@ -22,7 +22,18 @@ def explain(design: Design, shape: dict[str, int] | None, device: Device) -> dic
     spec, schedule = spec_of(design.kernel), None
     if shape:
         sizes = (shape[key] for key in ("batch", "heads", "group", "queries", "keys"))
-        problem = Problem._make((*sizes, spec.head_dim + spec.head_dim_v, window_of(spec.causal, None), False, 0, True))
+        problem = Problem._make(
+            (
+                *sizes,
+                spec.head_dim + spec.head_dim_v,
+                window_of(spec.causal, None),
+                False,
+                0,
+                True,
+                geometry.kv_size,
+                spec.mask,
+            )
+        )
         tiling = tiling_of(design.kernel)
         strategy = best_strategy(problem.bucket(), tiling, device, device.sms)
         division = divide(problem, tiling.tile, device.places(device.sms, tiling.resident), strategy)
@@ -40,6 +51,7 @@ def describe(kernel: dict[str, Any]) -> Iterator[str]:
     spec, budget, schedule = kernel["spec"], kernel["budget"], kernel["schedule"]
     sizes = f"head size {spec['head_dim']}, and {spec['head_dim_v']} for V"
     parts = f", {budget['keys']} at a time" * (budget["keys"] < spec["tile"][1])
+    sizes += f", on K and V of {spec.get('kv_dtype')}" * ("kv_dtype" in spec) + ", with a mask" * ("mask" in spec)
     yield f"{kernel['name']}: {spec['dtype']} attention, {sizes}; the score is {spec['score']}"
     yield f"  tile       {spec['tile'][0]} queries by {spec['tile'][1]} keys" + parts
     yield f"  warps      {times(spec['warps'])}; {threads_text(budget)}"

@@ -34,6 +34,7 @@ class Attention:
     operands: Mapping[str, Array]
     kv_lengths: Sequence[int] | None = None
     sinks: Array | None = None
+    mask: Array | None = None
 
     def worst(self, out: Array, lse: Array | None = None) -> tuple[Mismatch, str]:
         """The element that uses the most of its tolerance, and the name of its array."""
@@ -61,6 +62,9 @@ class Attention:
             scores, slack = self._scores(product(wide(self.q[batch, heads, rows]), k.mT), places, keys)
             after = places["j"] - places["i"] - (0 if self.window.top_left else keys - queries)
             scores = xp.where((after >= -self.window.left) & (after <= self.window.right), scores, -math.inf)
+            if self.mask is not None:
+                seen = xp.broadcast_to(self.mask, (*self.q.shape[:3], self.k.shape[2]))[batch, heads, rows, :keys]
+                scores = xp.where(seen != 0, scores, -math.inf)
             if self.sinks is not None:  # one more key, whose value is zeros
                 sink = xp.broadcast_to(wide(self.sinks)[heads, None, None], (*scores.shape[:2], 1))
                 slack = xp.concatenate([xp.broadcast_to(slack, scores.shape), xp.zeros_like(sink)], -1)
@@ -105,7 +109,9 @@ def compare(values: Values) -> tuple[Mismatch, str]:
     (q, k, v), spec, options = values.arrays, values.call.spec, values.call.options
     window, score = window_of(options["causal"], options.get("window")), epilogue.parse(spec["score"], SCORE)
     lengths = [int(length) for length in values.operands["kv_lengths"]] if "kv_lengths" in values.operands else None
-    sinks = None if "sinks" in dict(score.operands) else values.operands.get("sinks")
-    problem = Attention(q, k, v, spec["dtype"], window, options.get("scale"), score, values.operands, lengths, sinks)
+    options_by_name = (None if x in dict(score.operands) else values.operands.get(x) for x in ("sinks", "mask"))
+    problem = Attention(
+        q, k, v, spec["dtype"], window, options.get("scale"), score, values.operands, lengths, *options_by_name
+    )
     mismatch, output = problem.worst(*values.outputs)
     return mismatch, f" of {output}" + (f", in tile {mismatch.at[2] // spec['tile'][0]}" if "tile" in spec else "")

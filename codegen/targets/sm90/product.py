@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from cutlass_codegen.runtime.formats import Format
+from cutlass_codegen.runtime.formats import SCALED_DEPTH, Format
 from cutlass_codegen.runtime.integers import ceil_div, round_up
 from cutlass_codegen.runtime.product.bind import MappedMatrix
 from cutlass_codegen.runtime.product.weights import Codes, MappedFactors
@@ -106,7 +106,8 @@ class Geometry(shared.Geometry):
         used = self.working_registers() + self.port_registers()[0] + self.mma_m * columns // 2
         step = 16 if self.format.integer else 8
         widths = [columns, *(columns // x for x in (2, 4) if columns >= 64 * x and columns % (step * x) == 0)]
-        options = [(width, held) for width in widths for held in (2, 1)]
+        by_column = self.format.by_stage and self.format.scales[1] == (1, SCALED_DEPTH)  # ptxas spills with two
+        options = [(width, held) for width in widths for held in (2, 1)[by_column:]]
         if math.prod(self.warps) == 4:
             options.sort(key=lambda option: -option[1])
         return next((x for x in options if used + math.prod(x) // 2 <= self.register_limits[1]), (columns, 1))

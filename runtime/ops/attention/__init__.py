@@ -3,19 +3,24 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...dtypes import ALL_DTYPES
+from ...core.errors import ArgumentTypeError
+from ...dtypes import KNOWN_DTYPES
 from ...planning.operation import Caller, Operation
+from ...product.weights import unwrap_scaled
+from ...scaled import Scaled
+from ..block_mask import BlockMask
 from . import bind, choose, infer
 from .infer import Options, checked_causal, checked_flag, checked_scale, checked_window
+from .masks import BITS
 from .spec import SEQUENCE_ARRAYS
 
 OPERATION = Operation(
     name="attention",
     arrays=("q", "k", "v"),
-    optional_arrays=SEQUENCE_ARRAYS,
+    optional_arrays=(*SEQUENCE_ARRAYS, "k.rest", "k.scales", "v.scales", BITS),
     outputs=("out", "lse"),
     options=Options,
-    dtypes=ALL_DTYPES,
+    dtypes=KNOWN_DTYPES,
     infer=infer.infer,
     choose=choose.choose,
     bind=bind.bind,
@@ -41,6 +46,7 @@ def attention(
     cu_seqlens_q: Any = None,
     cu_seqlens_k: Any = None,
     sinks: Any = None,
+    mask: Any = None,
     return_lse: bool = False,
     out: Any = None,
     stream: object = None,
@@ -52,8 +58,21 @@ def attention(
     if not kv_lengths is page_table is cu_seqlens_q is cu_seqlens_k is None:
         given = zip(SEQUENCE_ARRAYS, (kv_lengths, page_table, cu_seqlens_q, cu_seqlens_k), strict=True)
         named |= {name: array for name, array in given if array is not None}
-    if sinks is not None:  # it goes among the operands, since a score may have one of that name
+    if sinks is not None:  # this and a mask's booleans go among the operands, since a score may have one of that name
         named["sinks"] = sinks
+    blocks = None
+    if isinstance(mask, BlockMask):
+        named[BITS], blocks = mask._bits, (*mask.block, *mask.shape)
+    elif mask is not None:
+        named["mask"] = mask
+    if isinstance(k, (tuple, list)):
+        if len(k) != 2:
+            raise ArgumentTypeError(f"k is a list of {len(k)}. It must be an array, or two for latent attention.")
+        k, named["k.rest"] = k
+    if isinstance(q, Scaled):
+        raise ArgumentTypeError("q must be fp16 or bf16. Only k and v may be Scaled.")
+    if isinstance(k, Scaled) or isinstance(v, Scaled):
+        k, v = unwrap_scaled(k, "k", named)[0], unwrap_scaled(v, "v", named)[0]
     options = Options(
         layout,
         out_layout,
@@ -62,5 +81,6 @@ def attention(
         window if window is None else checked_window(window),
         score,
         checked_flag("return_lse", return_lse),
+        blocks,
     )
     return self._call(OPERATION, self._name, options, (q, k, v), operands, named, out, stream, sms)

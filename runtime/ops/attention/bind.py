@@ -29,6 +29,7 @@ from ...planning.arguments import (
 from ...planning.planner import Outcome, Planner
 from ...planning.views import ALIGNMENT, dense_strides
 from ...product.ports import OperandData, ScalarOperand
+from ...product.scales import NO_SCALES, Blocks
 from ...tracing import fixed
 from .choose import Chosen, tiling_of, usable
 from .cost import best_strategy
@@ -62,6 +63,14 @@ class QueryBox(NamedTuple):
 
 class RunBox(NamedTuple):
     run: Int32  # its keys
+
+
+class Halves(NamedTuple):
+    """For a wide head. The kernel reads the cache once if the two addresses are equal."""
+
+    k_start: Bytes
+    v_start: Bytes  # null unless V has K's strides
+    slots: Int32  # of each half's partial results
 
 
 class StridedHeads(NamedTuple):
@@ -155,8 +164,12 @@ def bind(planner: Planner, chosen: Chosen) -> Outcome:
     (batches, _, queries, head_dim), sinks = checked.q.shape, checked.sinks
     tile_queries = minimum(work.tile_queries, queries)
 
-    values = _inputs(planner, checked, kernel, (work.pack, tile_queries))
+    values = _inputs(planner, checked, kernel, (work.pack, tile_queries), work.slots)
     values |= _scratch(planner, kernel, work, work.pack * tile_queries)
+    if checked.mask:
+        values |= checked.mask.bind(planner, (queries, checked.keys), (work.tile_queries, tiling.tile[1]))
+    for name, scales in zip("kv", checked.scales, strict=True):
+        values |= Blocks(scales, 1, -1).bind(planner, name) if scales else named(NO_SCALES, name)
     out = target = checked.out
     if not out.aligned(ALIGNMENT):  # of a packed batch, the rows that belong to no sequence must survive
         packed = "cu_seqlens_q" in checked.sequences
@@ -182,11 +195,12 @@ def bind(planner: Planner, chosen: Chosen) -> Outcome:
     return Outcome(kernel, work.workers, selection.us, work, selection.sizes)
 
 
-def _inputs(planner: Planner, checked: Checked, kernel: Kernel, query_box: tuple[int, int]) -> Values:
+def _inputs(planner: Planner, checked: Checked, kernel: Kernel, query_box: tuple[int, int], slots: int) -> Values:
     """Where Q, K and V are. `query_box` is the heads and the queries of a tile."""
     spec, views = spec_of(kernel), {}
     v = checked.v if spec.layout["v"] == "row" else checked.v.transposed()
-    for name, view in zip("qkv", (checked.q, checked.k, v), strict=True):
+    given = {"q": checked.q, "k": checked.k, "v": v} | ({"k_rest": checked.k_rest} if checked.k_rest else {})
+    for name, view in given.items():
         if not view.elements:  # every load is out of bounds, so any aligned address will do
             view = planner.scratch(name, (1, 1, 1, 8), dense_strides((1, 1, 1, 8)), view.dtype)
         elif not usable(view):
@@ -202,11 +216,13 @@ def _inputs(planner: Planner, checked: Checked, kernel: Kernel, query_box: tuple
     run = math.gcd(fixed(checked.k.shape[2]), spec.tile[1]) if paged else kernel.box("k_run", 4)[1]
     values = named(QueryBox(math.prod(query_box))) | named(RunBox(run))
     values |= named(BlockMap(Mapped(views["q"].permuted(0, 2, 1, 3), (widths["q"], *query_box, 1))), "q")
-    for name in "kv":
+    for name in [*views][1:]:
         values |= named(BlockMap(None if paged else Mapped(views[name])), name)
         values |= named(RunMap(Mapped(views[name], (widths[name], run, 1, 1))), name)
     for name, view in views.items():
         values |= named(MapAxes(view.strides[0] != 0, view.strides[1] != 0), name)
+    if spec.warps[1] > 1:
+        values |= named(Halves(views["k"], views["v"] if views["v"].strides == views["k"].strides else None, slots))
     return values
 
 
@@ -214,7 +230,8 @@ def _scratch(planner: Planner, kernel: Kernel, work: Division, rows: int) -> Val
     spec, slots = spec_of(kernel), work.slots
     tickets = planner.words("tickets", 2 if work.draws_tickets else 0)
     counters = planner.words("counters", 2 * slots * math.prod(spec.warps))
-    sums, partials = planner.words("sums", slots * rows), planner.words("partials", slots * rows * spec.head_dim_v)
+    sums = planner.words("sums", slots * rows * spec.warps[1])
+    partials = planner.words("partials", slots * rows * spec.head_dim_v)
     return named(Tickets(tickets, work.in_turn)) | named(Partials(counters, partials, sums, rows))
 
 

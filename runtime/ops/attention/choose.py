@@ -17,7 +17,7 @@ from ...planning.views import View
 from ...product.cost import copy_us
 from ...tracing import fixed
 from .cost import best_strategy
-from .infer import Checked, checked_causal, window_of
+from .infer import MAX_HEAD_DIM, Checked, checked_causal, window_of
 from .schedule import Problem, Tiling
 from .spec import spec_of
 
@@ -36,7 +36,9 @@ class AttentionRequest(Request):
     usable_v: tuple[str, ...]  # those that need no copy
     causal: str
     sinks: bool = False
-    odd_pages: bool = False  # each has an odd number of keys
+    page_run: int = 4  # the greatest of 1, 2 and 4 that divides a page's keys
+    kv_dtype: str | None = None  # if it is fp8
+    mask: bool = False
     op: str = "attention"
 
     def config(self) -> dict[str, object]:
@@ -44,6 +46,8 @@ class AttentionRequest(Request):
             "name": f"attention_{self.dtype}_d{self.head_dim}",
             "op": self.op,
             "dtype": self.dtype,
+            "kv_dtype": self.kv_dtype,
+            "mask": self.mask,
             "head_dim": self.head_dim,
             "head_dim_v": self.head_dim_v if self.head_dim_v != self.head_dim else None,
             "layout": {"v": "col"} if self.v_layout == "col" else None,
@@ -54,8 +58,9 @@ class AttentionRequest(Request):
 
     @property
     def needs_portable(self) -> bool:
-        """TMA writes to multiples of 128 bytes. A head size may leave it rows of only 64, which then go in pairs."""
-        return self.odd_pages and any(round_up(size, 32) % 64 for size in (self.head_dim, self.head_dim_v))
+        """TMA writes to multiples of 128 bytes. Where a head size leaves it shorter rows, several go together."""
+        run_bytes = self.page_run * (1 if self.kv_dtype else 2)
+        return any(round_up(size, 32) * run_bytes % 128 for size in (self.head_dim, self.head_dim_v))
 
     def serving(self, kernels: Sequence[Kernel], name: str | None) -> Sequence[Kernel]:
         if found := [kernel for kernel in kernels if not self._mismatch(kernel)]:
@@ -68,7 +73,9 @@ class AttentionRequest(Request):
     def estimate(self, kernel: Kernel, problem: Problem, device: Device, sms: int) -> Estimate:
         spec, copied_bytes = spec_of(kernel), 0
         if spec.layout["v"] not in self.usable_v:
-            copied_bytes = 2 * problem.batches * problem.heads // problem.group * problem.keys * self.head_dim_v
+            copied_bytes = (
+                problem.kv_size * problem.batches * problem.heads // problem.group * problem.keys * self.head_dim_v
+            )
         us = best_strategy(problem, tiling_of(kernel), device, sms).us + copy_us(copied_bytes, device)
         return Estimate(us, copies=copied_bytes > 0, second_best=checked_causal(spec.causal) != self.causal)
 
@@ -78,7 +85,7 @@ class AttentionRequest(Request):
     def _mismatch(self, kernel: Kernel) -> str:
         """Why a kernel cannot serve the call, or nothing."""
         spec = spec_of(kernel)
-        for key in ("dtype", "head_dim", "head_dim_v", "score"):
+        for key in ("dtype", "kv_dtype", "head_dim", "head_dim_v", "score", "mask"):
             if getattr(spec, key) != getattr(self, key):
                 return f"has {key} {getattr(spec, key)!r}, not {getattr(self, key)!r}"
         for key, dtype in self.operands:
@@ -87,7 +94,7 @@ class AttentionRequest(Request):
         if spec.layout["v"] not in self.v_layouts:
             return "reads V column-major, which page_table and cu_seqlens_k do not allow"
         if self.needs_portable and kernel.skeleton == HOPPER_SKELETON:
-            return "needs an even number of keys in a page at this head size. One with arch: sm_90 takes any"
+            return "needs pages of an even size at this head size, or for fp8 a multiple of 4. Add one with arch: sm_90"
         if self.sinks and not any(x.name == "sinks" for x in kernel.launch.parameters):
             return "was emitted by a release that had no sinks. Emit it again"
         return ""
@@ -101,8 +108,8 @@ class Chosen(NamedTuple):
 
 def choose(planner: Planner, checked: Checked) -> Chosen | None:
     q, k, v, out = (x.broadcast(x.shape) for x in (checked.q, checked.k, checked.v, checked.out))
-    lse = checked.lse and checked.lse.broadcast(checked.lse.shape)
-    checked = dataclasses.replace(checked, q=q, k=k, v=v, out=out, lse=lse)
+    lse, k_rest = (x and x.broadcast(x.shape) for x in (checked.lse, checked.k_rest))
+    checked = dataclasses.replace(checked, q=q, k=k, v=v, out=out, lse=lse, k_rest=k_rest)
     _check_limits(checked)
     selector = planner.selector(_request(checked))
     if not checked.out.elements:
@@ -132,7 +139,8 @@ def _check_limits(checked: Checked) -> None:
 def _request(checked: Checked) -> AttentionRequest:
     q, v = checked.q, checked.v
     # A TMA box of column-major V must start on 16 bytes, which a page or a packed sequence need not.
-    layouts = ("row", "col") if checked.sequences.keys().isdisjoint(("page_table", "cu_seqlens_k")) else ("row",)
+    whole = checked.sequences.keys().isdisjoint(("page_table", "cu_seqlens_k"))
+    layouts = ("row", "col") if whole and v.size == 2 and v.shape[3] <= MAX_HEAD_DIM else ("row",)
     return AttentionRequest(
         dtype=q.dtype,
         head_dim=fixed(q.shape[3]),
@@ -144,7 +152,9 @@ def _request(checked: Checked) -> AttentionRequest:
         usable_v=("row",) * usable(v) + ("col",) * usable(v.transposed()),
         causal=checked.options.causal or "",
         sinks=bool(checked.sinks),
-        odd_pages="page_table" in checked.sequences and fixed(checked.k.shape[2]) % 2 == 1,
+        page_run=math.gcd(fixed(checked.k.shape[2]), 4) if "page_table" in checked.sequences else 4,
+        kv_dtype=v.dtype if v.size == 1 else None,
+        mask=bool(checked.mask),
     )
 
 
@@ -160,5 +170,7 @@ def _problem(checked: Checked) -> Problem:
         window=window_of(checked.options.causal, checked.options.window),
         ragged=bool(sequences.keys() - {"page_table"}),
         page=checked.k.shape[2] if "page_table" in sequences else 0,
-        may_pack=bool(checked.q.strides[1]),
+        may_pack=bool(checked.q.strides[1]) and not (checked.mask and checked.mask.view.shape[1] > 1),
+        kv_size=checked.k.size,
+        masked=bool(checked.mask),
     )

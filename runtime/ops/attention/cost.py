@@ -40,7 +40,7 @@ def best_strategy(problem: Problem, tiling: Tiling, device: Device, sms: int) ->
     part_us = 4 * min(tile[0], pack * problem.queries) * problem.columns / 2 / _SM_BYTES_PER_US
 
     tiles, longest = problem.batches * problem.heads // pack * rows, most_blocks(problem, tile_queries, tile[1])
-    uncut = Strategy(_LAUNCH_US + timer.waves(tiles, 1, longest, 0), pack, min(blocks) < max(blocks))
+    uncut = Strategy(_LAUNCH_US + timer.waves(tiles, 1, longest, 0), pack, problem.masked or min(blocks) < max(blocks))
     options = [(uncut.us, tiles, 1, uncut)]
     known_lengths = problem._replace(ragged=False)  # the device divides a ragged batch about as well as we would
     shares = [(0, places * quarters // 4) for quarters in (4, 8, 12, 2, 1)]
@@ -74,7 +74,7 @@ def _blocks(problem: Problem, first: int, tile_queries: int, block_keys: int) ->
 
 def _block_us(problem: Problem, tiling: Tiling, device: Device) -> float:
     """For one block of keys."""
-    tile, loading = tiling.tile, 2 * tiling.tile[1] * problem.columns / _SM_BYTES_PER_US
+    tile, loading = tiling.tile, problem.kv_size * tiling.tile[1] * problem.columns / _SM_BYTES_PER_US
     if tiling.skeleton == PORTABLE_SKELETON:
         # Every warp reads all of K and V from shared memory, which a few more rows would not add to.
         multiplying = (tile[0] + _READING_ROWS) * tile[1] * problem.columns / facts(device.arch).multiplies
@@ -98,7 +98,7 @@ class _Timer:
     ) -> None:
         self._sms, self._mean, self._longest = sms, sum(blocks) / len(blocks), max(1, *blocks)
         self._evenness = min(blocks) / self._longest
-        self._block_us, block_bytes = block_us, 2 * tile[1] * problem.columns
+        self._block_us, block_bytes = block_us, problem.kv_size * tile[1] * problem.columns
         # A last block is loaded only as far as the keys go.
         loaded = problem.keys / (max(1, ceil_div(problem.keys, tile[1])) * tile[1])
         self._memory_us = block_bytes * loaded / readers / (_MEMORY_SHARE * device.bytes_per_us)

@@ -1,20 +1,24 @@
 """Checks an attention call, gives every array the axes (batch, head, position, column), and declares the results."""
 
+import dataclasses
 import numbers
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...core.errors import ArgumentError, ArgumentTypeError
-from ...dtypes import FLOATS
+from ...dtypes import ALL_DTYPES, FLOATS, FP8
 from ...epilogue import INDICES, Epilogue
 from ...integers import is_whole
 from ...planning.arguments import HostScalar
 from ...planning.call import Call, Operands, parse_formula, read_formula
 from ...planning.views import View, broadcasts_to
+from ...scaled import check_types
+from .masks import BITS, Mask
 from .schedule import UNBOUNDED, Window
 from .spec import SCORE, SEQUENCE_ARRAYS, spec_of
 
 MAX_HEAD_DIM = 256
+WIDE, LATENT = 512, 576  # the larger heads that there are kernels for. V is always the first.
 LAYOUTS = {"bhsd": (0, 1, 2, 3), "bshd": (0, 2, 1, 3)}  # each order is its own inverse
 _AXES_BY_RANK = {4: (0, 1, 2, 3), 3: (1, 2, 3), 2: (2, 3)}  # as in torch, an array may lack the batch, and the heads
 
@@ -27,6 +31,7 @@ class Options(NamedTuple):
     window: tuple[int, ...] | None  # the keys before and after a query, with -1 for no limit
     score: str | None
     return_lse: bool
+    mask_blocks: tuple[int, ...] | None  # a `BlockMask`'s block, and then its shape
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,9 @@ class Checked:
     operands: Operands
     options: Options  # with `causal` decided
     sinks: View | None
+    scales: tuple[View | None, ...]  # of k and of v, as (batch, head, 1)
+    k_rest: View | None  # the last columns of a latent K, whose others are `k`
+    mask: Mask | None = None
 
     @property
     def keys(self) -> int:
@@ -65,7 +73,9 @@ def infer(call: Call[Options]) -> Checked:
         raise ArgumentError("page_table and cu_seqlens_k both say where the keys are. With pages, use kv_lengths.")
     q = _by_heads(call.arrays["q"], axes, "cu_seqlens_q", sequences)
     k, v = (_by_heads(call.arrays[name], axes, "cu_seqlens_k", sequences) for name in "kv")
+    k, k_rest = _parts_of_k(k, call.arrays.get("k.rest"), axes, sequences)
     _check_together(q, k, v, sequences)
+    _check_head_sizes(q, k, v, k_rest)
 
     batches, heads, queries, _ = q.shape
     shape = (batches, heads, queries, v.shape[3])
@@ -82,16 +92,32 @@ def infer(call: Call[Options]) -> Checked:
 
     named = [spec_of(kernel) for kernel in call.named]
     source, operands = named[0].score if named and options.score is None else options.score, dict(call.operands)
-    sinks = None if "sinks" in dict(parse_formula(SCORE, source).operands) else operands.pop("sinks", None)
+    used = dict(parse_formula(SCORE, source).operands)
+    sinks, mask = (None if name in used else operands.pop(name, None) for name in ("sinks", "mask"))
     formula = read_formula(SCORE, source, operands)
     if options.causal is None:
         agree = len({spec.causal for spec in named}) == 1
         options = options._replace(causal=checked_causal(agree and named[0].causal))
     checked = Checked(
-        q, k, v, out, lse, sequences, formula, operands, options, None if sinks is None else _sinks(sinks, heads)
+        q,
+        k,
+        v,
+        out,
+        lse,
+        sequences,
+        formula,
+        operands,
+        options,
+        None if sinks is None else _sinks(sinks, heads),
+        tuple(_scales(call, name, axes, sequences) for name in "kv"),
+        k_rest,
     )
+    if mask is not None or BITS in call.arrays:
+        checked = dataclasses.replace(checked, mask=_mask(call, mask, checked))
     for name, kind in formula.operands:
-        if isinstance(operand := call.operands[name], View) and kind != "device_scalar":
+        if isinstance(operand := call.operands[name], View) and operand.dtype not in ALL_DTYPES:
+            raise ArgumentTypeError(f"{name} is {operand.dtype}, which only scales can be.")
+        if isinstance(operand, View) and kind != "device_scalar":
             _check_operand(checked, operand, kind)
     return checked
 
@@ -158,6 +184,30 @@ def _sinks(sinks: View | HostScalar, heads: int) -> View:
     return sinks
 
 
+def _mask(call: Call[Options], booleans: View | HostScalar | None, checked: Checked) -> Mask:
+    for starts in checked.sequences.keys() & {"cu_seqlens_q", "cu_seqlens_k"}:
+        raise ArgumentError(f"a batch that is packed by {starts} cannot have a mask.")
+    if booleans is not None:
+        return Mask.of_booleans(booleans, checked.extents("bhij"))
+    return Mask.of_bits(call.arrays[BITS], call.options.mask_blocks or (1, 1), checked.extents("bhij"))
+
+
+def _scales(call: Call[Options], name: str, axes: tuple[int, ...], sequences: dict[str, View]) -> View | None:
+    values, scales = call.arrays[name], call.arrays.get(f"{name}.scales")
+    if not scales:
+        return None
+    check_types(values.dtype, scales.dtype)
+    if broadcasts_to(scales.shape, values.shape):
+        view = _by_heads(scales.broadcast(values.shape), axes, "cu_seqlens_k", sequences)
+        if not any(view.strides[2:]) and not (view.strides[0] and "page_table" in sequences):
+            return view.reshaped((*view.shape[:2], 1), view.strides[:3])
+    heads = 1 if "cu_seqlens_k" in sequences else axes.index(1) - 4 + len(values.shape)
+    by_head = [x if axis == heads else 1 for axis, x in enumerate(values.shape)]
+    raise ArgumentError(
+        f"{name} has scales of shape {list(scales.shape)}. Attention takes one scale, or {by_head} for its heads."
+    )
+
+
 def _repeated(view: View, batches: int) -> View:
     return view.reshaped((batches, *view.shape), (0, *view.strides))
 
@@ -182,16 +232,40 @@ def _with_four_axes(view: View, axes: tuple[int, ...]) -> View:
     return _with_leading_axes(view, 4).permuted(*axes) if len(view.shape) > 2 else _with_leading_axes(view, 4)
 
 
-def _check_together(q: View, k: View, v: View, sequences: dict[str, View]) -> None:
-    if not q.dtype == k.dtype == v.dtype or q.size != 2:
-        raise ArgumentTypeError(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}; all must be fp16 or all bf16.")
-    for view in (q, v):
+def _parts_of_k(
+    k: View, rest: View | None, axes: tuple[int, ...], sequences: dict[str, View]
+) -> tuple[View, View | None]:
+    if not rest:
+        return (k.narrowed(3, 0, WIDE), k.narrowed(3, WIDE, LATENT - WIDE)) if k.shape[3] == LATENT else (k, None)
+    rest = _by_heads(rest, axes, "cu_seqlens_k", sequences)
+    if (k.shape[3], rest.shape, rest.dtype) != (WIDE, (*k.shape[:3], LATENT - WIDE), k.dtype):
+        raise ArgumentError(
+            f"the two parts of k are {k.dtype} {list(k.shape)} and {rest.dtype} {list(rest.shape)}. They must be alike,"
+            f" but for having {WIDE} and {LATENT - WIDE} columns."
+        )
+    return k, rest
+
+
+def _check_head_sizes(q: View, k: View, v: View, k_rest: View | None) -> None:
+    wide = v.shape[3] == WIDE and q.shape[3] in (WIDE, LATENT)
+    for view in () if wide else (q, v):
         if view.shape[3] % 8 or not 0 < view.shape[3] <= MAX_HEAD_DIM:
             raise ArgumentError(
                 f"{view.name} has head size {view.shape[3]}, which must be a multiple of 8, up to {MAX_HEAD_DIM}."
+                f" Beside a v of {WIDE}, q and k may have {WIDE} or {LATENT}."
             )
-    if q.shape[3] != k.shape[3]:
-        raise ArgumentError(f"q has head size {q.shape[3]} and k has {k.shape[3]}, and they must agree.")
+    if q.shape[3] != (size := LATENT if k_rest else k.shape[3]):
+        raise ArgumentError(f"q has head size {q.shape[3]} and k has {size}, and they must agree.")
+    if wide and k.dtype != q.dtype:
+        raise ArgumentTypeError(f"k is {k.dtype}, and at head size {size} must be {q.dtype}, as q is.")
+
+
+def _check_together(q: View, k: View, v: View, sequences: dict[str, View]) -> None:
+    if q.size != 2 or k.dtype != v.dtype or k.dtype not in (q.dtype, *FP8):
+        raise ArgumentTypeError(
+            f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}; all must be fp16 or all bf16, though k and v may both"
+            " be e4m3 or e5m2."
+        )
     if k.shape[:3] != v.shape[:3]:
         raise ArgumentError(f"k's batch, heads and length are {list(k.shape[:3])}, and v's are {list(v.shape[:3])}.")
     if q.shape[1] and (not k.shape[1] or q.shape[1] % k.shape[1]):

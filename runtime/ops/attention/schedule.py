@@ -32,6 +32,8 @@ class Problem(NamedTuple):
     ragged: bool  # the lengths are on the device
     page: int  # its keys, or 0 if there are no pages
     may_pack: bool = True  # a tile may hold several heads, which it cannot if they are one head repeated
+    kv_size: int = 2  # the bytes of an element of K or V
+    masked: bool = False
 
     def bucket(self) -> "Problem":
         batches, queries, keys = bucket(self.batches, 1, 5), bucket(self.queries, 64, 5), bucket(self.keys, 16, 4)
@@ -117,5 +119,5 @@ def most_blocks(problem: Problem, tile_queries: int, block_keys: int) -> int:
 def _section(problem: Problem, head_tiles: int, sharing: int, uneven: bool) -> int:
     """Uneven tiles are sorted over as many heads as L2 holds. Even ones go head by head."""
     kv_heads = problem.batches * head_tiles // sharing
-    fit = maximum(1, _SECTION_BYTES // maximum(2 * problem.keys * problem.columns, 1))
+    fit = maximum(1, _SECTION_BYTES // maximum(problem.kv_size * problem.keys * problem.columns, 1))
     return sharing * where(uneven, ceil_div(kv_heads, ceil_div(kv_heads, fit)), 1)

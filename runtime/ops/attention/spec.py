@@ -46,12 +46,17 @@ class Spec:
     score: str
     operands: dict[str, str]
     shapes: tuple[dict[str, int], ...]
+    kv_dtype: str | None = None  # if it is fp8
+    mask: bool = False
 
 
 @functools.lru_cache(maxsize=65536)
 def spec_of(kernel: Kernel) -> Spec:
     spec = manifest.decode(Spec, kernel.spec, f"the manifest's kernel '{kernel.name}'")
-    known = spec.layout.keys() == {"v"} and {spec.dtype, *spec.operands.values()} <= ALL_DTYPES.keys()
+    known = (
+        spec.layout.keys() == {"v"}
+        and {spec.dtype, spec.kv_dtype or spec.dtype, *spec.operands.values()} <= ALL_DTYPES.keys()
+    )
     if not known or min(*spec.tile, *spec.warps, spec.head_dim, spec.head_dim_v) < 1:
         raise manifest.damaged(kernel)
     return spec

@@ -18,6 +18,7 @@ ELEMENT_BYTES = 2
 _ROW_REGISTERS = 3  # a row's peak, sum and multiplier
 _SCORE_REGISTERS = 16  # more, for an expression
 _OPERAND_REGISTERS = 4
+_MASK_REGISTERS = 8
 
 Use = Literal["long", "causal", "short", "decode", "encoder"]
 
@@ -35,6 +36,7 @@ class Budget:
     registers: int  # of a thread that multiplies
     accumulators: int  # of both products, and the weights between them
     keys: int  # whose scores a thread holds at once
+    stored_stages: int = 0  # of K and V in fp8, where TMA loads those
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class Geometry(abc.ABC):
     head_dim_v: int
     v_by_rows: bool
     score_operands: int | None  # None without an expression
+    kv_dtype: str
+    masked: bool
 
     @abc.abstractmethod
     def budget(self) -> Budget:
@@ -84,6 +88,20 @@ class Geometry(abc.ABC):
         return round_up(self.head_dim, 32), round_up(self.head_dim_v, 32)
 
     @property
+    def wide(self) -> bool:
+        """Whether two warpgroups share out V's columns."""
+        return False
+
+    @property
+    def widens(self) -> bool:
+        """Whether K and V are stored in fp8."""
+        return self.kv_dtype != self.dtype
+
+    @property
+    def kv_size(self) -> int:
+        return 1 if self.widens else ELEMENT_BYTES
+
+    @property
     def mma_m(self) -> int:
         """The slices of 16 rows that a warp has."""
         return self.tile[0] // (16 * self.warps[0])
@@ -100,15 +118,22 @@ class Geometry(abc.ABC):
     def shared_limit(self) -> int:
         return facts(self.arch).shared_bytes
 
+    @property
+    def key_step(self) -> int:
+        """A mask is read in words of 32 keys."""
+        return 32 if self.masked else 16
+
     def row_registers(self) -> int:
         """A thread's, for the softmax and the score."""
         score = 0 if self.score_operands is None else _SCORE_REGISTERS + _OPERAND_REGISTERS * self.score_operands
-        return self.mma_m * (2 * _ROW_REGISTERS + score)
+        return self.mma_m * (2 * _ROW_REGISTERS + score + _MASK_REGISTERS * self.masked)
 
     def check_shape(self, rows: int, counts: Sequence[int]) -> None:
         """The queries come in multiples of `rows`, and the warps number one of `counts`."""
         (queries, keys), (warps, across) = self.tile, self.warps
-        for what, extent, step in (("queries", queries, rows), ("keys", keys, 16)):
+        if self.widens and not self.v_by_rows:
+            raise RuleError("layout", "a V of fp8 is read row-major. A call repacks other layouts.")
+        for what, extent, step in (("queries", queries, rows), ("keys", keys, self.key_step)):
             if extent % step or extent > MAX_SIDE:
                 raise RuleError(
                     "tile", f"the tile has {extent} {what}, which must be a multiple of {step}, up to {MAX_SIDE}."

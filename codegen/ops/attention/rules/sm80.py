@@ -44,7 +44,7 @@ class Geometry(shared.Geometry):
         return [[16, 8, 16]] * 2
 
     def add_input(self, signature: Signature, name: str) -> None:
-        signature.add(bind.StridedHeads, prefix=name, element=CPP_TYPES[self.dtype])
+        signature.add(bind.StridedHeads, prefix=name, element=CPP_TYPES[self.dtype if name == "q" else self.kv_dtype])
 
     def budget(self) -> Budget:
         self.check_shape(16, (1, 2, 4, 6, 8, 12, 16))
@@ -54,8 +54,8 @@ class Geometry(shared.Geometry):
             """The weights take the scores' place."""
             return self.mma_m * (self.widths[1] + keys) // 2
 
-        parts = [keys for keys in range(16, self.tile[1] + 1, 16) if self.tile[1] % keys == 0]
-        keys = max(x for x in parts if x == 16 or accumulators(x) + others <= register_limit(warps))
+        parts = [keys for keys in range(self.key_step, self.tile[1] + 1, self.key_step) if self.tile[1] % keys == 0]
+        keys = max(x for x in parts if x == self.key_step or accumulators(x) + others <= register_limit(warps))
         self.check_registers(accumulators(keys), others, register_limit(warps))
 
         def shared_bytes(stages: int) -> int:

@@ -47,6 +47,17 @@ struct Output {
   Packing packing;
   Sinks sinks;
 
+  // For the next Columns of the same rows. Their partial results follow these, which take `slots`.
+  __device__ Output beside(int slots) const {
+    Output next = *this;
+    next.values.data += Columns;
+    next.log_sums.data = nullptr;
+    next.partials.counters += slots * Warps;
+    next.partials.values += slots * partials.rows * Columns;
+    next.partials.log2_sums += slots * partials.rows;
+    return next;
+  }
+
   // A tile's first part has its sinks.
   template <class Rows, class Softmax>
   __device__ void start(const Piece& piece, Rows rows, Softmax& softmax) const {
@@ -67,13 +78,13 @@ struct Output {
   }
 
   template <class Rows, class Sums, class Softmax>
-  __device__ void write(const Piece& piece, Rows rows, Sums& sums, const Softmax& softmax,
+  __device__ void write(const Piece& piece, Rows rows, Sums& sums, const Softmax& softmax, float scale,
                         bool one_wave = false) const {
     const bool whole = uniform(piece.parts) == 1;
     CUTE_UNROLL
     for (int r = 0; r < Rows::kPerThread; ++r) {
       const Total total = softmax.total(r);
-      const float normalizer = total.normalizer();
+      const float normalizer = scale * total.normalizer();
       sums.change_row(r, [&](float x, int) { return x * normalizer; });
       if (whole) {
         write_row(piece, packing(rows.of_thread(r)), sums, r, total);

@@ -5,6 +5,7 @@
 // A block of keys whose scores do not fit in the registers is taken in equal parts.
 #pragma once
 
+#include <codegen/attention/mask.cuh>
 #include <codegen/attention/scores.cuh>
 #include <codegen/attention/tickets.cuh>
 #include <codegen/dependency.cuh>
@@ -19,6 +20,9 @@ class Attention {
   using K = typename Kernel::K;
   using V = typename Kernel::V;
   using Element = typename Q::Element;
+  using Stored = typename K::Stored;
+  using Mask = typename Kernel::Mask;
+  static constexpr bool kWidens = sizeof(Stored) == 1;
   static constexpr int kWarps = cute::size(typename Kernel::WarpLayout{}), kMmaM = Q::kRows / (16 * kWarps);
   static constexpr int kKeys = K::kKeys, kParts = Kernel::kBlockKeys / kKeys, kSlots = Kernel::kStages * kParts;
   using Rows = attention::WarpRows<kMmaM, 16 * kWarps>;
@@ -30,7 +34,7 @@ class Attention {
   using Output = attention::Output<Element, Kernel::kHeadDimV, kWarps, Kernel::kRegisters>;
 
   struct Located : Piece {
-    const Element *k_start, *v_start;
+    const Stored *k_start, *v_start;
   };
 
   struct Shared {
@@ -47,9 +51,12 @@ class Attention {
   static constexpr int kSharedBytes = sizeof(Shared);
 
   struct Inputs {
-    HeadMatrix<Element> q, k, v;
+    HeadMatrix<Element> q;
+    HeadMatrix<Stored> k, v;
     Pages pages;
     float scale;
+    Mask mask;
+    Scales k_scales, v_scales;
   };
 
   // The host divides the work by these numbers, so an edit must not change them.
@@ -78,14 +85,15 @@ class Attention {
       Softmax softmax;
       output.start(piece, rows, softmax);
       if (uniform(piece.blocks)) {
-        const Scorer scorer(piece, output.packing, rows, in.scale);
+        const Scorer scorer(piece, output.packing, rows, in.scale * attention::scale_of<kWidens>(in.k_scales, piece));
         shared.q.template load<kThreads>(in.q, output.packing, piece);
-        multiply(in, shared, piece, rows, sums, [&](Scores& scores, int key) {
-          scorer.apply(scores, key, operands...);
+        multiply(in, shared, piece, rows, sums, [&](Scores& scores, int place) {
+          scorer.apply(scores, in.mask.key_at(place), operands...);
+          in.mask.hide(scores, place, piece, output.packing, rows);
           return softmax.weigh(scores, scorer.exponent_scale());
         });
       }
-      output.write(piece, rows, sums, softmax);
+      output.write(piece, rows, sums, softmax, attention::scale_of<kWidens>(in.v_scales, piece));
     }
   }
 
@@ -106,6 +114,9 @@ class Attention {
     }
     __syncwarp();
     if (lane_index() != 0) return;
+    if constexpr (Mask::kListed) {
+      if (piece.queries) in.mask.select(piece, schedule.problem.tile_queries);
+    }
     shared.piece = {piece, in.k.row(piece.batch, piece.kv_head, piece.k.begin),
                     in.v.row(piece.batch, piece.kv_head, piece.k.begin)};
     shared.scheduler = scheduler.state();
@@ -116,13 +127,16 @@ class Attention {
   static __device__ void multiply(const Inputs& in, Shared& shared, const Located& piece, Rows rows, Sums& sums,
                                   Weigh weigh) {
     const int first = uniform(piece.key), seen = ::min(piece.high + piece.queries - 1, piece.k.length);
-    const int end = uniform(first + ::min(piece.blocks * Kernel::kBlockKeys, seen - first));
-    const auto load_k = [&](int slot, int key) {
-      if (key < end) shared.k[slot].template load<kThreads>(in.k, piece.k_start, in.pages, piece, key);
+    const int places = piece.blocks * kParts * Mask::kStep;
+    const int end = uniform(first + (Mask::kListed ? places : ::min(places, seen - first)));
+    const auto load_k = [&](int slot, int place) {
+      if (place < end)
+        shared.k[slot].template load<kThreads>(in.k, piece.k_start, in.pages, piece, in.mask.key_at(place));
       cp_async_fence();
     };
-    const auto load_v = [&](int slot, int key) {
-      if (key < end) shared.v[slot].template load<kThreads>(in.v, piece.v_start, in.pages, piece, key);
+    const auto load_v = [&](int slot, int place) {
+      if (place < end)
+        shared.v[slot].template load<kThreads>(in.v, piece.v_start, in.pages, piece, in.mask.key_at(place));
       cp_async_fence();
     };
     // After this, one more tile has arrived, and the one before it is free.
@@ -133,18 +147,18 @@ class Attention {
 
     CUTE_NO_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
-      load_k(slot, first + slot * kKeys);
-      if (slot < kSlots - 1) load_v(slot, first + slot * kKeys);
+      load_k(slot, first + slot * Mask::kStep);
+      if (slot < kSlots - 1) load_v(slot, first + slot * Mask::kStep);
     }
     CUTE_NO_UNROLL
-    for (int key = first, slot = 0; key < end; key += kKeys, slot = slot + 1 < kSlots ? slot + 1 : 0) {
+    for (int place = first, slot = 0; place < end; place += Mask::kStep, slot = slot + 1 < kSlots ? slot + 1 : 0) {
       Scores scores{};
       await();
-      load_v(slot ? slot - 1 : kSlots - 1, key + (kSlots - 1) * kKeys);
+      load_v(slot ? slot - 1 : kSlots - 1, place + (kSlots - 1) * Mask::kStep);
       add_scores(shared.q, shared.k[slot], rows, scores);
       await();
-      load_k(slot, key + kSlots * kKeys);
-      const auto rescaling = weigh(scores, key);
+      load_k(slot, place + kSlots * Mask::kStep);
+      const auto rescaling = weigh(scores, place);
       if (__builtin_expect(rescaling.needed, false)) sums.scale(rescaling.multipliers);
       add_values(scores, shared.v[slot], sums);
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <codegen/attention/output.cuh>
+#include <codegen/attention/widening.cuh>
 #include <codegen/sm80/slabs.cuh>
 
 namespace codegen::sm80 {
@@ -32,21 +33,22 @@ struct RowPerQuery : Slabs<Queries, (Columns + 31) / 32 * 32> {
 };
 
 // Some keys of K, or of row-major V.
-template <class Element, int Keys, int Columns>
+template <class Element, int Keys, int Columns, class Stored_ = Element>
 struct RowPerKey : Slabs<Keys, (Columns + 31) / 32 * 32> {
+  using Stored = Stored_;
   static constexpr int kKeys = Keys;
 
   // `start` is the sequence's first row, unless the cache is paged.
   template <int Threads>
-  __device__ void load(const HeadMatrix<Element>& x, const Element* start, const Pages& pages, const Piece& piece,
+  __device__ void load(const HeadMatrix<Stored>& x, const Stored* start, const Pages& pages, const Piece& piece,
                        int key) {
     const int begin = uniform(piece.live_begin()), end = uniform(piece.live_end());
     if (__builtin_expect(begin <= key && key + Keys <= end && !pages.table.data, true)) {
-      return this->template fill<Threads, Columns>([&](int first, int step) {
+      return take<Threads, Columns>([&](int first, int step) {
         return SourceRow{start + (key + first) * x.query_stride + step * x.query_stride, Columns};
       });
     }
-    this->template fill<Threads>([&](int first, int step) {
+    take<Threads, 0>([&](int first, int step) {
       const int own = key + first + step;
       if (own < begin || own >= end) return SourceRow{x.data, 0};
       const int entry = pages.table.data ? unsigned(own) / pages.size : 0;
@@ -58,6 +60,34 @@ struct RowPerKey : Slabs<Keys, (Columns + 31) / 32 * 32> {
 
   // Takes a key and a column.
   __device__ auto values() { return this->as_b_down(); }
+
+ private:
+  // fp8 goes through registers, so the thread waits for it here.
+  template <int Threads, int Elements, class Source>
+  __device__ void take(Source source) {
+    if constexpr (sizeof(Stored) == 1) {
+      constexpr int kAcross = (Columns + 31) / 32 * 4, kVectors = Keys * kAcross, kAtOnce = 4;
+      CUTE_NO_UNROLL
+      for (unsigned first = threadIdx.x; first < kVectors; first += kAtOnce * Threads) {
+        uint2 bytes[kAtOnce];
+        CUTE_UNROLL
+        for (int i = 0; i < kAtOnce; ++i) {
+          const unsigned vector = ::min(first + i * Threads, kVectors - 1), along = vector % kAcross;
+          const SourceRow row = source(vector / kAcross, 0);
+          bytes[i] = 8 * along < row.elements ? static_cast<const uint2*>(row.data)[along] : uint2{};
+        }
+        CUTE_UNROLL
+        for (int i = 0; i < kAtOnce; ++i) {
+          const unsigned vector = first + i * Threads;
+          if (vector >= kVectors) break;
+          *static_cast<uint4*>(this->at(vector / kAcross, vector % kAcross * 8)) =
+              attention::widen<Element, Stored>(bytes[i]);
+        }
+      }
+    } else {
+      this->template fill<Threads, Elements>(source);
+    }
+  }
 };
 
 // Of column-major V, which is never paged or packed.

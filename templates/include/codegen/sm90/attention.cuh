@@ -7,13 +7,14 @@
 // puts one's output, and its next piece's scores, under another's softmax.
 #pragma once
 
+#include <codegen/attention/mask.cuh>
 #include <codegen/attention/output.cuh>
 #include <codegen/attention/scores.cuh>
-#include <codegen/attention/tickets.cuh>
 #include <codegen/dependency.cuh>
 #include <codegen/functions.cuh>
-#include <codegen/sm90/attention_loads.cuh>
 #include <codegen/sm90/attention_products.cuh>
+#include <codegen/sm90/attention_widening.cuh>
+#include <codegen/sm90/piece_queue.cuh>
 //
 #include <cutlass/arch/reg_reconfig.h>
 
@@ -28,28 +29,27 @@ class Attention {
   static constexpr int kGroups = Products::kGroups, kWarps = 4 * kGroups, kKeys = Products::kKeys;
   using Rows = attention::WarpRows<Products::kMmaM, 64 * kGroups>;
   using Scorer = attention::Scorer<typename Kernel::Score, kKeys, Rows>;
-  using Scheduler = attention::Scheduler<kKeys, attention::Warp>;
   using Softmax = attention::Softmax<Rows::kPerThread>;
   using Output = attention::Output<typename Q::Element, Kernel::kHeadDimV, kWarps, Kernel::kConsumerRegisters>;
+  using Mask = typename Kernel::Mask;
+  using Stored = Widening<Kernel>;
+  static constexpr bool kWidens = Stored::kWidens;
 
-  static constexpr int kQueued = 4;
-  using Queue = Ring<kQueued, true>;
   using QueryRing = Ring<Kernel::kQueryStages>;
   using BlockRing = Ring<Kernel::kStages>;
 
   struct Shared {
-    typename Products::Storage tiles;
-    Piece pieces[kQueued];
-    int one_wave;  // no block has a second piece
-    Queue queue;
+    struct : Products::Storage, Stored::Tiles {
+    } tiles;
+    PieceQueue<kKeys, Mask> pieces;
     QueryRing q;
     BlockRing k, v;
-    Barrier wanted;  // K's loader is nearly through its piece
-    Barrier landed;  // a block of V that has keys to clear has arrived
+    typename Stored::Rings stored;
+    Barrier landed;
   };
 
  public:
-  static constexpr int kThreads = 128 * (1 + kGroups);
+  static constexpr int kThreads = 128 * (1 + kGroups + kWidens);
   static constexpr int kSharedBytes = sizeof(Shared);
 
   struct Inputs {
@@ -57,12 +57,14 @@ class Attention {
     int query_rows;  // of Q's box
     PagedRuns pages;
     float scale;
+    Mask mask;
+    Scales k_scales, v_scales;
   };
 
   // The host divides the work and encodes the tensor maps by these numbers, so an edit must not change them.
   static constexpr bool is_launched_as(const int (&tile)[2], const int (&boxes)[3]) {
-    return tile[0] == Q::kRows && tile[1] == kKeys && boxes[0] == Q::kInner && boxes[1] == K::kInner &&
-           boxes[2] == V::kInner;
+    return tile[0] == Q::kRows && tile[1] == kKeys && boxes[0] == Q::kInner && boxes[1] == Stored::K::kInner &&
+           boxes[2] == Stored::V::kInner;
   }
 
   template <class... Operands>
@@ -72,11 +74,11 @@ class Attention {
     auto& shared = *reinterpret_cast<Shared*>(memory);
     const int warp = cutlass::canonical_warp_idx_sync();
     if (threadIdx.x == 5 * 32) {
-      shared.queue.init(3 + kWarps);
+      shared.pieces.init(3 + kWarps + 4 * kWidens);
       shared.q.init(kWarps);
-      shared.k.init(kWarps);
-      shared.v.init(kWarps);
-      shared.wanted.init(1);
+      shared.k.init(kWarps, kWidens ? 4 : 1);
+      shared.v.init(kWarps, kWidens ? 4 : 1);
+      if constexpr (kWidens) shared.stored.k.init(4), shared.stored.v.init(4);
       shared.landed.init(1);
       cutlass::arch::fence_barrier_init();
     }
@@ -85,122 +87,48 @@ class Attention {
       cute::prefetch_tma_descriptor(in.pages.table.data ? in.k.run : in.k.block);
       cute::prefetch_tma_descriptor(in.pages.table.data ? in.v.run : in.v.block);
     }
-    if (warp == 0 && !schedule.problem.ragged()) {  // the first piece then needs no input
-      Scheduler scheduler(schedule.problem, schedule.division, gridDim.x);
-      if (blockIdx.x < scheduler.tickets()) shared.pieces[0] = scheduler(blockIdx.x);
-    }
+    if (warp == 0) shared.pieces.find_first(schedule);
     __syncthreads();
     release_next_kernel();
     wait_for_inputs();
 
     if (warp < 4) {
-      if constexpr (kGroups > 1) cutlass::arch::warpgroup_reg_dealloc<Kernel::kProducerRegisters>();
-      if (warp == 0) deal(schedule, shared);
-      if (warp == 1) load_q(in, shared);
-      if (warp == 2) load_k(in, !schedule.in_turn, shared);
-      if (warp == 3) load_v(in, schedule.problem, shared);
+      if constexpr (kThreads > 256) cutlass::arch::warpgroup_reg_dealloc<Kernel::kProducerRegisters>();
+      produce(in, schedule, shared, warp);
+    } else if (kWidens && warp >= 4 + kWarps) {
+      if constexpr (kWidens) Stored::run(in.mask, shared);
     } else {
-      if constexpr (kGroups > 1) cutlass::arch::warpgroup_reg_alloc<Kernel::kConsumerRegisters>();
+      if constexpr (kThreads > 256) cutlass::arch::warpgroup_reg_alloc<Kernel::kConsumerRegisters>();
       Consumer consumer(shared, warp - 4);
-      for_each_piece(shared, [&](const Piece& piece) { consumer.attend(piece, in.scale, output, operands...); });
+      shared.pieces.for_each([&](const Piece& piece) { consumer.attend(piece, in, output, operands...); });
     }
   }
 
  private:
-  // A ticket is drawn as late as the loads allow, so that it goes to the block that will really be free first.
-  static __device__ void deal(const attention::Schedule& schedule, Shared& shared) {
-    Scheduler scheduler(schedule.problem, schedule.division, gridDim.x);
-    shared.one_wave = scheduler.tickets() <= gridDim.x;
-    typename Queue::State state;
-    for (int ticket = blockIdx.x;; ticket = attention::next_ticket(schedule, scheduler.tickets(), ticket)) {
-      Barrier& full = shared.queue.acquire(state);
-      Piece& piece = shared.pieces[state.index()];
-      const bool finished = ticket >= scheduler.tickets();
-      if (finished) {
-        piece.queries = 0;
-      } else if (ticket != blockIdx.x || schedule.problem.ragged()) {
-        piece = scheduler(ticket);  // every lane writes the same
-      }
-      __syncwarp();
-      if (finished || uniform(piece.part < piece.parts)) {
-        full.arrive();
-        if (finished) return;
-        if (!schedule.in_turn) shared.wanted.wait(state.count() % 2);
+  static __device__ void produce(const Inputs& in, const attention::Schedule& schedule, Shared& shared, int warp) {
+    auto& pieces = shared.pieces;
+    const auto load = [&](auto block, const HeadMatrix& x, bool asks, auto& ring, auto& tiles) {
+      typename cute::remove_cvref_t<decltype(ring)>::State state;
+      pieces.for_each_block(in.mask, asks, [&](const Piece& piece, int key) {
+        block.load(x, in.pages, piece, key, ring.acquire(state), tiles[state.index()]);
         ++state;
-      }
+      });
+    };
+    if (warp == 0) pieces.deal(schedule, in.mask);
+    if (warp == 1) pieces.template load_queries<Q>(in.q, in.query_rows, shared.q, shared.tiles.q);
+    if constexpr (kWidens) {
+      if (warp == 2) load(typename Stored::K{}, in.k, !schedule.in_turn, shared.stored.k, shared.tiles.stored_k);
+      if (warp == 3) load(typename Stored::V{}, in.v, false, shared.stored.v, shared.tiles.stored_v);
+    } else {
+      if (warp == 2) load(K{}, in.k, !schedule.in_turn, shared.k, shared.tiles.k);
+      if (warp != 3) return;
+      typename BlockRing::State state;
+      LiveLoader<V> values(in.pages, schedule.problem, shared.landed);
+      pieces.for_each_block(in.mask, false, [&](const Piece& piece, int key) {
+        values.load(in.v, piece, key, shared.v.acquire(state), shared.tiles.v[state.index()]);
+        ++state;
+      });
     }
-  }
-
-  template <class Work>
-  static __device__ void for_each_piece(Shared& shared, Work work) {
-    for (typename Queue::State state;; ++state) {
-      shared.queue.wait(state);
-      const Piece& piece = shared.pieces[state.index()];
-      if (uniform(piece.queries) == 0) return;
-      work(piece);
-      __syncwarp();
-      shared.queue.release(state);
-    }
-  }
-
-  static __device__ void load_q(const Inputs& in, Shared& shared) {
-    typename QueryRing::State state;
-    for_each_piece(shared, [&](const Piece& piece) {
-      if (uniform(piece.blocks) == 0) return;
-      load_queries<Q>(in.q, in.query_rows, piece, shared.q.acquire(state), shared.tiles.q[state.index()]);
-      ++state;
-    });
-  }
-
-  // With `asks`, the dealer waits to be asked for the next piece.
-  static __device__ void load_k(const Inputs& in, bool asks, Shared& shared) {
-    typename BlockRing::State state;
-    for_each_piece(shared, [&](const Piece& piece) {
-      const int blocks = uniform(piece.blocks);
-      if (asks && blocks == 0 && cute::elect_one_sync()) shared.wanted.arrive();
-      CUTE_NO_UNROLL
-      for (int block = 0; block < blocks; ++block, ++state) {
-        if (asks && block == ::max(blocks - 2, 0) && cute::elect_one_sync()) shared.wanted.arrive();
-        const int key = piece.key + block * kKeys;
-        K::load(in.k, in.pages, piece, key, shared.k.acquire(state), shared.tiles.k[state.index()]);
-      }
-    });
-  }
-
-  // Only a piece's first block can start before the live keys, and only its last can end after them.
-  static __device__ void load_v(const Inputs& in, const attention::Problem& problem, Shared& shared) {
-    typename BlockRing::State state;
-    int phase = 0;
-    for_each_piece(shared, [&](const Piece& piece) {
-      const int blocks = uniform(piece.blocks);
-      CUTE_NO_UNROLL
-      for (int block = 0; block < blocks; ++block, ++state) {
-        const int key = piece.key + block * kKeys;
-        const int begin = uniform(::max(piece.live_begin(), key) - key);
-        const int end = uniform(::min(piece.live_end() - key, kKeys));
-        auto* tile = shared.tiles.v[state.index()];
-        Barrier& full = shared.v.acquire(state);
-        // Where V itself ends with the live keys, TMA fills the rest of their run with zeros. The other rows can
-        // then be cleared first, and the next block need not wait for this one to land.
-        const bool ends =
-            V::kRowPerKey && !problem.keys.vary() && !in.pages.table.data && key + end == problem.keys.extent;
-        const bool clean = begin == 0 && (end == kKeys || ends);
-        if (clean && end < kKeys) {
-          V::clear(attention::count_of(end, in.pages.run) * in.pages.run, kKeys, tile);
-          cutlass::arch::fence_view_async_shared();
-          __syncwarp();
-        }
-        V::load(in.v, in.pages, piece, key, clean ? full : shared.landed, tile);
-        if (clean) continue;
-        shared.landed.wait(phase);
-        phase ^= 1;
-        V::clear(0, begin, tile);
-        V::clear(end, kKeys, tile);
-        cutlass::arch::fence_view_async_shared();
-        __syncwarp();
-        if (cute::elect_one_sync()) full.arrive();
-      }
-    });
   }
 
   class Consumer {
@@ -211,33 +139,35 @@ class Attention {
     }
 
     template <class... Operands>
-    __device__ void attend(const Piece& piece, float scale, const Output& output, const Operands&... operands) {
+    __device__ void attend(const Piece& piece, const Inputs& in, const Output& output, const Operands&... operands) {
       output.prepare(piece, rows_);
       typename Products::Sums sums{};
       Softmax softmax;
       const auto start = [&] { output.start(piece, rows_, softmax); };
       if (const int blocks = uniform(piece.blocks)) {
-        const Scorer scorer(piece, output.packing, rows_, scale);
-        multiply(uniform(piece.key), blocks, sums, start, [&](auto& scores, int key) {
-          scorer.apply(scores, key, operands...);
+        const Scorer scorer(piece, output.packing, rows_, in.scale * attention::scale_of<kWidens>(in.k_scales, piece));
+        multiply(uniform(piece.key), blocks, sums, start, [&](auto& scores, int place) {
+          scorer.apply(scores, in.mask.key_at(place), operands...);
+          in.mask.hide(scores, place, piece, output.packing, rows_);
           return softmax.weigh(scores, scorer.exponent_scale());
         });
       } else {
         start();
       }
-      output.write(piece, rows_, sums, softmax, uniform(shared_.one_wave));
+      output.write(piece, rows_, sums, softmax, attention::scale_of<kWidens>(in.v_scales, piece),
+                   shared_.pieces.one_wave());
     }
 
    private:
     // `start` runs under the first scores.
     template <class Start, class Weigh>
-    __device__ void multiply(int key, int blocks, typename Products::Sums& sums, Start start, Weigh weigh) {
+    __device__ void multiply(int place, int blocks, typename Products::Sums& sums, Start start, Weigh weigh) {
       typename Products::Scores scores;
-      const int last_key = key + (blocks - 1) * kKeys;
+      const int last = place + (blocks - 1) * Mask::kStep;
       const auto release_and_weigh = [&] {
         shared_.k.release(k_);
-        if (key == last_key) shared_.q.release(q_);
-        return weigh(scores, key);
+        if (place == last) shared_.q.release(q_);
+        return weigh(scores, place);
       };
 
       shared_.q.wait(q_);
@@ -253,10 +183,10 @@ class Attention {
       auto weights = Products::narrow(scores);
 
       CUTE_NO_UNROLL
-      while (key != last_key) {
+      while (place != last) {
         const auto v = k_;  // V is a block behind
         ++k_;
-        key += kKeys;
+        place += Mask::kStep;
         shared_.k.wait(k_);
         await_turn(kProducts);
         products_.start_scores(q_.index(), k_.index(), scores);

@@ -110,4 +110,44 @@ struct ColumnPerKey : Slabs<Element, Height, Keys, Inner> {
   }
 };
 
+// Loads blocks of V with zeros in the place of the keys that are not live. Only a piece's first block can start before
+// the live keys, and only its last can end after them.
+template <class V>
+class LiveLoader {
+ public:
+  // `landed` says that a block which has keys to clear has arrived.
+  __device__ LiveLoader(const PagedRuns& pages, const attention::Problem& problem, Barrier& landed)
+      : pages_(pages), keys_(problem.keys), landed_(landed) {}
+
+  __device__ void load(const HeadMatrix& v, const Piece& piece, int key, Barrier& full, typename V::Element* tile) {
+    constexpr int kKeys = V::kRowPerKey ? V::kRows : V::kWidth;
+    const int begin = uniform(::max(piece.live_begin(), key) - key);
+    const int end = uniform(::min(piece.live_end() - key, kKeys));
+    // Where V itself ends with the live keys, TMA fills the rest of their run with zeros. The other rows can then be
+    // cleared first, and the next block need not wait for this one to land.
+    const bool ends = V::kRowPerKey && !keys_.vary() && !pages_.table.data && key + end == keys_.extent;
+    const bool clean = begin == 0 && (end == kKeys || ends);
+    if (clean && end < kKeys) {
+      V::clear(attention::count_of(end, pages_.run) * pages_.run, kKeys, tile);
+      cutlass::arch::fence_view_async_shared();
+      __syncwarp();
+    }
+    V::load(v, pages_, piece, key, clean ? full : landed_, tile);
+    if (clean) return;
+    landed_.wait(phase_);
+    phase_ ^= 1;
+    V::clear(0, begin, tile);
+    V::clear(end, kKeys, tile);
+    cutlass::arch::fence_view_async_shared();
+    __syncwarp();
+    if (cute::elect_one_sync()) full.arrive();
+  }
+
+ private:
+  const PagedRuns& pages_;
+  const attention::Sequences& keys_;
+  Barrier& landed_;
+  int phase_ = 0;
+};
+
 }  // namespace codegen::sm90

@@ -15,8 +15,9 @@ class AttentionProducts {
   using Element = typename Q::Element;
 
  public:
-  static constexpr int kGroups = cute::size(typename Kernel::WarpLayout{}) / 4;
-  static constexpr int kMmaM = Q::kRows / (64 * kGroups), kKeys = K::kRows, kColumns = V::kElements / kKeys;
+  static constexpr int kGroups = cute::size<0>(typename Kernel::WarpLayout{}) / 4;
+  static constexpr int kAcross = cute::size<1>(typename Kernel::WarpLayout{});  // warpgroups that share out V's columns
+  static constexpr int kMmaM = Q::kRows / (64 * kGroups), kKeys = K::kRows, kColumns = V::kElements / kKeys / kAcross;
   static_assert(Q::kRows % (64 * kGroups) == 0, "the warpgroups must divide the tile's rows");
 
   using Scores = attention::Accumulators<kMmaM, kKeys>;
@@ -26,13 +27,17 @@ class AttentionProducts {
     uint32_t values[Scores::kCount / 2];
   };
 
-  struct Storage {
+  struct WithoutV {
     alignas(1024) Element q[Kernel::kQueryStages][Q::kElements];
     alignas(1024) Element k[Kernel::kStages][K::kElements];
+  };
+  struct WithV : WithoutV {
     alignas(1024) Element v[Kernel::kStages][V::kElements];
   };
+  using Storage = cute::conditional_t<(kAcross > 1), WithoutV, WithV>;  // so wide a V lies in K's stages
 
-  __device__ AttentionProducts(Storage& storage, int group) : storage_(storage), group_(group) {}
+  __device__ AttentionProducts(Storage& storage, int group, int across = 0)
+      : storage_(storage), group_(group), across_(across) {}
 
   __device__ void start_scores(int q_stage, int k_stage, Scores& scores) const {
     using namespace cute;
@@ -53,9 +58,7 @@ class AttentionProducts {
   __device__ void start_sums(Weights& weights, int v_stage, Sums& sums) const {
     using namespace cute;
     const MMA_Atom<typename Kernel::ValueInstruction> mma;
-    using Values =
-        conditional_t<V::kRowPerKey, Descriptors<Element, Major::MN, V::kInner, kColumns, kKeys>, AlongRows<V>>;
-    const Tensor v = Values::template of<Kernel::kStages>(storage_.v);
+    const Tensor v = values();
     const Tensor p = make_tensor(make_rmem_ptr(reinterpret_cast<Element*>(&weights)),
                                  Layout<Shape<Shape<_2, _2, _2>, Int<kMmaM>, Int<kKeys / 16>>,
                                         Stride<Stride<_1, _2, _4>, Int<kKeys / 2>, _8>>{});
@@ -96,6 +99,17 @@ class AttentionProducts {
   template <class Slabs>
   using AlongRows = Descriptors<Element, Major::K, Slabs::kInner, Slabs::kRows, Slabs::kWidth>;
 
+  __device__ auto values() const {
+    if constexpr (kAcross > 1) {
+      return Descriptors<Element, Major::MN, V::kInner, K::kWidth, kKeys>::template of<Kernel::kStages>(
+          storage_.k, across_ * kColumns);
+    } else if constexpr (V::kRowPerKey) {
+      return Descriptors<Element, Major::MN, V::kInner, kColumns, kKeys>::template of<Kernel::kStages>(storage_.v);
+    } else {
+      return AlongRows<V>::template of<Kernel::kStages>(storage_.v);
+    }
+  }
+
   template <int Columns>
   static __device__ auto tensor(attention::Accumulators<kMmaM, Columns>& result) {
     using namespace cute;
@@ -103,7 +117,7 @@ class AttentionProducts {
   }
 
   Storage& storage_;
-  int group_;
+  int group_, across_;
 };
 
 }  // namespace codegen::sm90

@@ -16,10 +16,10 @@ class Ring {
  public:
   using State = cutlass::PipelineState<Stages>;  // both sides start from State{}
 
-  __device__ void init(int reading_warps) {
+  __device__ void init(int reading_warps, int filling_warps = 1) {
     CUTE_UNROLL
     for (int stage = 0; stage < Stages; ++stage) {
-      full_[stage].init(kLanes);
+      full_[stage].init(kLanes * filling_warps);
       empty_[stage].init(kLanes * reading_warps);
     }
   }
