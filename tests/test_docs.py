@@ -107,6 +107,13 @@ def test_a_layer_of_gpt_oss_agrees_with_transformers():
     assert error < 0.03
 
 
+@pytest.mark.gpu
+def test_a_layer_of_deepseek_agrees_with_transformers():
+    pytest.importorskip("transformers")
+    output = subprocess.check_output([sys.executable, ROOT / "examples/deepseek.py", "--experts=32"], text=True)
+    assert float(re.search(r"off by (\S+)", output)[1]) < 0.08  # four products in a row round their inputs to e4m3
+
+
 @pytest.mark.parametrize("config", sorted(ROOT.glob("examples/**/*.yaml")), ids=lambda path: path.stem)
 def test_an_example_config_is_accepted(config):
     assert loader.load(config).skipped == []

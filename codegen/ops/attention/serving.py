@@ -9,6 +9,7 @@ import torch
 from torch.nn.attention import flex_attention as flex
 
 from cutlass_codegen.runtime import Library, Scaled
+from cutlass_codegen.runtime.integers import ceil_div
 
 from ...bench.contest import Contest, Peers
 from ...checks.calls import Array
@@ -81,7 +82,7 @@ class MaskContest(Contest):
             document = torch.bucketize(positions, ends, right=True)
             self._seen = lambda b, h, i, j: (document[i] == document[j]) & (j <= i)
         else:
-            blocks = torch.from_numpy(random.random((-(-w.keys // _BLOCK),) * 2) < 0.25).cuda()
+            blocks = torch.from_numpy(random.random((ceil_div(w.keys, _BLOCK),) * 2) < 0.25).cuda()
             self._seen = lambda b, h, i, j: blocks[i // _BLOCK, j // _BLOCK]
         mask = self._seen(0, 0, positions[: w.queries, None], positions)
         super().__init__("attention", call_of(w), 4 * w.batch * w.heads * w.head_dim * int(mask.sum()))

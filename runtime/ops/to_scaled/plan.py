@@ -71,8 +71,8 @@ def infer(call: Call[Options]) -> Checked:
 
 
 def choose(planner: Planner, checked: Checked) -> tuple[Checked, Kernel] | None:
-    if checked.x.elements > _MAX_ELEMENTS:
-        raise ArgumentError("x has 2^31 elements or more. Take it in parts.")
+    if checked.x.shape[-2] * checked.x.shape[-1] > _MAX_ELEMENTS or checked.scales.elements > _MAX_ELEMENTS:
+        raise ArgumentError("a matrix of x, or its scales, would have 2^31 elements or more. Take it in parts.")
     try:
         return (checked, planner.helper("to_scaled")) if checked.scales.elements else None
     except NoKernelError:  # it comes with any scaled product
