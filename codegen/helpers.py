@@ -56,6 +56,10 @@ def _pack_mask() -> Signature:
     return Signature().add(packing.Booleans).add(packing.Words)
 
 
+def _mark_keys() -> Signature:
+    return Signature().add(masks.KeyLists).add(packing.Words)
+
+
 def _list_blocks() -> Signature:
     return Signature().add(masks.Bits).add(masks.Lists).add(masks.Tiles)
 
@@ -80,6 +84,7 @@ HELPERS: dict[str, tuple[int, Callable[[], Signature]]] = {
     "quantize": (256, _quantize),
     "to_scaled": (256, _to_scaled),
     "pack_mask": (256, _pack_mask),
+    "mark_keys": (256, _mark_keys),
     "list_blocks": (512, _list_blocks),
     "reorder": (256, _reorder),
     "total": (1024, _total),

@@ -27,7 +27,7 @@ class Layer:
         self.shared_in = self._in_blocks(shared.gate_proj.weight, shared.up_proj.weight)
         self.shared_out = self._in_blocks(shared.down_proj.weight)
 
-    def _in_blocks(self, *weights: Any) -> runtime.Scaled:
+    def _in_blocks(self, *weights: Any) -> Any:
         """Makes a checkpoint's arrays, and gives `transformers` what they stand for."""
         stored = self.kernels.to_scaled(torch.cat(weights) if len(weights) > 1 else weights[0], block=(128, 128))
         values, scales = (x.view(-1, x.shape[-1]) for x in (stored.values, stored.scales))

@@ -1,4 +1,4 @@
-"""Files as a release wrote them, which every later one must open. Never change them: add a folder for a new version.
+"""Files as a release wrote them, which every later one must open. Never change them: add others for a new version.
 
 The times in the tuning file are invented.
 """
@@ -16,7 +16,7 @@ from runtime.core.bundle import Bundle
 from .support.fake_gpu import Array
 from .support.helpers import ROOT, run_python
 
-pytestmark = pytest.mark.parametrize("stored", sorted((ROOT / "tests/stored").iterdir()), ids=lambda path: path.name)
+pytestmark = pytest.mark.parametrize("stored", sorted(ROOT.glob("tests/stored/v*")), ids=lambda path: path.name)
 WEIGHT = (numpy.arange(128 * 8).reshape(128, 8) // 3 % 16 - 8) * numpy.repeat([0.5, 0.25], 64)[:, None]
 
 

@@ -130,6 +130,9 @@ def test_the_yaml_of_a_missing_kernel_serves_the_call(fake_gpu, tmp_path):
     [
         ({"mask": Array(10, 21, dtype="bool")}, r"must broadcast to \[2, 6, 10, 20\]"),
         ({"mask": Array(10, 20)}, "must be booleans"),
+        ({"indices": Array(2, 9, 4, dtype="int32")}, r"must be \[2, 10, top\]"),
+        ({"indices": Array(2, 10, 4)}, "must be an int32 or int64"),
+        ({"indices": Array(2, 10, 4, dtype="int64"), "mask": Array(20, dtype="bool")}, "both say which keys"),
         ({"sinks": Array(2)}, r"must be \[6\]"),
         ({"sinks": 0.5}, "must be an array"),
         ({"k": runtime.Scaled(Array(2, 2, 20, 128, dtype="e4m3"), Array(20, 1))}, r"or \[1, 2, 1, 1\] for its heads"),
@@ -140,6 +143,12 @@ def test_bad_masks_sinks_and_scales_are_refused(jit, options, said):
     cache = Array(2, 2, 20, 128, dtype="e4m3")
     with pytest.raises((runtime.ArgumentError, runtime.ArgumentTypeError), match=said):
         jit.attention(Array(2, 6, 10, 128), options.pop("k", cache), cache, **options)
+
+
+def test_indices_are_served_by_the_kernel_that_takes_a_mask(jit):
+    arrays, indices = [Array(1, 2, 300, 64)] * 3, Array(300, 16, dtype="int64")
+    masked = jit.plan("attention", *arrays, mask=Array(300, 300, dtype="bool"))
+    assert jit.plan("attention", *arrays, indices=indices).kernel == masked.kernel
 
 
 def test_the_portable_kernel_refuses_a_wide_head_by_name(fake_gpu):

@@ -10,6 +10,7 @@ from runtime import QuantizedWeight
 
 from ..support import float4
 from ..support.float4 import random_bytes
+from ..support.helpers import ROOT
 
 
 def test_mxfp4_keeps_every_code_and_scale():
@@ -50,6 +51,13 @@ def test_a_file_keeps_them_and_says_that_it_is_the_second_version(tmp_path):
     for name, version in (("floats", "2"), ("integers", "1")):
         with safetensors.safe_open(tmp_path / name, "numpy") as file:
             assert file.metadata()["version"] == version
+
+
+def test_a_stored_file_of_the_second_version_is_whole():
+    weights = runtime.load_weights(ROOT / "tests/stored/weights-v2.safetensors", library="numpy")
+    codes, scales = numpy.arange(1, 256, 2, dtype=numpy.uint8).reshape(4, 32), numpy.arange(16, dtype=numpy.uint8)
+    assert (weights["mx"].dequantize() == float4.mxfp4(codes.reshape(4, 2, 16), 123 + scales[:8].reshape(4, 2))).all()
+    assert (weights["nv"].dequantize() == float4.nvfp4(codes, 50 + scales.reshape(4, 4)) / 4).all()
 
 
 @pytest.mark.parametrize(

@@ -246,6 +246,16 @@ def test_a_mask_may_be_given_by_blocks(jit, torch, block):
     assert (out[:, :, block[0] : 2 * block[0]] == 0).all()
 
 
+@pytest.mark.parametrize(("queries", "top", "dtype"), [(1, 2048, "int32"), (333, 70, "int64"), (5, 0, "int32")])
+def test_indices_are_the_only_keys_seen(jit, torch, queries, top, dtype):
+    q, k, v = qkv(2, 4, queries, 5000, 128, group=2)
+    indices = torch.randint(-500, 5500, (2, top, queries), device="cuda", dtype=getattr(torch, dtype)).mT
+    indices[0, 0] = -1
+    spare = torch.zeros(2, queries, 5001, dtype=torch.bool, device="cuda")
+    mask = spare.scatter(2, indices.long().clamp(-1, 5000) % 5001, True)[:, None, :, :5000]
+    assert_attends(jit.attention(q, k, v, indices=indices, causal=True), q, k, v, mask=mask, causal=True)
+
+
 def test_blocks_that_are_all_false_are_never_read(jit, torch):
     q, k, v = qkv(1, 2, 200, 1024, 128)
     mask = torch.arange(1024, device="cuda") // 256 % 2 == 0

@@ -57,7 +57,7 @@ class Config(KernelConfig):
     kv_dtype: Annotated[str, PlainValidator(fields.dtype), WithJsonSchema(fields.DTYPE_SCHEMA)] | None = None
     """Of K and V, if they are e4m3 or e5m2 instead. They may then have scales."""
     mask: Flag = False
-    """The kernel serves the calls that have mask=, and only those."""
+    """The kernel serves the calls that have mask= or indices=, and only those."""
     head_dim: HeadDim
     """The columns of Q and K."""
     head_dim_v: HeadDim | None = None

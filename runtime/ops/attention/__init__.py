@@ -47,6 +47,7 @@ def attention(
     cu_seqlens_k: Any = None,
     sinks: Any = None,
     mask: Any = None,
+    indices: Any = None,
     return_lse: bool = False,
     out: Any = None,
     stream: object = None,
@@ -58,8 +59,11 @@ def attention(
     if not kv_lengths is page_table is cu_seqlens_q is cu_seqlens_k is None:
         given = zip(SEQUENCE_ARRAYS, (kv_lengths, page_table, cu_seqlens_q, cu_seqlens_k), strict=True)
         named |= {name: array for name, array in given if array is not None}
-    if sinks is not None:  # this and a mask's booleans go among the operands, since a score may have one of that name
+    # These and a mask's booleans go among the operands, since a score may have one of such a name.
+    if sinks is not None:
         named["sinks"] = sinks
+    if indices is not None:
+        named["indices"] = indices
     blocks = None
     if isinstance(mask, BlockMask):
         named[BITS], blocks = mask._bits, (*mask.block, *mask.shape)

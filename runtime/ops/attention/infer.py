@@ -93,7 +93,7 @@ def infer(call: Call[Options]) -> Checked:
     named = [spec_of(kernel) for kernel in call.named]
     source, operands = named[0].score if named and options.score is None else options.score, dict(call.operands)
     used = dict(parse_formula(SCORE, source).operands)
-    sinks, mask = (None if name in used else operands.pop(name, None) for name in ("sinks", "mask"))
+    sinks, *masks = (None if name in used else operands.pop(name, None) for name in ("sinks", "mask", "indices"))
     formula = read_formula(SCORE, source, operands)
     if options.causal is None:
         agree = len({spec.causal for spec in named}) == 1
@@ -112,8 +112,8 @@ def infer(call: Call[Options]) -> Checked:
         tuple(_scales(call, name, axes, sequences) for name in "kv"),
         k_rest,
     )
-    if mask is not None or BITS in call.arrays:
-        checked = dataclasses.replace(checked, mask=_mask(call, mask, checked))
+    if any(x is not None for x in masks) or BITS in call.arrays:
+        checked = dataclasses.replace(checked, mask=_mask(call, checked, *masks))
     for name, kind in formula.operands:
         if isinstance(operand := call.operands[name], View) and operand.dtype not in ALL_DTYPES:
             raise ArgumentTypeError(f"{name} is {operand.dtype}, which only scales can be.")
@@ -184,9 +184,15 @@ def _sinks(sinks: View | HostScalar, heads: int) -> View:
     return sinks
 
 
-def _mask(call: Call[Options], booleans: View | HostScalar | None, checked: Checked) -> Mask:
+def _mask(
+    call: Call[Options], checked: Checked, booleans: View | HostScalar | None, indices: View | HostScalar | None
+) -> Mask:
     for starts in checked.sequences.keys() & {"cu_seqlens_q", "cu_seqlens_k"}:
-        raise ArgumentError(f"a batch that is packed by {starts} cannot have a mask.")
+        raise ArgumentError(f"a batch that is packed by {starts} cannot have a mask or indices.")
+    if indices is not None:
+        if booleans is not None or BITS in call.arrays:
+            raise ArgumentError("mask and indices both say which keys are seen. Set a hidden key's index to -1.")
+        return Mask.of_indices(indices, checked.extents("bhij"))
     if booleans is not None:
         return Mask.of_booleans(booleans, checked.extents("bhij"))
     return Mask.of_bits(call.arrays[BITS], call.options.mask_blocks or (1, 1), checked.extents("bhij"))

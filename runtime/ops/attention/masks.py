@@ -3,12 +3,12 @@
 import math
 from typing import Annotated, NamedTuple
 
-from ...core.errors import ArgumentError
+from ...core.errors import ArgumentError, ArgumentTypeError
 from ...integers import ceil_div
-from ...planning.arguments import Address, HostScalar, Int32, Int64, OutputIndices, Values, named, pointer_to
+from ...planning.arguments import Address, Bytes, HostScalar, Int32, Int64, OutputIndices, Values, named, pointer_to
 from ...planning.planner import Planner
-from ...planning.views import View, dense_strides
-from ..block_mask.packing import WORD, booleans, pack, words_shape
+from ...planning.views import View, broadcasts_to, dense_strides
+from ..block_mask.packing import WORD, Words, booleans, pack, words_shape
 
 BITS = "mask.bits"  # the name that a `BlockMask` has among a call's arrays
 _MAX_ENTRIES = 2**27
@@ -33,6 +33,18 @@ class Lists(NamedTuple):
     list_blocks: Int32
 
 
+class KeyLists(NamedTuple):
+    """As `mark_keys.cuh` describes them."""
+
+    indices: Bytes
+    batch_stride: Int64
+    query_stride: Int64
+    stride: Int64
+    wide: Int32
+    queries: Int32
+    length: Int32
+
+
 class Tiles(NamedTuple):
     batches: Int32
     heads: Int32
@@ -43,8 +55,9 @@ class Tiles(NamedTuple):
 
 
 class Mask(NamedTuple):
-    view: View  # [b, h, rows, booleans or words], where an axis that repeats has extent 1
+    view: View  # [b, h, rows, booleans, words or indices], where an axis that repeats has extent 1
     queries: int = 1  # that share a row
+    by_indices: bool = False
 
     @staticmethod
     def of_booleans(mask: View | HostScalar, wanted: tuple[int, ...]) -> "Mask":
@@ -64,10 +77,21 @@ class Mask(NamedTuple):
             raise ArgumentError("mask was not made by block_mask.")
         return Mask(bits, block[0])
 
+    @staticmethod
+    def of_indices(indices: View | HostScalar, wanted: tuple[int, ...]) -> "Mask":
+        if not isinstance(indices, View) or indices.dtype not in ("int32", "int64"):
+            raise ArgumentTypeError("indices must be an int32 or int64 array on the device.")
+        (batches, _, queries, _), shape = wanted, (1, *indices.shape)[-3:]
+        if len(indices.shape) not in (2, 3) or not broadcasts_to(shape[:2], (batches, queries)):
+            raise ArgumentError(f"indices has shape {list(indices.shape)}, and must be [{batches}, {queries}, top].")
+        return Mask(indices.broadcast(shape).unsqueezed(1), by_indices=True)
+
     def bind(self, planner: Planner, sizes: tuple[int, int], tile: tuple[int, int]) -> Values:
         """`sizes` and `tile` are queries and keys."""
         bits, (queries, keys) = self.view, sizes
-        if bits.dtype == "bool":
+        if self.by_indices:
+            bits = _marked(planner, self.view, keys)
+        elif bits.dtype == "bool":
             shape = words_shape(bits.shape, 1)
             bits = planner.scratch("mask", shape, dense_strides(shape), "int32")
             if bits.elements:
@@ -84,6 +108,19 @@ class Mask(NamedTuple):
             planner.helper("list_blocks"), planner.looping_blocks(math.prod(shape[:3])), values, named(tiles)
         )
         return values
+
+
+def _marked(planner: Planner, indices: View, keys: int) -> View:
+    (batches, _, rows, length), (batch_stride, _, *strides) = indices.shape, indices.strides
+    shape = batches, 1, rows, ceil_div(keys, WORD)
+    if math.prod(shape) >= 2**31:
+        raise ArgumentError("indices choose among 2^36 pairs of a query and a key, or more. Take fewer queries.")
+    bits = planner.scratch("mask", shape, dense_strides(shape), "int32")
+    if bits.elements:
+        lists = KeyLists._make((indices, batch_stride, *strides, indices.size == 8, rows, length))
+        words = Words(bits, shape[3], bits.elements)
+        planner.launch(planner.helper("mark_keys"), planner.looping_blocks(batches * rows), named(lists), named(words))
+    return bits
 
 
 def _check_shape(shape: tuple[int, ...], wanted: tuple[int, ...], block: tuple[int, ...]) -> None:
