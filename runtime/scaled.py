@@ -1,5 +1,6 @@
 """8-bit values, with the scales that multiply them."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -71,10 +72,13 @@ def check_types(values: str, scales: str) -> None:
 
 
 def checked_block(block: Any) -> Block:
-    sizes = [*block] if isinstance(block, (tuple, list)) else []
+    try:  # torch.compile may have made them symbols, which this fixes
+        sizes = [operator.index(x) for x in block]
+    except TypeError:
+        sizes = []
     if len(sizes) != 2 or not all(is_whole(x, -1, 2**30) and x != 0 for x in sizes):
         raise ArgumentError(f"block is {block!r}, and must be two sizes, as in (1, 128), with -1 for a whole axis.")
-    return int(sizes[0]), int(sizes[1])
+    return sizes[0], sizes[1]
 
 
 def scales_shape(shape: Sequence[int], block: Sequence[int]) -> tuple[int, ...]:

@@ -137,7 +137,7 @@ def group_size(value: object) -> int:
     """Groups of a stage or more are all the same to a kernel."""
     if value is None or word_of(value) in ("-1", "none", "channel"):
         return STAGE
-    if (size := count(value)) not in GROUP_SIZES:
+    if (size := count(value)) not in (*GROUP_SIZES, *FLOAT4_GROUPS.values()):
         raise ValueError(f"expected 32, 64, 128, 256 or 'channel', not {size}.")
     return min(size, STAGE)
 

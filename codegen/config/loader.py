@@ -205,7 +205,9 @@ def _entry(path: Path, item: Item, archs: Sequence[str]) -> Entry:
         raise place.error(["sweep"], f"expected a mapping from keys to lists, not {show(sweep)}.")
     for key, values in sweep.items():
         if key not in operation.config.SWEEPABLE:
-            raise place.error(["sweep", key], f"this cannot be swept. {suggestion(key, operation.config.SWEEPABLE)}")
+            sweepable, known = operation.config.SWEEPABLE, key in operation.config.model_fields
+            hint = f"Choose from: {', '.join(sweepable)}." if known else suggestion(key, sweepable)
+            raise place.error(["sweep", key], f"this cannot be swept. {hint}")
         if not isinstance(values, list) or not values:
             raise place.error(["sweep", key], f"expected a list of values, not {show(values)}.")
     if (own := sweep.get("arch", data.get("arch"))) is not None:

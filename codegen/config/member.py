@@ -39,6 +39,6 @@ def label(key: str, value: object) -> str:
         same = len(value) == 2 and len(set(value.values())) == 1 and key == "dtype" and "out" not in value
         return str(value["a"]) if same else "_".join(f"{part}{item}" for part, item in sorted(value.items()))
     text = "x".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
-    if key == "group_size":
-        return f"g{text}"
+    if prefix := {"group_size": "g", "kv_dtype": "kv"}.get(key):
+        return prefix + text
     return text if key in ("tile", "schedule", "dtype", "causal", "precision", "arch") else key + text

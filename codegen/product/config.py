@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar
 from pydantic import PlainValidator, WithJsonSchema
 
 from cutlass_codegen.runtime import epilogue
-from cutlass_codegen.runtime.formats import PRECISIONS
+from cutlass_codegen.runtime.formats import FLOAT4_GROUPS, PRECISIONS
 from cutlass_codegen.runtime.product import bind
 from cutlass_codegen.runtime.product.schedule import RASTERS, SCHEDULES
 from cutlass_codegen.runtime.quantized.layout import GROUP_SIZES
@@ -48,7 +48,9 @@ class SkeletonConfig(KernelConfig):
     ]
     """One type, or those of a, b and out. Beside 16 bits, a b of int4, int8, mxfp4 or nvfp4 is a quantized weight."""
     group_size: Annotated[
-        int | None, PlainValidator(fields.group_size), WithJsonSchema({"enum": [*GROUP_SIZES, "channel", None]})
+        int | None,
+        PlainValidator(fields.group_size),
+        WithJsonSchema({"enum": [FLOAT4_GROUPS["nvfp4"], *GROUP_SIZES, "channel", None]}),
     ] = None
     """The rows of a quantized b that share a scale. The default, 128, also serves 256 and a whole column."""
     scales: Annotated[

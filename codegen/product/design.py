@@ -16,7 +16,7 @@ from cutlass_codegen.runtime.formats import FLOAT4_GROUPS, Format, scales_in
 from cutlass_codegen.runtime.product import bind, scales, weights
 from cutlass_codegen.runtime.product.schedule import choice_of
 from cutlass_codegen.runtime.product.spec import Types
-from cutlass_codegen.runtime.quantized.layout import STAGE
+from cutlass_codegen.runtime.quantized.layout import GROUP_SIZES, STAGE
 
 from .. import designing
 from ..abi import Signature
@@ -146,6 +146,8 @@ def types_of(config: SkeletonConfig) -> Types:
         raise RuleError("group_size", "only a quantized b has groups: int4 or int8, beside an a of fp16 or bf16.")
     if form.float4 and config.group_size not in (None, form.b.block):
         raise RuleError("group_size", f"{form.b.dtype} always has groups of {form.b.block}.")
+    if form.quantized and not form.float4 and form.b.block not in GROUP_SIZES:
+        raise RuleError("group_size", f"only nvfp4 has groups of {form.b.block}. Integers have 32, 64, 128 or 256.")
     if (out := given.get("out", config.outputs.get(MAIN, form.default_out))) not in DTYPES:
         raise RuleError("dtype", f"only b can be {out}.")
     operands, outputs = _operand_types(config, formula, out), _output_types(config, formula, out)

@@ -22,7 +22,9 @@ def describe(kernel: dict[str, Any]) -> Iterator[str]:
         f"{name} {budget[name]['inner']}x{budget[name]['outer']}" for name in ("a", "b", "store") if name in budget
     )
     by = f" by {spec['dtype']['b']} in groups of {spec['group_size']}" if "group_size" in spec else ""
-    by += "".join(f", {key} scaled by {times(block)}" for key, block in spec.get("scales", {}).items())
+    by += "".join(
+        f", {key} scaled by {times(block).replace('-1', 'all')}" for key, block in spec.get("scales", {}).items()
+    )
     yield f"{kernel['name']}: {spec['dtype']['a']}{by} to {spec['dtype']['out']}, {spec['epilogue']}"
     yield f"  tile       {times(spec['tile'])}{cluster}, schedule {spec['schedule']}"
     yield f"  warps      {mode}{times(spec['warps'])}{sharing}; {threads_text(budget)}"

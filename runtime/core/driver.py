@@ -71,6 +71,10 @@ class Device(NamedTuple):
     def arch(self) -> str:
         return archs.name_of(self.capability)
 
+    @property
+    def is_hopper(self) -> bool:
+        return archs.runs_on(archs.HOPPER, self.capability)
+
     def places(self, sms: int, resident: int) -> int:
         """How many blocks to launch on `sms` SMs, if each SM holds `resident` of them.
 

@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import zlib
 from collections.abc import Iterable, Mapping
 
 # It is called "runtime", unless the package has been vendored under another name.
@@ -66,10 +67,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def no_kernel(config: Mapping[str, object]) -> NoKernelError:
-    """Prints a kernel's keys as YAML, without those that are empty."""
+    """Prints a kernel's keys as YAML, without those that are empty. A tag keeps its name apart from others."""
 
     def flow(value: object) -> object:
         return "{" + ", ".join(f"{key}: {x}" for key, x in value.items()) + "}" if isinstance(value, dict) else value
 
+    config = {**config, "name": f"{config['name']}_{zlib.crc32(repr(config).encode()) % 2**16:04x}"}
     yaml = "\n    ".join(f"{key}: {flow(value)}" for key, value in config.items() if value)
     return NoKernelError(f"no kernel in the bundle serves this {config['op']}. Add one to the config:\n\n  - {yaml}\n")

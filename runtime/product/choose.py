@@ -11,6 +11,7 @@ from ..core.errors import ArgumentError, ArgumentTypeError, Error, no_kernel
 from ..core.manifest import Kernel
 from ..epilogue import Epilogue
 from ..integers import gcd
+from ..planning.planner import Planner
 from ..planning.select import Estimate, Request
 from ..planning.views import View, merged_stride
 from . import cost
@@ -80,6 +81,12 @@ class Usable(NamedTuple):
             return estimate_product(kernel, problem._replace(gathered=rows > 0), device, sms, asked)
         copied_bytes = problem.batch * rows * problem.k * types.format.size
         return with_copy(estimate_product(kernel, problem, device, sms, asked), copied_bytes, device)
+
+
+def layout_for_b(planner: Planner, b: View, types: Types) -> str:
+    """That of `b [N, K]`, unless no kernel could take it."""
+    only_col = types.format.by_stage or (b.size == 1 and not planner.device.is_hopper)
+    return "col" if only_col else layout_of(b, "col", "row")
 
 
 def reads_any_strides(kernel: Kernel) -> bool:

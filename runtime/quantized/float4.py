@@ -1,7 +1,7 @@
 """MXFP4 and NVFP4: their publishers' arrays, and the bits that `float4.cuh` reads."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..core.errors import ArgumentError, ArgumentTypeError
 from ..dtypes import dtype_name
@@ -16,6 +16,7 @@ _E4M3 = tuple(x / 512 if x < 8 else (8 + x % 8) * 2.0 ** (x // 8 - 10) for x in 
 # The same with five bits of exponent, so that none is subnormal.
 _E5M3 = (0, *(8 * (21 + math.frexp(x)[1]) + int(16 * math.frexp(x)[0]) - 8 for x in _E4M3[1:]))
 _NV_MULTIPLIER = 128.0  # that the kernel's weights lack
+_MAX_MULTIPLIER = 1e35
 _TOP = 254  # the stored exponent of a column's greatest scale
 _ROTATIONS = (6, 2, 28)  # to the left, which bring a word's first three pairs to their places
 
@@ -30,7 +31,7 @@ class Plain(NamedTuple):
 
 
 def of_mxfp4(blocks: Array, scales: Array) -> Plain:
-    xp = arrays.namespace(blocks=blocks, scales=scales)
+    xp = _namespace(blocks=blocks, scales=scales)
     if len(blocks.shape) < 3 or blocks.shape[-1] != 16 or tuple(scales.shape) != tuple(blocks.shape[:-1]):
         raise ArgumentError(
             f"blocks is {list(blocks.shape)} and scales is {list(scales.shape)}; they must be [..., N, K/32, 16] and"
@@ -45,7 +46,7 @@ def of_mxfp4(blocks: Array, scales: Array) -> Plain:
 
 
 def of_nvfp4(codes: Array, scales: Array, multiplier: Array | None, divisor: Array | None) -> Plain:
-    xp = arrays.namespace(codes=codes, scales=scales)
+    xp = _namespace(codes=codes, scales=scales)
     if (multiplier is None) == (divisor is None):
         raise ArgumentError(
             "give exactly one of multiplier= and divisor=. ModelOpt's weight_scale_2 is a multiplier, and"
@@ -66,6 +67,8 @@ def of_nvfp4(codes: Array, scales: Array, multiplier: Array | None, divisor: Arr
     factors = _for_each_column(name, given, codes)
     if multiplier is None and bool((factors == 0).any()):
         raise ArgumentError("divisor holds a zero.")
+    if bool((xp.abs(factors) < 1 / _MAX_MULTIPLIER if multiplier is None else xp.abs(factors) > _MAX_MULTIPLIER).any()):
+        raise ArgumentError(f"{name} would take the weights beyond fp32's range.")
     scales = arrays.cast(scales, "int32").swapaxes(-1, -2)
     return Plain("nvfp4", _nibbles("codes", codes), scales, 1 / factors if multiplier is None else factors)
 
@@ -113,6 +116,13 @@ def values_of(plain: Plain, layout: Layout) -> Array:
     return arrays.lookup(signed, plain.codes, "fp32") * _spread(scales_of(plain), layout)
 
 
+def _namespace(**required: Array) -> Any:
+    for name, array in required.items():
+        if array is None:
+            raise ArgumentTypeError(f"{name} is None, and must be an array.")
+    return arrays.namespace(**required)
+
+
 def _spread(by_group: Array, layout: Layout) -> Array:
     groups = arrays.positions(layout.shape[-2], by_group) // layout.group_rows
     return arrays.namespace(by_group=by_group).take(by_group, groups, axis=-2)
@@ -137,7 +147,10 @@ def _for_each_column(name: str, given: Array, codes: Array) -> Array:
     """One for the tensor, for each matrix, or for each column."""
     given = arrays.constant([given], "fp32", codes) if isinstance(given, int | float) else given
     xp, shape, wanted = arrays.namespace(codes=codes, **{name: given}), tuple(given.shape), tuple(codes.shape[:-1])
-    readings = {(1,) * len(wanted): math.prod(shape) == 1, (*wanted[:-1], 1): shape in (wanted[:-1], (*wanted[:-1], 1))}
+    readings = {
+        (1,) * len(wanted): math.prod(shape) == 1,
+        (*wanted[:-1], 1): shape in [wanted[:-1] + (1,) * x for x in range(3)],
+    }
     readings[wanted] = readings.get(wanted) or shape in (wanted, (*wanted, 1))
     if not (fitting := [reading for reading, fits in readings.items() if fits]):
         shapes = ", ".join(dict.fromkeys(["[]", str(list(wanted[:-1]))]))

@@ -8,6 +8,7 @@ import pytest
 import codegen
 import runtime
 from codegen.config import loader
+from codegen.errors import ConfigError
 
 from ..support.fake_gpu import Array
 from ..support.helpers import design, library_of
@@ -154,6 +155,12 @@ def test_indices_are_served_by_the_kernel_that_takes_a_mask(jit):
 def test_the_portable_kernel_refuses_a_wide_head_by_name(fake_gpu):
     with pytest.raises(runtime.DeviceError, match="heads of 512 needs sm_90a"):
         codegen.jit(arch="sm_90").attention(*[Array(1, 2, 30, 512)] * 3)
+
+
+def test_a_config_with_a_wide_head_is_told_the_architecture(tmp_path):
+    (tmp_path / "tiles.yaml").write_text("kernels: [{name: k, op: attention, dtype: bf16, head_dim: 576, arch: sm_80}]")
+    with pytest.raises(ConfigError, match="over 256 need sm_90a"):
+        loader.load(tmp_path / "tiles.yaml")
 
 
 def test_a_prepared_mask_must_fit_the_call(jit):

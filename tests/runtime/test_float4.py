@@ -21,7 +21,7 @@ def test_mxfp4_keeps_every_code_and_scale():
         assert (weight.dequantize() == float4.mxfp4(blocks, scales)).all()
 
 
-@pytest.mark.parametrize("shape", [(), (1,), (2,), (2, 1), (2, 127), (2, 127, 1)])
+@pytest.mark.parametrize("shape", [(), (1,), (2,), (2, 1), (2, 1, 1), (2, 127), (2, 127, 1)])
 def test_nvfp4_keeps_every_code_and_scale_with_any_kind_of_factor(shape):
     codes, scales = random_bytes(2, 127, 24), numpy.resize(numpy.arange(127, dtype=numpy.uint8), (2, 127, 3))
     factors = (2.0 ** random_bytes(*shape, 1, high=5))[..., 0].astype(numpy.float32)
@@ -68,6 +68,9 @@ def test_a_stored_file_of_the_second_version_is_whole():
         (lambda: QuantizedWeight.from_mxfp4(random_bytes(4, 2, 16), numpy.ones((4, 2))), "uint8 or e8m0"),
         (lambda: QuantizedWeight.from_nvfp4(random_bytes(4, 16), random_bytes(4, 2)), "exactly one"),
         (lambda: nvfp4(multiplier=1.0, divisor=1.0), "exactly one"),
+        (lambda: QuantizedWeight.from_mxfp4(random_bytes(4, 2, 16), None), "scales is None"),
+        (lambda: nvfp4(multiplier=1e37), "beyond fp32"),
+        (lambda: nvfp4(divisor=1e-38), "beyond fp32"),
         (lambda: nvfp4(divisor=0.0), "a zero"),
         (lambda: nvfp4(multiplier=numpy.ones(3)), r"must be \[\] or \[4\]"),
         (lambda: nvfp4(multiplier=numpy.nan), "NaN"),

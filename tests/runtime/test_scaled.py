@@ -1,5 +1,7 @@
 """`Scaled`, and what a call with scales asks for, as far as they need no GPU."""
 
+import dataclasses
+
 import ml_dtypes
 import numpy
 import pytest
@@ -9,8 +11,10 @@ import runtime
 from codegen.config import loader
 from codegen.errors import ConfigError
 from runtime import Scaled
+from runtime.dtypes import dtype_name
 
 from ..support.fake_gpu import Array
+from ..support.float4 import random_bytes
 from ..support.helpers import design, library_of
 
 BLOCKS = {"dtype": "e4m3", "scales": {"a": [1, 128], "b": [128, 128]}}
@@ -135,6 +139,27 @@ def test_a_config_is_told_what_is_wrong(tmp_path, keys, said):
         loader.load(tmp_path / "tiles.yaml")
 
 
+@pytest.mark.parametrize("kind", ["row-major blocks", "nvfp4"])
+def test_the_yaml_of_a_missing_kernel_serves_the_call(fake_gpu, tmp_path, kind):
+    arrays = scaled((9, 256), (9, 2)), scaled((256, 512), (2, 4))
+    if kind == "nvfp4":
+        weight = runtime.QuantizedWeight.from_nvfp4(random_bytes(8, 128), random_bytes(8, 16, high=99), multiplier=1.0)
+        parts = {key: getattr(weight, key) for key in ("_words", "_factors", "_multipliers")}
+        fakes = {key: Array(*x.shape, dtype=dtype_name(x.dtype)) for key, x in parts.items()}
+        arrays = Array(9, 256), dataclasses.replace(weight, **fakes)
+    with pytest.raises(runtime.NoKernelError) as caught:
+        library_of(tmp_path / "old", design()).gemm(*arrays)
+    (tmp_path / "tiles.yaml").write_text("kernels:" + str(caught.value).split("config:")[1])
+    assert library_of(tmp_path / "new", *loader.load(tmp_path / "tiles.yaml").designs).gemm(*arrays).shape[0] == 9
+
+
+def test_one_row_has_the_same_blocks_as_many(fake_gpu):
+    out = scaled((1, 512), (1, 4))
+    assert codegen.jit().to_scaled(Array(1, 512), out=out) is out
+    with pytest.raises(runtime.ArgumentError, match="out has the block"):
+        codegen.jit().to_scaled(Array(1, 512), (1, 64), out=out)
+
+
 def test_a_layer_of_experts_needs_the_kernels_that_its_errors_name(fake_gpu, tmp_path):
     def weight(n, k):
         arrays = Array(4, k, n, dtype="e4m3", strides=(n * k, 1, k)), Array(4, k // 128, n // 128, dtype="fp32")
@@ -146,7 +171,7 @@ def test_a_layer_of_experts_needs_the_kernels_that_its_errors_name(fake_gpu, tmp
     for step in "12":
         with pytest.raises(runtime.NoKernelError) as caught:
             kernels.moe(*arrays, **options)
-        entries += str(caught.value).split("config:")[1].replace("name: ", f"name: k{step}")
+        entries += str(caught.value).split("config:")[1]
         (tmp_path / "tiles.yaml").write_text("kernels:" + entries)
         kernels = library_of(tmp_path / step, *loader.load(tmp_path / "tiles.yaml").designs)
     assert kernels.moe(*arrays, **options).shape == (9, 256)

@@ -52,6 +52,11 @@ CASES = {
         lambda n: (empty(n, 256), empty(576, 256, dtype=torch.float8_e4m3fn), empty(5, 2, dtype=torch.float32)),
         lambda n: [(n, 576)],
     ),
+    "scaled_argument": (
+        lambda k, x, w: k.gemm(k.to_scaled(x), w.T),
+        lambda n: (empty(n, 256), runtime.Scaled(empty(576, 256, dtype=torch.float8_e4m3fn), empty(5, 2))),
+        lambda n: [(n, 576)],
+    ),
     "masked": (
         lambda k, q, kv, s, m: k.attention(q, runtime.Scaled(kv, s), kv, mask=k.block_mask(m), sinks=q[0, :, 0, 0]),
         lambda n: (empty(1, 2, n, 64), empty(1, 2, 70, 64, dtype=torch.float8_e4m3fn), empty(1), empty(n, 70) > 0),

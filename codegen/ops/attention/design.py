@@ -69,6 +69,8 @@ def design(config: Config, family: str) -> Design:
 
 
 def advice(config: Config, key: str) -> str:
+    if key == "arch":
+        return ""
     options = {
         "tile": list(itertools.product((*range(64, 257, 64), 32, 16), range(16, 257, 16))),
         "warps": _rules(config).WARPS,

@@ -111,7 +111,7 @@ def choose(planner: Planner, checked: Checked) -> Chosen | None:
     lse, k_rest = (x and x.broadcast(x.shape) for x in (checked.lse, checked.k_rest))
     checked = dataclasses.replace(checked, q=q, k=k, v=v, out=out, lse=lse, k_rest=k_rest)
     _check_limits(checked)
-    selector = planner.selector(_request(checked))
+    selector = planner.selector(_request(checked, planner.device.is_hopper))
     if not checked.out.elements:
         return None
     problem = _problem(checked)
@@ -136,7 +136,7 @@ def _check_limits(checked: Checked) -> None:
         raise ArgumentError(f"the rows of q, and the keys of a sequence, must each number at most {MAX_EXTENT:,}.")
 
 
-def _request(checked: Checked) -> AttentionRequest:
+def _request(checked: Checked, hopper: bool) -> AttentionRequest:
     q, v = checked.q, checked.v
     # A TMA box of column-major V must start on 16 bytes, which a page or a packed sequence need not.
     whole = checked.sequences.keys().isdisjoint(("page_table", "cu_seqlens_k"))
@@ -152,7 +152,7 @@ def _request(checked: Checked) -> AttentionRequest:
         usable_v=("row",) * usable(v) + ("col",) * usable(v.transposed()),
         causal=checked.options.causal or "",
         sinks=bool(checked.sinks),
-        page_run=math.gcd(fixed(checked.k.shape[2]), 4) if "page_table" in checked.sequences else 4,
+        page_run=math.gcd(fixed(checked.k.shape[2]), 4) if "page_table" in checked.sequences and hopper else 4,
         kv_dtype=v.dtype if v.size == 1 else None,
         mask=bool(checked.mask),
     )

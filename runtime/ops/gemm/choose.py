@@ -12,7 +12,7 @@ from ...planning.planner import Planner
 from ...planning.select import Estimate, Selection
 from ...planning.views import View, merged_stride
 from ...product.bind import MAX_EXTENT, Product
-from ...product.choose import ProductRequest, Usable, b_parts, layout_of, row_bytes
+from ...product.choose import ProductRequest, Usable, b_parts, layout_for_b, layout_of, row_bytes
 from ...product.outputs import Outputs
 from ...product.ports import allow_in_place
 from ...product.reductions import reduce_nothing
@@ -44,7 +44,7 @@ def choose(planner: Planner, checked: Checked) -> Chosen | None:
     # Only 16-bit elements may lie along M, and only beside others.
     layout = (
         ("a", layout_of(a, "row", "col") if a.size == b[0].size == 2 else "row"),
-        ("b", layout_of(b[0], "col", "row")),
+        ("b", layout_for_b(planner, b[0], checked.types)),
     )
     selector = planner.selector(GemmRequest("gemm", checked.types, layout, checked.asked, Usable.of(a, b)))
     if not outputs.elements:

@@ -11,7 +11,15 @@ from ...planning.planner import Planner
 from ...planning.select import Estimate, Selection
 from ...planning.views import View
 from ...product import cost
-from ...product.choose import ProductRequest, b_parts, estimate_product, layout_of, row_bytes, usable_layouts, with_copy
+from ...product.choose import (
+    ProductRequest,
+    b_parts,
+    estimate_product,
+    layout_for_b,
+    row_bytes,
+    usable_layouts,
+    with_copy,
+)
 from ...product.reductions import reduce_nothing
 from ...product.schedule import Problem, count_tiles
 from ...product.spec import spec_of, tiling_of
@@ -47,7 +55,7 @@ def choose_product(planner: Planner, product: Product) -> Selection:
     w, rows, out_bytes = product.w.broadcast(product.w.shape), product.rows, product.types.out_bytes
     if any(size > MAX_ROWS for size in (rows, *w.shape)):
         raise ArgumentError(f"the rows, K and N must each number at most {MAX_ROWS:,}.")
-    layout = (("b", layout_of(w.transposed(), "col", "row")),)
+    layout = (("b", layout_for_b(planner, w.transposed(), product.types)),)
     op = "moe_gemm" if product.routed else "grouped_gemm"
     request = GroupedRequest(op, product.types, layout, None, usable_layouts(parts_of(product), "col", "row"))
     groups, k, n = w.shape[0], w.shape[1], maximum(product.shape[-1], 1)

@@ -40,9 +40,14 @@ def to_scaled(
     if out is not None:
         if not isinstance(out, Scaled):
             raise ArgumentTypeError(f"out must be a Scaled, and is a {type(out).__name__}.")
-        if out.block != block:
+        if _within(out.shape, out.block) != _within(out.shape, block):
             raise ArgumentError(f"out has the block {out.block}, and block is {block}.")
         given, defaults = (out.values, out.scales), (out.values.dtype, out.scales.dtype)
     types = [dtype_name(y if x is None else x) for x, y in zip((dtype, scale_dtype), defaults, strict=True)]
     result = self._call(OPERATION, None, Options(block, types[0], types[1]), (x,), None, {}, given, stream, sms)
     return result if isinstance(result, Report) else out or Scaled(result[0], result[1], block)
+
+
+def _within(shape: tuple[int, ...], block: tuple[int, int]) -> list[int]:
+    """A block's sizes, with -1 for any that covers its axis."""
+    return [size if size < extent else -1 for size, extent in zip(block, shape[-2:], strict=True)]

@@ -76,7 +76,7 @@ def choose(planner: Planner, checked: Checked) -> tuple[Checked, Kernel] | None:
     try:
         return (checked, planner.helper("to_scaled")) if checked.scales.elements else None
     except NoKernelError:  # it comes with any scaled product
-        raise no_kernel({"name": "scaled", "op": "gemm", "dtype": "e4m3", "scales": {"a": [1, 128]}}) from None
+        raise no_kernel({"name": "scaled", "op": "gemm", "dtype": "int8", "scales": {"a": [1, 128]}}) from None
 
 
 def bind(planner: Planner, chosen: tuple[Checked, Kernel]) -> Outcome:
