@@ -33,6 +33,7 @@ class Case(NamedTuple):
 
     label: str
     call: Call
+    needs: str = ""  # a parameter that the kernels of an earlier release lack
 
 
 def operands_of(

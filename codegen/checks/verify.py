@@ -29,7 +29,10 @@ def verify(library: Library, kernel: Kernel, shapes: Sequence[dict[str, int]], d
     """On these shapes, or else the kernel's own, or else its operation's awkward ones."""
     operation = OPERATIONS[kernel.op]
     cases = [Case(operation.shape_text(x), operation.call(kernel.spec, x)) for x in shapes or kernel.spec["shapes"]]
-    for label, call in cases or operation.awkward_cases(kernel.spec, device.sms):
+    parameters = {"", *(x.name for x in kernel.launch.parameters)}
+    for label, call, needs in cases or operation.awkward_cases(kernel.spec, device.sms):
+        if needs not in parameters:
+            continue
         inputs = Inputs(operation.with_every_output(call), DeviceArrays())
         inputs.run(library[kernel.name])
         worst, where = operation.compare(inputs.values())

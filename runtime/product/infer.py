@@ -40,7 +40,7 @@ def infer_types(
         precision = named[0].format.precision
     b_dtype, block = (b.dtype_beside(a), b.block) if isinstance(b, Quantized) else (b.dtype, None)
     of_a, of_b = scales if isinstance(b, View) else (scales[0], None)
-    halves = 0, b_view.shape[-1] // 2 * (formula.b_parts > 1)
+    halves = 0, b_view.shape[-1] // 2 if formula.b_parts > 1 else 0
     needs = of_a.needs() if of_a else None, of_b.needs(halves) if of_b else None
     form = Format.of(a.dtype, b_dtype, precision, block, (a.name, b_view.name), needs)
 

@@ -31,6 +31,7 @@ kernels:
     shapes: [{m: 300, n: 520, k: 64}]
   - {name: bare, op: gemm, dtype: bf16}
 """
+EXPORTED = ["linear", "conv", "attend", "routed", "program"]
 SHIM = """
 #include "{name}.h"
 extern "C" size_t scratch_bytes(const {name}_kernel::Shape* shape) {{ return {name}_kernel::scratch_bytes(*shape); }}
@@ -63,6 +64,13 @@ def test_only_the_helpers_that_are_launched_are_written_and_edits_are_kept(load,
     assert (here / "it/kernels/repack_sm_90a.cu").is_file()
 
 
+@pytest.mark.parametrize("name", EXPORTED)
+def test_each_operation_is_exported(load, command, here, name):
+    load(CONFIG)
+    assert command("export", name, "--out", "exported").status == 0
+    assert (here / f"exported/kernels/{name}.cu").is_file()
+
+
 @pytest.mark.parametrize(("name", "text"), [("linaer", "Did you mean 'linear'?"), ("bare", "pass --shape")])
 def test_a_bad_request_is_refused(load, command, name, text):
     load(CONFIG)
@@ -72,7 +80,7 @@ def test_a_bad_request_is_refused(load, command, name, text):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not (shutil.which("nvcc") and shutil.which("cmake")), reason="needs nvcc and CMake")
-@pytest.mark.parametrize("name", ["linear", "conv", "attend", "routed", "program"])
+@pytest.mark.parametrize("name", EXPORTED)
 def test_a_launcher_gives_what_the_runtime_does(load, command, here, torch, name):
     from codegen.checks.inputs import Inputs
     from codegen.checks.tensors import Tensors
@@ -102,6 +110,16 @@ def test_a_launcher_gives_what_the_runtime_does(load, command, here, torch, name
         assert run(shape, inputs) == 0
         torch.testing.assert_close(inputs.outputs, expected, rtol=2**-7, atol=1e-3, equal_nan=name == "program")
     assert run(dict.fromkeys(shape, 5), inputs) == 801  # cudaErrorNotSupported
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (shutil.which("nvcc") and shutil.which("cmake")), reason="needs nvcc and CMake")
+@pytest.mark.parametrize("name", EXPORTED)
+def test_nvcc_builds_each_operation(load, command, here, name):
+    load(CONFIG)
+    assert command("export", name, "--out", "exported").status == 0
+    build(here, name, name)
+    assert (here / "build/libshim.so").is_file()
 
 
 @pytest.mark.slow

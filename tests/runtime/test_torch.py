@@ -95,8 +95,20 @@ CASES = {
 }
 
 
+@pytest.fixture
+def sizes_refuse_bools(monkeypatch):
+    """As they do in torch 2.11."""
+    for name in ("__add__", "__radd__", "__mul__", "__rmul__"):
+
+        def checked(size, other, real=vars(torch.SymInt)[name]):
+            assert not isinstance(other, bool)
+            return real(size, other)
+
+        monkeypatch.setattr(torch.SymInt, name, checked)
+
+
 @pytest.mark.parametrize("case", CASES)
-def test_an_operation_is_one_graph_for_all_sizes(case):
+def test_an_operation_is_one_graph_for_all_sizes(case, sizes_refuse_bools):
     (function, inputs, shapes), graphs = CASES[case], []
     torch.compiler.reset()
     kernels = runtime.torch.wrap(codegen.jit())

@@ -61,7 +61,8 @@ def awkward_cases(spec: dict[str, Any], sms: int) -> Iterator[Case]:
         if sinks and "sinks" not in plain.operands:
             lengths["sinks"], shown["sinks"] = Array(sizes[1:2], sinks, scale=4), sinks
         label = " ".join([shape_text(shape), *(f"{key}={x}".replace(" ", "") for key, x in shown.items())])
-        return Case(label, plain._replace(operands=plain.operands | lengths, options=plain.options | options))
+        whole = plain._replace(operands=plain.operands | lengths, options=plain.options | options)
+        return Case(label, whole, needs="sinks" * ("sinks" in lengths))
 
     m, n = spec["tile"]
     yield case(1, 1, 1, 3, 5)

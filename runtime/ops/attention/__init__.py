@@ -69,7 +69,7 @@ def attention(
         named[BITS], blocks = mask._bits, (*mask.block, *mask.shape)
     elif mask is not None:
         named["mask"] = mask
-    if isinstance(k, (tuple, list)):
+    if type(k) in (tuple, list):
         if len(k) != 2:
             raise ArgumentTypeError(f"k is a list of {len(k)}. It must be an array, or two for latent attention.")
         k, named["k.rest"] = k

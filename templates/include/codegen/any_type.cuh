@@ -4,9 +4,9 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-namespace codegen {
+#include <codegen/int64.cuh>
 
-using int64_t = long long;
+namespace codegen {
 
 constexpr int kRun = 4;
 

@@ -1,9 +1,9 @@
 // An attention mask as bits, and as lists of the blocks of keys that each tile of queries sees.
 #pragma once
 
-namespace codegen {
+#include <codegen/int64.cuh>
 
-using int64_t = long long;
+namespace codegen {
 
 // [batch][head][row][word], with a bit for each key. An axis that repeats has stride 0.
 struct MaskBits {

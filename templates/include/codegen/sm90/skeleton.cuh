@@ -224,7 +224,7 @@ class Skeleton {
         // The readers are arguments so that their loads start before the mainloop does.
         [&](auto&&... readers) {
           auto accumulators = Mainloop::make_accumulators();
-          Scaler scaler(inputs, tile, team_warp, work.k_begin * kClusterK + Mainloop::block_k(), kClusterK);
+          Scaler scaler(inputs, tile, team_warp, work.k_begin * kClusterK + Mainloop::block_k(), int{kClusterK});
           // Warpgroups arrive in turn, so that while one waits for its fence, another keeps the tensor cores busy.
           const auto prepare_step = [&](int number) {
             if (number < 2 && number == (kTeamGroups > 1 && team_warp >= 4)) arrival.start(ports...);
