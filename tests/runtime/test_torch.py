@@ -99,8 +99,9 @@ CASES = {
 def sizes_refuse_bools(monkeypatch):
     """As they do in torch 2.11."""
     for name in ("__add__", "__radd__", "__mul__", "__rmul__"):
+        method = getattr(torch.SymInt, name)
 
-        def checked(size, other, real=vars(torch.SymInt)[name]):
+        def checked(size, other, real=method):
             assert not isinstance(other, bool)
             return real(size, other)
 
