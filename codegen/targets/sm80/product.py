@@ -188,7 +188,7 @@ class Geometry(shared.Geometry):
         accumulators = rows * columns // 32
         if form.quantized:
             loop = rows // 2 + columns // 8 * _READER_REGISTERS + 8
-        elif form.by_stage:  # a whole stage of A, and of 16 columns of B
+        elif form.by_stage:  # at most a whole stage of A, and of 16 columns of B
             loop = rows + 24
         else:  # two steps of A and B
             loop = (rows + columns) // 2 * (1 + form.split) + accumulators * form.promotes

@@ -47,24 +47,27 @@ struct PromotingProduct : Warps<TileShape, WarpLayout, Matrices> {
       cute::conditional_t<kIntegerSums, cutlass::arch::OpMultiplyAddSaturate, cutlass::arch::OpMultiplyAdd>>;
 
   // ldmatrix takes two 8-bit elements for one of 16, and leaves them as the instruction wants them.
+  //
+  // The strip's shorter side stays in registers, and the other goes by. sm_90 and sm_100 widen fp8 to fp16 for
+  // mma.sync, so there what stays takes twice the registers.
   template <class Scales>
   static __device__ void multiply_stage(Stage& stage, int warp, const Scales& scales, typename Base::Sums& sums) {
     constexpr int kMmaM = Base::kRows / 16, kAcross = Base::kColumns / 8, kSteps = kScaledDepth / 32;
     const auto read_a = stage.a.as_a(Base::strip_row(warp));
     const auto read_b = stage.b.as_b(Matrices * Base::strip_column(warp));
-    Block a[kMmaM][kSteps], b[kSteps];
-    CUTE_UNROLL
-    for (int i = 0; i < kMmaM * kSteps; ++i) read_a(i / kSteps * 16, i % kSteps * 16, a[i / kSteps][i % kSteps]);
+    constexpr bool kKeepsA = Base::kRows <= Base::kColumns;
+    Block a[kMmaM][kSteps], b[kAcross / 2][kSteps];
     CUTE_UNROLL
     for (int i = 0; i < kAcross * kMmaM; ++i) {
-      const int n = i / kMmaM, slice = i % kMmaM;
+      const int n = kKeepsA ? i / kMmaM : i % kAcross, slice = kKeepsA ? i % kMmaM : i / kAcross;
       typename Instruction::FragmentC terms;
       terms.clear();
       CUTE_UNROLL
       for (int step = 0; step < kSteps; ++step) {
-        if (n % 2 == 0 && slice == 0) read_b(8 * n, 16 * step, b[step]);
+        if (n == 0) read_a(16 * slice, 16 * step, a[slice][step]);
+        if (n % 2 == 0 && slice == 0) read_b(8 * n, 16 * step, b[n / 2][step]);
         Instruction{}(terms, reinterpret_cast<const typename Instruction::FragmentA&>(a[slice][step]),
-                      reinterpret_cast<const typename Instruction::FragmentB&>(b[step][n % 2 * 2]), terms);
+                      reinterpret_cast<const typename Instruction::FragmentB&>(b[n / 2][step][n % 2 * 2]), terms);
       }
       scales.add(sums[slice][n], terms.data(), slice * kAcross + n);
     }
