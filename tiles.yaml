@@ -16,7 +16,7 @@ kernels:
     cluster: [2, 1]
     stages: auto
     epilogue: gelu(acc + bias[n])
-    shapes: [{m: [1, 16, 1000], n: 4096, k: 1024}]
+    shapes: [{m: [1000, 4096], n: 4096, k: 1024}]
 
   # The first half of B's columns gates the second, so the output is half as wide.
   - name: swiglu

@@ -7,21 +7,18 @@ from typing import Any
 from cutlass_codegen.runtime.compile import toolchain
 from cutlass_codegen.runtime.core import archs, tensormap
 from cutlass_codegen.runtime.core.driver import Device
-from cutlass_codegen.runtime.core.manifest import Kernel, Parameter
+from cutlass_codegen.runtime.core.manifest import Parameter
 from cutlass_codegen.runtime.dtypes import ALL_DTYPES
 from cutlass_codegen.runtime.epilogue import MAIN
-from cutlass_codegen.runtime.integers import round_up
 from cutlass_codegen.runtime.planning.arguments import HostScalar, fields
-from cutlass_codegen.runtime.planning.operation import Operation
-from cutlass_codegen.runtime.planning.plan import call_of, run_steps
-from cutlass_codegen.runtime.planning.planner import Launch, Planner
-from cutlass_codegen.runtime.planning.views import ALIGNMENT, Layout, View, dense_strides
+from cutlass_codegen.runtime.planning.planner import Launch
+from cutlass_codegen.runtime.planning.views import ALIGNMENT, View
 from cutlass_codegen.runtime.product.ports import Aligned, IndexedAxis, OperandBatches, axis_prefix
 
 from .checks.calls import Array
 from .errors import UsageError
 from .ops import OPERATIONS, helpers_of
-from .prebuilt import Built, library_of
+from .rehearsal import rehearse
 from .render import TEMPLATES, Design, render, render_file
 
 _CASTS = {"int32": "int({})", "int64": "int64_t({})", "float32": "float({})"}
@@ -38,8 +35,7 @@ def files(design: Design, shapes: Sequence[dict[str, int]], device: Device) -> d
         raise UsageError("a quantized kernel cannot be exported, because only the runtime packs its weights.")
     for key in kernel.spec.keys() & {"scales", "kv_dtype", "mask"}:
         raise UsageError(f"a kernel with {key} cannot be exported. Launch it with the runtime.")
-    offered = [kernel, *(helper.kernel for helper in helpers)]
-    planners = [_plan(offered, shape, device) for shape in shapes]
+    planners = [rehearse(kernel, shape, device) for shape in shapes]
     launched = {launch.kernel for planner in planners for launch in planner.launches}
     call = OPERATIONS[kernel.op].call(kernel.spec, shapes[0])
     outputs = {name if name == MAIN else f"x_{name}": x for name, x in call.outputs.items()}
@@ -89,34 +85,6 @@ def _source(design: Design, owner: str) -> bytes:
     scope = "".join(f"{name}::" for name in re.findall(r"^namespace ([\w:]+) \{$", source, re.MULTILINE)[-1:])
     entry = f"const void* {owner}_{design.kernel.name}_entry()"
     return f"{source}\n{entry} {{ return reinterpret_cast<const void*>(&{scope}{symbol}); }}\n".encode()
-
-
-def _plan(kernels: Sequence[Kernel], shape: dict[str, int], device: Device) -> Planner:
-    """Goes through the library's own method, so that the options are as the operation expects them."""
-    kernel, library = kernels[0], library_of([Built(x) for x in kernels])
-    call, planner = (
-        OPERATIONS[kernel.op].call(kernel.spec, shape),
-        Planner(library._store, device, device.sms, kernel.name),
-    )
-    planner.may_load = False
-
-    def plan(op: Operation, name: str, options: Any, *_: Any) -> None:
-        given = {**call.arrays, **call.operands, **call.outputs}
-        layouts = [array and _layout(array) for array in given.values()]
-        run_steps(op, call_of(op, options, [*given], layouts, len(given) - len(call.outputs), name, [kernel]), planner)
-
-    getattr(library._variant(kernel.name, plan), kernel.op)(*call.arrays.values(), **call.options)
-    return planner
-
-
-def _layout(array: Array) -> Layout:
-    if array.free_axes:  # the plan must not depend on them, so they are as a kernel likes them best
-        free = (round_up(extent, ALIGNMENT) for extent in array.shape[-array.free_axes :])
-        array = array._replace(shape=(*array.shape[: -array.free_axes], *free))
-    strides = dense_strides(array.shape)
-    if array.order == "col":
-        strides = (*strides[:-2], 1, array.shape[-2])
-    return Layout(array.shape, strides, array.dtype, 0, 0)
 
 
 def _extents(name: str, array: Array) -> list[str]:

@@ -11,7 +11,6 @@ import rich.progress
 import rich.table
 import typer
 
-from cutlass_codegen.runtime.core import archs
 from cutlass_codegen.runtime.core.driver import Device
 from cutlass_codegen.runtime.core.errors import suggestion
 from cutlass_codegen.runtime.core.manifest import Kernel
@@ -50,12 +49,6 @@ def designs_for(config: Path, name: str | None) -> list[Design]:
     if reason := next((x for x in loaded.skipped if f"skipped '{name}':" in x), None):
         raise UsageError(reason)
     return loaded.designs
-
-
-def typical_device(arch: str, sms: int | None) -> Device:
-    """To plan for, where no GPU need be present."""
-    facts = archs.facts(arch)
-    return Device(0, arch, archs.capability_of(arch), sms or facts.sms, facts.bytes_per_us)
 
 
 def runnable(kernels: Sequence[Kernel], device: Device) -> list[Kernel]:

@@ -23,7 +23,7 @@ def emit(
 ) -> None:
     """Write a bundle: sources, headers and a manifest."""
     loaded = loader.load(config)
-    for line in loaded.skipped:
+    for line in (*loaded.skipped, *loaded.doubts()):
         print(line, file=sys.stderr)
     if {design.kernel.arch for design in loaded.designs} & {"sm_90", HOPPER} == {"sm_90"}:
         print(f"sm_90 gets the portable kernels. For Hopper's faster ones, write arch: {HOPPER}.", file=sys.stderr)

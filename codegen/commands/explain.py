@@ -10,7 +10,8 @@ from cutlass_codegen.runtime.core.errors import suggestion
 
 from ..errors import UsageError
 from ..ops import OPERATIONS
-from .common import SHAPE_HELP, ConfigOption, SmsOption, check_image, designs_for, serving, typical_device
+from ..rehearsal import typical_device
+from .common import SHAPE_HELP, ConfigOption, SmsOption, check_image, designs_for, serving
 
 VERSION = 1
 

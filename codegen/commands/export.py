@@ -10,7 +10,8 @@ from cutlass_codegen.runtime.core.files import read_if_present, with_lf, write_a
 
 from ..errors import UsageError
 from ..export import files
-from .common import ConfigOption, ShapesOption, SmsOption, designs_for, shapes_by_kernel, typical_device
+from ..rehearsal import typical_device
+from .common import ConfigOption, ShapesOption, SmsOption, designs_for, shapes_by_kernel
 
 
 def export(

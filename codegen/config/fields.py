@@ -254,6 +254,10 @@ class KernelConfig(Section):
     def target(self) -> str:
         return self.arch or HOPPER
 
+    def given(self) -> dict[str, Any]:
+        """The keys that it sets, as `model_construct` takes them."""
+        return {key: value for key, value in self if key in self.model_fields_set}
+
     def fixes(self, key: str) -> bool:
         """Whether the config gives it a value, which the tuner then leaves alone."""
         return key in self.model_fields_set and getattr(self, key) != "auto"

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, StrictStr
@@ -28,6 +28,8 @@ class Function(Section):
     """An expression, or statements that return."""
     reference: StrictStr
     """The same in the language of epilogues, which `codegen verify` compares with."""
+    derivative: StrictStr | tuple[StrictStr, ...] | None = None
+    """For `backward`: its derivative in that language, or a list with one for each argument."""
 
     @property
     def body(self) -> str:
@@ -36,15 +38,37 @@ class Function(Section):
 
     def tree(self) -> Node:
         """Raises ArgumentError."""
-        return epilogue.read(self.reference, Dialect("reference", self.args, (), (), "only its args"))[0].value
+        return self._read("reference", self.reference)
+
+    def slopes(self) -> list[Node]:
+        """Raises ArgumentError."""
+        texts = [self.derivative] if isinstance(self.derivative, str) else self.derivative or ()
+        if self.derivative is not None and len(texts) != len(self.args):
+            raise ArgumentError(f"derivative needs an expression for each of the args: {', '.join(self.args)}.")
+        return [self._read("derivative", text) for text in texts]
+
+    def partials(self, call: Node) -> list[Node]:
+        if self.derivative is None:
+            raise ArgumentError(f"the function '{call.text}' has no derivative. Give it one, beside its reference.")
+        return [self.applied(tree, call.args) for tree in self.slopes()]
+
+    def applied(self, tree: Node, arguments: Sequence[Node]) -> Node:
+        values = dict(zip(self.args, arguments, strict=True))
+        return tree.rebuilt(lambda x: values[x.text] if x.op == "term" else x)
+
+    def _read(self, key: str, text: str) -> Node:
+        return epilogue.read(text, Dialect(key, self.args, (), (), "only its args"))[0].value
+
+
+def dialect_with(dialect: Dialect, functions: Mapping[str, Function]) -> Dialect:
+    return dialect._replace(functions=tuple((name, len(function.args)) for name, function in functions.items()))
 
 
 def parse(source: Any, dialect: Dialect, functions: Mapping[str, Function]) -> Epilogue | None:
     """Checks an epilogue or a score, and returns it if it calls any of the functions."""
     if not isinstance(source, str):
         return None
-    own = tuple((name, len(function.args)) for name, function in functions.items())
-    program = epilogue.parse(source, dialect._replace(functions=own))
+    program = epilogue.parse(source, dialect_with(dialect, functions))
     if not any(node.op == "own" for node in program.nodes()):
         return None
     # A kernel is given the operands of the expanded program, and its CUDA reads those of this one.
@@ -71,8 +95,7 @@ def _expanded(program: Epilogue, functions: Mapping[str, Function]) -> Epilogue:
     def replaced(node: Node) -> Node:
         if node.op != "own":
             return node
-        values = dict(zip(functions[node.text].args, node.args, strict=True))
-        node = functions[node.text].tree().rebuilt(lambda x: values[x.text] if x.op == "term" else x)
+        node = functions[node.text].applied(functions[node.text].tree(), node.args)
         if any(count > epilogue.MAX_NODES for count, _ in enumerate(node.walk())):
             raise ArgumentError(f"with its references, the expression is over the limit of {epilogue.MAX_NODES} terms.")
         return node

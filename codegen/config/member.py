@@ -1,12 +1,15 @@
 """One kernel of a config, and the variants of it that a sweep or the tuner makes."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel, create_model
 
+from cutlass_codegen.runtime.epilogue.derivative import Derivative
+
+from ..designing import DERIVED_KEYS
 from ..render import Design
 from .fields import KernelConfig
 
@@ -16,12 +19,23 @@ class Member:
     design: Design
     config: KernelConfig
     make: Callable[[KernelConfig], Design]
+    derivative: Derivative | None = None  # with any calls of the config's functions
 
     def variant(self, keys: dict[str, Any]) -> Design:
         """With other values, which have been checked, for some keys. Raises RuleError."""
         labels = [label(key, value) for key, value in keys.items() if value is not False]
         name = "_".join([self.config.name, *(labels or ["tuned"])])
         return self.make(self.config.model_copy(update={**keys, "name": name})) if keys else self.design
+
+
+def alike(members: Iterable[Member]) -> list[list[Member]]:
+    """In groups of a family that serve the same calls."""
+    groups: dict[object, list[Member]] = {}
+    for member in members:
+        kernel = member.design.kernel
+        spec = {key: x for key, x in kernel.spec.items() if key not in (*member.config.TILING, *DERIVED_KEYS)}
+        groups.setdefault((kernel.family, kernel.arch, repr(spec)), []).append(member)
+    return [*groups.values()]
 
 
 @functools.cache

@@ -98,7 +98,8 @@ class Evaluator:
         args = [self.evaluate(arg) for arg in scaled or node.args]
         values = [arg.value for arg in args]
         value = function(*values)
-        error = 8 * FP32 * xp.abs(value) + 4 * FP32 * _LEAST_NORMAL  # subnormal results have fewer bits
+        # Subnormal results have fewer bits. But a 0 stays exact, or `where` would take it to be either true or false.
+        error = 8 * FP32 * xp.abs(value) + 4 * FP32 * _LEAST_NORMAL * wide(value != 0)
         for index, arg in enumerate(args):  # how far each argument's own error can move the result
             if arg.error is not None:
                 ends = (

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from cutlass_codegen.runtime.product import derivatives
+
 from ..targets.product import times
 
 _BAR = 48
@@ -36,6 +38,8 @@ def describe(kernel: dict[str, Any]) -> Iterator[str]:
     yield from [f"  TMA boxes  {boxes}"] * (not budget["resident"])
     if "outputs" in spec or kernel["program"]["passes"] > 1:
         yield from _program(**kernel["program"])
+    if derivatives.KEY in spec:
+        yield from _derivative(spec[derivatives.KEY])
     yield from _tile(kernel["layout"])
     if kernel["schedule"]:
         yield from _schedule(kernel["schedule"])
@@ -46,6 +50,15 @@ def _program(outputs: dict[str, str], columns: int, passes: int, strip: list[int
     traded = ", which the warps trade through shared memory" * trades
     count = f"{passes} pass{'es' * (passes > 1)}"
     yield f"  epilogue   {count} over each {columns} columns, in strips of {times(strip)}{traded}"
+
+
+def _derivative(derivative: dict[str, Any]) -> Iterator[str]:
+    kept = [x for x in derivative["forward"].split("; ") if x.partition("[")[0] in derivative["kept"]]
+    parts = {"keeps": kept or ["nothing more"]}
+    parts |= {f"step {index}": x["program"].split("; ") for index, x in enumerate(derivative["steps"], 1)}
+    parts["gradients"] = [", ".join(f"{x} for {name}" for name, x in derivative["gradients"].items())]
+    for title, lines in parts.items():
+        yield from (f"  {title * (not index):10} {line}" for index, line in enumerate(lines))
 
 
 def threads_text(budget: dict[str, Any]) -> str:

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..config.loader import Config
-from ..config.member import Member
-from ..designing import DERIVED_KEYS
+from ..config.member import Member, alike
 from ..errors import RuleError
 from ..ops import OPERATIONS
 from ..render import Design
@@ -28,14 +27,9 @@ class Subject(NamedTuple):
 
 def subjects(config: Config, names: Sequence[str], shapes: dict[str, list[dict[str, int]]]) -> list[Subject]:
     """`shapes`, by the name of a member, take the place of the config's."""
-    groups: dict[object, list[Member]] = {}
-    for member in config.members.values():
-        kernel = member.design.kernel
-        if not names or {kernel.name, kernel.family} & {*names}:
-            spec = {key: x for key, x in kernel.spec.items() if key not in (*member.config.TILING, *DERIVED_KEYS)}
-            groups.setdefault((kernel.family, kernel.arch, repr(spec)), []).append(member)
+    named = (x for x in config.members.values() if not names or {x.config.name, x.design.kernel.family} & {*names})
     found = []
-    for members in groups.values():
+    for members in alike(named):
         kernel = members[0].design.kernel
         if wanted := shapes.get(kernel.name, ()) if shapes else kernel.spec["shapes"]:
             candidates = _candidates(members)

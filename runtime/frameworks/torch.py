@@ -48,7 +48,8 @@ class Adapter(Framework):
             raise not_on_gpu(name, value.device)
         if value.requires_grad and torch.is_grad_enabled():
             raise ArgumentError(
-                f"{name} needs a gradient, and these kernels have no autograd. Use torch.no_grad() or .detach()."
+                f"{name} needs a gradient, and a plain library has no autograd. Use runtime.torch.wrap, torch.no_grad()"
+                " or .detach()."
             )
         if value.is_neg():
             raise ArgumentError(f"{name} is a lazily negated view. Call .resolve_neg() on it.")

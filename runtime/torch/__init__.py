@@ -1,7 +1,8 @@
-"""The kernels inside torch: as custom ops, as a model's layers, and as an attention function of transformers."""
+"""The kernels inside torch: as custom ops, a model's layers, a loss, and an attention function of transformers."""
 
 from .attention import register_attention
 from .layers import swap
+from .loss import linear_cross_entropy
 from .ops import Wrapped, wrap
 
-__all__ = ["Wrapped", "register_attention", "swap", "wrap"]
+__all__ = ["Wrapped", "linear_cross_entropy", "register_attention", "swap", "wrap"]

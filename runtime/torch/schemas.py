@@ -46,6 +46,12 @@ _CODECS: dict[object, _Codec] = {
 }
 
 
+class Variable(NamedTuple):
+    """A number that a graph holds as a tensor on the CPU."""
+
+    tensor: Any
+
+
 class Arguments(NamedTuple):
     """A call, as a library's methods pass it on."""
 
@@ -59,7 +65,8 @@ class Schema:
     """Takes a call to the custom op's arguments and back. `torch.compile` traces `flattened`."""
 
     def __init__(self, op: Operation) -> None:
-        self._options, self._positional, self._optional = op.options, len(op.arrays), op.optional_arrays
+        self._options, self._arrays, self._optional = op.options, op.arrays, op.optional_arrays
+        self._positional = len(op.arrays)
         hints = typing.get_type_hints(op.options)
         self._codecs = [_codec_of(hint) for hint in hints.values()]
         self.parameters = ", ".join(
@@ -81,7 +88,9 @@ class Schema:
         for name, value in call.named.items():
             if not isinstance(value, (int, float, torch.Tensor)) and isinstance(value, numbers.Real):
                 value = float(value)  # one of NumPy's
-            if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)) and name not in self._optional:
+            if isinstance(value, Variable):
+                variables[name] = value.tensor
+            elif isinstance(value, (int, float, torch.SymInt, torch.SymFloat)) and name not in self._optional:
                 if has_static_value(value):
                     constants[name] = value * 1.0
                 else:
@@ -101,7 +110,7 @@ class Schema:
             call.sms,
         ]
 
-    def restored(self, flat: Sequence[Any], read: Callable[[Any], float] = float) -> Arguments:
+    def restored(self, flat: Sequence[Any], read: Callable[[Any], Any] = float) -> Arguments:
         """`read` takes a variable's tensor to its value."""
         *flat, tensors, constants, variables, names, sms = flat
         arrays, optional = flat[: self._positional], flat[self._positional : -len(self._codecs)]
@@ -111,6 +120,19 @@ class Schema:
         named |= zip(names.split(), [*tensors, *constants, *map(read, variables)], strict=True)
         varying = {name.removeprefix(_OPTION): named.pop(name) for name in names.split() if name.startswith(_OPTION)}
         return Arguments(options._replace(**varying), tuple(arrays), named, sms)
+
+    def with_options(self, flat: Sequence[Any], **options: Any) -> list[Any]:
+        changed, first = [*flat], self._positional + len(self._optional)
+        for name, value in options.items():
+            index = self._options._fields.index(name)
+            changed[first + index] = None if value is None else self._codecs[index].there(value)
+        return changed
+
+    def places(self, flat: Sequence[Any]) -> list[Any]:
+        """The key of each argument that is a tensor, or None. To autograd, an empty list is one of tensors."""
+        *_, tensors, constants, variables, names, _ = flat
+        lists: tuple[Any, ...] = names.split()[: len(tensors)], None if constants else [], [None] * len(variables)
+        return [*(f"_{x}" for x in self._arrays), *self._optional, *[None] * len(self._codecs), *lists, None, None]
 
 
 def _on_cpu(value: Any) -> Any:

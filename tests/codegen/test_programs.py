@@ -117,6 +117,11 @@ def test_the_parser_the_printer_and_the_reference_agree_with_python_on_random_pr
             break
 
 
+def test_the_check_notices_the_wrong_branch_of_a_where():
+    types = types_in(design(epilogue="where((acc > 0) * (acc < 9), acc, 5)").kernel.spec)
+    assert gemm(numpy.ones((1, 1)), -numpy.ones((1, 1)), types, {}).worst([-numpy.ones((1, 1))])[0].ratio > 1
+
+
 def test_the_reference_compares_integers_exactly():
     types = types_in(design(epilogue="acc * (i[m] == j[n])", operands={"i": "int64", "j": "int32"}).kernel.spec)
     operands = {"i": numpy.array([2**24 + 1]), "j": numpy.array([2**24, 2**24 + 1])}

@@ -111,7 +111,7 @@ def test_a_swapped_model_agrees_with_torch(jit, torch, bits, tolerance):
     with torch.no_grad():
         for run in (model, torch.compile(model, backend="aot_eager", fullgraph=True)):
             assert (run(x) - original(x)).norm() < tolerance * original(x).norm()
-    with pytest.raises(ValueError, match="no autograd"):
+    with pytest.raises(ValueError, match="conv2d has no autograd"):
         model(x)
 
 

@@ -37,7 +37,7 @@ def recipe_of(kernel):
     keys = {
         key: value
         for key, value in kernel.spec.items()
-        if key not in ("shapes", "tuned", *DERIVED_KEYS) and value is not None
+        if key not in ("shapes", "tuned", "derivative", *DERIVED_KEYS) and value is not None
     }
     return json.dumps({"name": kernel.name, "op": kernel.op, "arch": kernel.arch, **keys, "family": kernel.family})
 

@@ -6,7 +6,7 @@ from ...operation import Operation
 from ...product import catalog, drawing
 from ...product.design import advice, helpers, tunings
 from ...product.explain import explain
-from . import calls, config, reference, workloads
+from . import backward, calls, config, reference, workloads
 
 OPERATION = Operation(
     name="gemm",
@@ -16,6 +16,7 @@ OPERATION = Operation(
     advice=advice,
     fault=config.fault,
     helpers=helpers,
+    gradient_products=backward.products,
     candidates=functools.partial(catalog.candidates, config.Config, config.design, config.POOL),
     shortlist=catalog.shortlist,
     tunings=tunings,

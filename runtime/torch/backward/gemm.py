@@ -1,0 +1,80 @@
+"""The gradients of a matrix product: the epilogue's derivative, and then a product for each of A and B."""
+
+import functools
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+
+from ...epilogue import ANY, parse
+from ...ops.gemm import OPERATION
+from ...product.derivatives import IDENTITY
+from . import steps
+from .record import Record, Shape
+
+_AXES = {"element": "mn", "block": "mn", "row": "m", "column": "n", "device_scalar": ""}
+
+
+def inputs_read(wanted: Collection[str]) -> Collection[str]:
+    return [*["_a"] * ("_b" in wanted), *["_b", *OPERATION.optional_arrays] * ("_a" in wanted)]
+
+
+def gradients(kernels: Any, record: Record) -> dict[str, Any]:
+    a, packing, wanted = record.shapes["_a"], record.options.packing, record.wanted
+    b = record.shapes["_b"]._replace(sizes=packing.shape) if packing else record.shapes["_b"]
+    lacking = "m" * (len(a.sizes) == 1) + "n" * (len(b.sizes) == 1)  # a vector leaves the outputs without its axis
+    batch = torch.broadcast_shapes(a.sizes[:-2], b.sizes[:-2])
+    m, n = 1 if "m" in lacking else a.sizes[-2], 1 if "n" in lacking else b.sizes[-1] // record.program.sums
+
+    kinds, arrays = dict(record.program.operands), dict(record.inputs)
+    elements = [name for name in record.shapes if kinds.get(name) == "element" and record.shapes[name].sizes]
+    arrays |= {name: _with_axes(arrays[name], "mn", lacking) for name in elements if name in arrays}
+    for name, (output, array) in record.results.items():
+        statement = parse(record.derivative.forward, ANY).outputs[output]
+        arrays[name] = steps.as_operand(_with_axes(array, _AXES[statement.kind], lacking), statement, n)
+    like = next(iter(record.results.values()))[1].new_empty(0, dtype=a.dtype)
+    sums, found = steps.run(kernels, record, arrays, (*batch, m, n), like, of_sums=bool(wanted & {"_a", "_b"}))
+    found |= {name: _without_axes(found[name], lacking) for name in elements if name in found}
+
+    multiply = functools.partial(kernels.gemm, precision=record.options.precision, sms=record.sms)
+    if "_a" in wanted:
+        right = _dequantized(kernels, record, like) if packing else record.inputs["_b"]
+        gradient = _laid_out_as(a, multiply, sums, right[None] if "n" in lacking else right.mT)
+        found["_a"] = gradient.squeeze(-2) if "m" in lacking else gradient
+    if "_b" in wanted:
+        left = record.inputs["_a"][None] if "m" in lacking else record.inputs["_a"]
+        if math.prod(b.sizes[:-2]) == 1:  # all the batches' rows make one sum
+            left, sums = left.flatten(0, -2), sums.flatten(0, -2)
+        gradient = _laid_out_as(b, multiply, left.mT, sums)
+        gradient = gradient[(None,) * (len(b.sizes) - gradient.ndim)]
+        found["_b"] = gradient.squeeze(-1) if "n" in lacking else gradient
+    return found
+
+
+def _laid_out_as(array: Shape, multiply: Callable[..., Any], left: Any, right: Any) -> Any:
+    """So the gradient of `weight.T` is dense as `weight` is, and autograd need not copy it."""
+    column_major = len(array.sizes) > 1 and array.strides[-2] == 1 and array.strides[-1] != 1
+    return multiply(right.mT, left.mT).mT if column_major else multiply(left, right)
+
+
+def _dequantized(kernels: Any, record: Record, like: Any) -> Any:
+    """As its product with an identity matrix, which gives the very numbers that the forward pass multiplied by."""
+    empty = like.new_empty((record.options.packing.shape[-2], 0))
+    identity = kernels.gemm(empty, empty.T, epilogue=IDENTITY, sms=record.sms)
+    options = record.options._replace(epilogue=None, out_dtype=None)
+    others = {name: x for name, x in record.inputs.items() if name in OPERATION.optional_arrays}
+    return kernels._call(
+        OPERATION, None, options, (identity, record.inputs["_b"]), None, others, None, None, record.sms
+    )
+
+
+def _with_axes(array: Any, axes: str, lacking: str) -> Any:
+    """`axes` are those of `m` and `n` that it would end with, if the product lacked none."""
+    for place, axis in enumerate(reversed(axes)):
+        array = array.unsqueeze(-1 - place) if axis in lacking else array
+    return array
+
+
+def _without_axes(matrices: Any, lacking: str) -> Any:
+    return matrices.squeeze(tuple(place for place, axis in ((-2, "m"), (-1, "n")) if axis in lacking))

@@ -1,0 +1,42 @@
+"""What a forward call leaves for its backward pass."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from ...epilogue import Epilogue
+from ...epilogue.derivative import Derivative
+from ...planning.operation import Operation
+
+
+def by_key(op: Operation, arrays: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+    """An operand may be called `b` too, but cannot start with `_`. So the positional arrays' keys do."""
+    return {**{f"_{name}": x for name, x in zip(op.arrays, arrays, strict=True)}, **named}
+
+
+class Shape(NamedTuple):
+    """What is known of a tensor that may not have been saved."""
+
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: Any
+
+
+class Record(NamedTuple):
+    options: Any
+    sms: int | None
+    program: Epilogue  # as the caller wrote it
+    derivative: Derivative
+    wanted: frozenset[str]  # the inputs that need gradients. These and the next two go by `by_key`.
+    shapes: dict[str, Shape]
+    inputs: dict[str, Any]  # those that were saved
+    results: dict[str, tuple[str, Any]]  # outputs and their gradients by the steps' names, each with its output's name
+
+
+class Backward(Protocol):
+    """An operation's module."""
+
+    def inputs_read(self, wanted: Collection[str]) -> Collection[str]:
+        """Those of the operation's own arrays that must be saved for these gradients."""
+
+    def gradients(self, kernels: Any, record: Record) -> dict[str, Any]:
+        """By the inputs' keys. One may have axes along which its input was broadcast, and autograd sums those."""

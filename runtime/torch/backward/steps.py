@@ -1,0 +1,66 @@
+"""Runs the steps of an epilogue's derivative, which take the outputs' gradients to those of the sums and operands."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+
+from ...epilogue import ANY, Statement, parse
+from ...epilogue.derivative import SUMS, Derivative, terms_of
+from ...product.derivatives import STEP_DTYPE
+from ..custom_ops import torch_dtype
+from .record import Record
+
+
+def as_operand(array: Any, statement: Statement, columns: int) -> Any:
+    """An output of `[..., M, N]`, or its gradient, as the steps read it."""
+    return array[..., None].expand(*array.shape, columns) if statement.kind == "device_scalar" else array
+
+
+def run(
+    kernels: Any, record: Record, arrays: Mapping[str, Any], shape: tuple[int, ...], like: Any, of_sums: bool
+) -> tuple[Any, dict[str, Any]]:
+    """The gradient of the sums, if `of_sums`, in the type of `like`; and those of the operands that want one.
+
+    `arrays` has all that the steps read, for an output of this `shape`, which is `[..., M, N]`.
+    """
+    derivative, terms, (*batch, m, n) = record.derivative, terms_of(record.program), shape
+    operands = [name for name in record.program.arrays if name in record.wanted and name in derivative.gradients]
+    sums = like.new_empty((*batch, m, 2 * n)) if of_sums and len(terms) > 1 else None
+    halves = _halves(sums, derivative, terms, record.program.interleaved)
+    found, arrays = dict(arrays), dict(arrays)
+    for step in derivative.steps_for([*operands, *terms * of_sums])[0]:
+        program = parse(step.program, ANY)
+        rows, columns = (record.shapes[x].sizes[-1] if x else size for x, size in ((step.rows, m), (step.columns, n)))
+        outputs = kernels.gemm(
+            like.new_empty((*batch, rows, 0), dtype=torch_dtype(STEP_DTYPE)),
+            like.new_empty((columns, 0), dtype=torch_dtype(STEP_DTYPE)).T,
+            epilogue=step.program,
+            out_dtype=step.outputs,
+            out={name: x for name, x in halves.items() if name in step.outputs} or None,
+            sms=record.sms,
+            operands={name: arrays[name] for name, _ in program.operands},
+        )
+        found |= outputs._asdict()
+        arrays |= {name: as_operand(x, program.outputs[name], n) for name, x in outputs._asdict().items()}
+    if of_sums and sums is None:
+        sums = found[derivative.gradients[SUMS]]
+    return sums, {name: _fitted(found[derivative.gradients[name]], record, name) for name in operands}
+
+
+def _halves(sums: Any, derivative: Derivative, terms: Collection[str], interleaved: bool) -> dict[str, Any]:
+    """Where the gradients of a pair of terms go, among the columns of B."""
+    if sums is None:
+        return {}
+    n = sums.shape[-1] // 2
+    parts = (sums[..., 0::2], sums[..., 1::2]) if interleaved else (sums[..., :n], sums[..., n:])
+    return {derivative.gradients[term]: part for term, part in zip(terms, parts, strict=True)}
+
+
+def _fitted(gradient: Any, record: Record, name: str) -> Any:
+    sizes, kind = record.shapes[name].sizes, dict(record.program.operands)[name]
+    if kind == "device_scalar":
+        return (gradient.sum() if gradient.ndim else gradient).reshape(sizes)
+    if kind == "indexed" and len(record.program.indexed[name][0].args) == 2:  # it may have more blocks, or fewer
+        return torch.nn.functional.pad(gradient, (0, sizes[-1] - gradient.shape[-1], 0, sizes[-2] - gradient.shape[-2]))
+    return gradient
