@@ -11,6 +11,7 @@ from cutlass_codegen.runtime.ops.grouped_gemm import route
 from cutlass_codegen.runtime.ops.moe import plan as moe
 from cutlass_codegen.runtime.ops.quantize import plan as quantize
 from cutlass_codegen.runtime.ops.to_scaled import plan as to_scaled
+from cutlass_codegen.runtime.product import nibbles, scales
 
 from .abi import Signature
 from .render import Design
@@ -68,6 +69,11 @@ def _reorder() -> Signature:
     return Signature().add(reorder.Rows).add(reorder.Owners).add(reorder.Orders)
 
 
+def _sum_groups() -> Signature:
+    signature = Signature().add(reorder.Rows).add(reorder.Owners).add(nibbles.Columns)
+    return signature.add(scales.Scales, prefix="a").add(nibbles.Targets)
+
+
 def _total() -> Signature:
     signature = Signature().add(total.Partials)
     for index in range(total.TARGETS):
@@ -87,6 +93,7 @@ HELPERS: dict[str, tuple[int, Callable[[], Signature]]] = {
     "mark_keys": (256, _mark_keys),
     "list_blocks": (512, _list_blocks),
     "reorder": (256, _reorder),
+    "sum_groups": (128, _sum_groups),
     "total": (1024, _total),
 }
 

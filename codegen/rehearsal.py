@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from cutlass_codegen.runtime.core import archs
 from cutlass_codegen.runtime.core.driver import Device
 from cutlass_codegen.runtime.core.manifest import Kernel
+from cutlass_codegen.runtime.dtypes import FLOATS
 from cutlass_codegen.runtime.formats import FLOAT4_GROUPS, Format
 from cutlass_codegen.runtime.integers import round_up
 from cutlass_codegen.runtime.planning.operation import Operation
@@ -81,7 +82,12 @@ def _wrapped(array: Array, beside: str) -> Any:
         return array
     bits, kind = Format.of(beside, array.dtype, block=array.block).b.bits, array.dtype * (array.dtype in FLOAT4_GROUPS)
     layout = packed.Layout(array.shape, bits, array.block, ("scales",), kind)
-    return QuantizedWeight(Array(layout.words_shape, "int32"), Array(layout.factors_shape, beside), None, layout)
+    return QuantizedWeight(
+        Array(layout.words_shape, "int32"),
+        Array(layout.factors_shape, beside if beside in FLOATS else "bf16"),
+        None,
+        layout,
+    )
 
 
 def _layout(array: Array) -> Layout:

@@ -51,11 +51,12 @@ class Format(NamedTuple):
     ) -> "Format":
         """Refuses what no kernel multiplies. `block` counts only if the types say that B is quantized."""
         block = FLOAT4_GROUPS.get(b, block)
-        quantized = block and a in ("fp16", "bf16") and b in (*_CODES, *FLOAT4_GROUPS)
+        quantized = block and (b in (*_CODES, *FLOAT4_GROUPS) if a in ("fp16", "bf16") else a in FP8 and b == "int4")
         if not (quantized or (a == b != "int32" and a in DTYPES) or {a, b} <= {*FP8}):
             raise ArgumentTypeError(
                 f"{names[0]} is {a} and {names[1]} is {b}; they must both be fp16, bf16, fp32 or int8, or each be fp8."
-                f" Beside fp16 or bf16, {names[1]} may also be a quantized weight, of int4, int8, mxfp4 or nvfp4."
+                f" Beside fp16 or bf16, {names[1]} may also be a quantized weight, of int4, int8, mxfp4 or nvfp4,"
+                " and beside fp8 one of int4."
             )
         allowed = ("full", *("tf32",) * (a == "fp32"), *("fast",) * (a in FP8))
         if precision is not None and precision not in allowed:
@@ -64,7 +65,12 @@ class Format(NamedTuple):
             raise ArgumentTypeError(f"{names[0]} is {a}, and only a product of two 8-bit matrices can have scales.")
         scales = (None, BY_COLUMN) if b in FLOAT4_GROUPS else scales
         form = Format(Encoding.of(a), Encoding.of(b, block if quantized else None), str(precision or "full"), scales)
-        return form._replace(precision="full") if form.by_stage else form
+        if form.nibbles and (form.by_stage or scales[1]):
+            raise ArgumentTypeError(
+                f"beside a quantized weight, {names[0]} can have a scale for each row or for all, and no others."
+                " Use block=(1, -1)."
+            )
+        return form._replace(precision="full") if form.by_stage or form.nibbles else form
 
     def serves(self, other: "Format") -> bool:
         """Whether a kernel of this format takes a call of that one. Small blocks can stand for larger ones."""
@@ -94,13 +100,18 @@ class Format(NamedTuple):
 
     @property
     def size(self) -> int:
-        """The bytes of an element of A. A quantized B is widened to the same before it is multiplied."""
+        """The bytes of an element of A. A quantized B is given the same before it is multiplied."""
         return self.a.bits // 8
 
     @property
     def quantized(self) -> bool:
         """Whether B is codes and factors."""
         return self.b.block is not None
+
+    @property
+    def nibbles(self) -> bool:
+        """Whether fp8 is multiplied by 4-bit codes as they are."""
+        return self.quantized and self.size == 1
 
     @property
     def split(self) -> bool:
@@ -125,7 +136,9 @@ class Format(NamedTuple):
     def stored(self) -> tuple[str, str]:
         """The types as tensor cores read them."""
         a = self.a.dtype
-        return ("tf32", "tf32") if a == "fp32" else (a, a if self.quantized else self.b.dtype)
+        return (
+            ("tf32", "tf32") if a == "fp32" else (a, "e4m3" if self.nibbles else a if self.quantized else self.b.dtype)
+        )
 
     @property
     def default_out(self) -> str:

@@ -76,8 +76,9 @@ class DeviceWeight(QuantizedWeight):
         terms.pop(("zeros", "offsets", "")[vary.integers(3)], None)
         g_idx = random.permuted(numpy.broadcast_to(groups, shape[:-1]), axis=-1) if vary.integers(2) else None
         codes = random.integers(levels, size=shape, dtype=numpy.int32)
+        dtype = ("fp16", "bf16")[vary.integers(2)] if form.nibbles else form.a.dtype
         host = QuantizedWeight.from_codes(
-            codes, scales, bits=form.b.bits, group_size=size, g_idx=g_idx, dtype=form.a.dtype, **terms
+            codes, scales, bits=form.b.bits, group_size=size, g_idx=g_idx, dtype=dtype, **terms
         )
         return DeviceWeight.of(host)
 

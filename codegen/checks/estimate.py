@@ -64,7 +64,9 @@ def product(a: Array, b: Array, form: Format | None = None) -> Estimate:
         form.precision == "tf32" or (form.size == 1 and not form.integer)
     ):  # each term loses bits, and the losses are independent
         typical = xp.sqrt((a * a) @ (b * b))
-        error = error + 2.0**-10 * (abs(value) + 4 * typical) * (1 + depth / 256 * (form.precision == "fast"))
+        # 4-bit codes are not centred on zero, and are not rounded to 16 bits as the reference's weights are.
+        growth = 4 if form.nibbles else 1 + depth / 256 * (form.precision == "fast")
+        error = error + 2.0**-10 * (abs(value) + 4 * typical) * growth
     return Estimate(value, error)
 
 

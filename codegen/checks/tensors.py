@@ -28,7 +28,9 @@ class Tensors:
         if form.float4:
             draw = functools.partial(torch.randint, dtype=torch.int32, device="cuda")
             return random_floats(draw, array.shape, form, array.scale)
-        return random_weight(array.shape, form.b.bits, array.block or 0, form.a.dtype, array.scale)
+        return random_weight(
+            array.shape, form.b.bits, array.block or 0, "bf16" if form.nibbles else form.a.dtype, array.scale
+        )
 
     def poisoned(self, array: Array) -> Any:
         return torch.full(array.shape, poison_for(array.dtype), dtype=_dtype(array), device="cuda")

@@ -46,7 +46,7 @@ class SkeletonConfig(KernelConfig):
         PlainValidator(fields.by_key(_DTYPE_KEYS, fields.input_dtype, everywhere=("a", "b"))),
         WithJsonSchema({"anyOf": [fields.DTYPE_SCHEMA, fields.by_key_schema(_DTYPE_KEYS, fields.DTYPE_SCHEMA)]}),
     ]
-    """One type, or those of a, b and out. Beside 16 bits, a b of int4, int8, mxfp4 or nvfp4 is a quantized weight."""
+    """One type, or those of a, b and out. A quantized b is int4, or beside 16 bits also int8, mxfp4 or nvfp4."""
     group_size: Annotated[
         int | None,
         PlainValidator(fields.group_size),

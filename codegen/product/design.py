@@ -10,10 +10,10 @@ from cutlass_codegen.runtime import epilogue
 from cutlass_codegen.runtime.core.archs import HOPPER_SKELETON
 from cutlass_codegen.runtime.core.errors import ArgumentError, ArgumentTypeError, suggestion
 from cutlass_codegen.runtime.core.manifest import Entry, Kernel
-from cutlass_codegen.runtime.dtypes import DTYPES, FLOATS, INTEGERS
+from cutlass_codegen.runtime.dtypes import DTYPES, FLOATS, FP8, INTEGERS
 from cutlass_codegen.runtime.epilogue import MAIN, Epilogue
 from cutlass_codegen.runtime.formats import FLOAT4_GROUPS, Format, scales_in
-from cutlass_codegen.runtime.product import bind, scales, weights
+from cutlass_codegen.runtime.product import bind, nibbles, scales, weights
 from cutlass_codegen.runtime.product.schedule import choice_of
 from cutlass_codegen.runtime.product.spec import Types
 from cutlass_codegen.runtime.quantized.layout import GROUP_SIZES, STAGE
@@ -81,7 +81,8 @@ def advice(config: SkeletonConfig, key: str) -> str:
 def helpers(spec: dict[str, Any]) -> list[str]:
     reduces = any(x.reduction and x.kind != "block" for x in formula_of(spec).statements)
     integers = "group_size" in spec and spec["dtype"]["b"] not in FLOAT4_GROUPS
-    return ["repack", *("quantize", "reorder") * integers, *["to_scaled"] * ("scales" in spec), *["total"] * reduces]
+    preparing = "sum_groups" if spec["dtype"]["a"] in FP8 else "reorder"
+    return ["repack", *("quantize", preparing) * integers, *["to_scaled"] * ("scales" in spec), *["total"] * reduces]
 
 
 def tunings(config: SkeletonConfig) -> list[dict[str, Any]]:
@@ -143,7 +144,7 @@ def types_of(config: SkeletonConfig) -> Types:
     except (ArgumentError, ArgumentTypeError) as error:
         raise RuleError("precision" if isinstance(error, ArgumentError) else "dtype", str(error)) from None
     if config.group_size and not form.quantized:
-        raise RuleError("group_size", "only a quantized b has groups: int4 or int8, beside an a of fp16 or bf16.")
+        raise RuleError("group_size", "only a quantized b has groups: int4 or int8, beside an a of fp16, bf16 or fp8.")
     if form.float4 and config.group_size not in (None, form.b.block):
         raise RuleError("group_size", f"{form.b.dtype} always has groups of {form.b.block}.")
     if form.quantized and not form.float4 and form.b.block not in GROUP_SIZES:
@@ -195,6 +196,8 @@ def _signature(config: SkeletonConfig, geometry: Geometry, joining: ports.Joinin
     for prefix, block in zip("ab", geometry.format.scales, strict=True):
         if block:
             signature.add(scales.Scales, prefix=prefix)
+    if geometry.format.nibbles:
+        signature.add(nibbles.RowSums)
     config.add_mainloop(signature, geometry)
     ports.add_main_output(signature, joining)
     signature.add(bind.Sizes).add(*config.SCHEDULE)

@@ -223,7 +223,7 @@ class Geometry(abc.ABC):
         """A quantized B's factors, which are columns by groups in some planes, and all its bytes."""
         (_, tile_n, tile_k), form = self.tile, self.format
         run, groups = tile_n // self.b_parts, max(tile_k // (form.b.block or tile_k), 1)
-        box = Box(run, groups // 4, 4) if form.float4 else Box(run, groups, form.size)
+        box = Box(run, groups // 4, 4) if form.float4 else Box(run, groups, 2)
         return box, self.b_parts * (run * tile_k * form.b.bits // 8 + round_up(self.factor_planes * box.bytes, 128))
 
     @property

@@ -3,9 +3,8 @@
 Those are epilogues too, of a product that has no terms. So they need no kernel of their own, and their `acc` is 0.
 """
 
-import dataclasses
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from ..core.errors import ArgumentError
@@ -15,23 +14,13 @@ from .dialects import ANY, Dialect
 from .program import MAIN, Epilogue, Statement
 from .source import ProgramError
 from .statements import parse
+from .steps import Packer, Step
 from .tape import Names
 from .tree import INTERLEAVED, Node
 
 SUMS = "acc"  # stands for whichever terms a program has its sums in
 _ACC, _M, _N = (Node("term", text=x) for x in (SUMS, "m", "n"))
 _TERM_NAMES = dict(zip(INTERLEAVED, ("even", "odd"), strict=True))
-
-
-@dataclass(frozen=True)
-class Step:
-    """Its product has the forward pass's shape, unless an operand is named whose length takes the place of M or N."""
-
-    program: str
-    outputs: dict[str, str]  # their types
-    arrays: tuple[str, ...]  # those that it reads
-    rows: str = ""
-    columns: str = ""
 
 
 @dataclass(frozen=True)
@@ -123,7 +112,11 @@ class _Deriver:
         more = [Statement(x, self._forward.trees[value]) for (value, _), x in self._kept.items() if x.text in kept]
         statements = sorted([*self._program.statements, *more], key=lambda x: x.name == MAIN)
         forward = parse("; ".join(map(str, statements)), self._dialect).text
-        return Derivative(forward, kept, self._main, incoming, (*self._steps(results), *folds), gradients)
+        names = Names(
+            (self._names.taken - self._program.locals.keys()) | {x.name for x in results} | {*gradients.values()}
+        )
+        steps = Packer(self._tape, self._cut, names, self._dialect).steps(results)
+        return Derivative(forward, kept, self._main, incoming, (*steps, *folds), gradients)
 
     def _results(self, incoming: Mapping[str, str]) -> tuple[dict[Statement, str], list[Step], dict[str, str]]:
         """The outputs of the steps, with their types; the steps that fold some of them; and each gradient's name."""
@@ -179,30 +172,6 @@ class _Deriver:
         label = self._tape.labels.get(value) or _TERM_NAMES.get(value.text, value.text * (value.op == "term"))
         name = next(own, None) or self._names.new(f"kept_{label}".rstrip("_"))
         return self._kept.setdefault((value, dtype), Node("element", text=self._main if name == MAIN else name))
-
-    def _steps(self, results: Mapping[Statement, str]) -> Iterator[Step]:
-        """As few as the language's limits allow. A step cannot read its own totals, other than those of blocks."""
-        groups: list[list[Statement]] = []
-        taken = (self._names.taken - self._program.locals.keys()) | {x.name for x in results}
-        for result in results:
-            if groups and self._fits([*groups[-1], result], taken):
-                groups[-1].append(result)
-            else:
-                groups.append([result])
-        for group in groups:
-            program = self._step(group, taken)
-            yield Step(program.text, {x.name: results[x] for x in group}, program.arrays)
-
-    def _fits(self, results: Sequence[Statement], taken: set[str]) -> bool:
-        try:
-            return bool(self._step(results, taken))
-        except ProgramError:
-            return False
-
-    def _step(self, results: Sequence[Statement], taken: set[str]) -> Epilogue:
-        *before, last = self._tape.written(results, self._cut, taken)
-        last = dataclasses.replace(last, value=_ACC if last.value == ZERO else Node("+", (last.value, _ACC)))
-        return parse("; ".join(map(str, [*before, last])), self._dialect)
 
 
 def _is_by_blocks(use: Node) -> bool:

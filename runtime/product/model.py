@@ -10,6 +10,7 @@ from .rates import GATHER_BYTES, PORTABLE_RATES, RATES, Rates, cold_share
 from .schedule import Choice, Problem, Schedule, Strategy, Tiling
 
 _H100 = facts(HOPPER)  # another card's multiplies and l2_bytes are scaled from this one's
+_ADDS_PER_US = 128 * 1700
 
 
 class Model:
@@ -130,6 +131,10 @@ class Model:
         """Of one iteration. Preparing operands in registers overlaps so little with the products that the two add."""
         (_, n, k), form, rates = self._tiling.tile, self._tiling.format, self._rates
         alone = math.prod(self._tiling.warps) == 4
+        if form.nibbles:  # not fitted: two multiply-adds for each sum of each group
+            adding = 2 * m * n * k / (form.b.block or k) / _ADDS_PER_US
+            multiplying = max(m, rates.fewest_rows) * n * k / 2 / rates.multiplies
+            return multiplying + adding if alone else self._slowest(multiplying, 1.5 * adding)
         if form.quantized:
             converting = n * k / (rates.nibbles if form.b.bits == 4 else rates.bytes_converted)
             return max(m, rates.fewest_rows) * n * k / rates.multiplies + converting + rates.lone_warpgroup * alone

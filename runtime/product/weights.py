@@ -8,6 +8,7 @@ from typing import Annotated, Any, NamedTuple
 from ..core.archs import HOPPER_SKELETON
 from ..core.errors import ArgumentError, ArgumentTypeError
 from ..core.manifest import Kernel
+from ..dtypes import FP8
 from ..formats import BY_COLUMN
 from ..helpers import repack
 from ..planning.arguments import Address, Bytes, Int32, Int64, Mapped, Named, TensorMap, Values, named, pointer_to
@@ -139,11 +140,13 @@ class Quantized:
     def dtype_beside(self, a: View) -> str:
         if self.layout.kind:
             return self.layout.kind
-        if a.dtype != self.factors.dtype:
+        if a.dtype not in (self.factors.dtype, *FP8):
             raise ArgumentTypeError(
                 f"{a.name} is {a.dtype}, and {self.words.name} is quantized for {self.factors.dtype}. Convert {a.name},"
                 " or make the weight again with dtype=."
             )
+        if a.dtype in FP8 and self.layout.width > 4:
+            raise ArgumentTypeError(f"{self.words.name} has codes of {self.layout.bits} bits, and fp8 takes 4 at most.")
         return f"int{self.layout.width}"
 
     def bind(self, planner: Planner, kernel: Kernel, parts: int, repeat: int = 1) -> Values:

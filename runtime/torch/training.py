@@ -157,5 +157,5 @@ def _advising() -> Iterator[None]:
         yield
     except NoKernelError as error:
         raise NoKernelError(
-            f"a gradient needs kernels that `backward: true` would put in the bundle. {error}"
+            f"for a gradient, {error}\nIn a config, `backward: true` emits all that one takes."
         ) from None

@@ -73,6 +73,7 @@ FACTORS |= {
 }
 
 BLOCKS = {"dtype": "e4m3", "scales": {"a": [1, 128], "b": [128, 128]}}
+W4A8 = {"dtype": {"a": "e4m3", "b": "int4"}, "scales": {"a": "row"}}
 BY_COLUMN = {"a": [1, 128], "b": [128, 1]}
 
 # What no pair of those values reaches.
@@ -143,6 +144,20 @@ CORNERS = [
     {"op": "attention", "head_dim": 64, "mask": True, "tile": "192x64", "layout": {"v": "col"}, "score": "s + a[h]"},
     {"op": "attention", "head_dim": 576},
     {"op": "attention", "head_dim": 512, "dtype": "fp16", "mask": True, "score": "cap * tanh(s / cap)"},
+    {"op": "attention", "head_dim": 128, "dtype": "e4m3"},
+    {
+        "op": "attention",
+        "head_dim": 24,
+        "dtype": "e5m2",
+        "kv_dtype": "e4m3",
+        "tile": "64x48",
+        "stages": 3,
+        "score": "s * s",
+    },
+    W4A8,
+    W4A8 | {"tile": "32x256x128", "cluster_k": 2, "group_size": 32, "epilogue": "silu(gate + bg[n]) * up"},
+    W4A8 | {"op": "moe_gemm", "tile": "64x128x128", "group_size": 64},
+    {"op": "grouped_gemm", "dtype": {"a": "e5m2", "b": "int4", "out": "fp32"}, "tile": "16x64x128", "cluster": "1x1"},
 ]
 PORTABLE_CORNERS = [
     {},
@@ -170,6 +185,8 @@ PORTABLE_CORNERS = [
     {"op": "grouped_gemm", "dtype": {"a": "fp16", "b": "mxfp4"}, "tile": "32x32x128"},
     {"op": "attention", "head_dim": 128, "mask": True, "tile": "128x128", "warps": "4x1"},
     {"op": "attention", "head_dim": 72, "kv_dtype": "e4m3", "mask": True, "tile": "64x96", "stages": 2},
+    W4A8 | {"tile": "32x128x128", "epilogue": "silu(gate) * up"},
+    {"op": "moe_gemm", "dtype": {"a": "e5m2", "b": "int4"}, "group_size": 32, "scales": {"a": "row"}},
 ]
 UNSTAGED = [
     {},

@@ -6,24 +6,14 @@ import random
 
 import pytest
 
-import codegen
 import runtime
-from runtime.dtypes import dtype_name
 
-from ..support.attention import assert_attends, qkv
+from ..support.attention import assert_attends, check, paged, qkv
 from ..support.gpu import GUARD, poisoned, randn
 from ..support.helpers import run_python
 from ..support.scarcity import SCARCITY
 
 pytestmark = pytest.mark.gpu
-
-
-def check(jit, q, k, v, sms=None, **options):
-    out, buffer = poisoned(*q.shape[:3], v.shape[3])
-    _, lse = jit.attention(q, k, v, out=out, return_lse=True, sms=sms, **options)
-    assert_attends(out, q, k, v, lse, **options)
-    assert buffer[:GUARD].isnan().all()
-    assert buffer[-GUARD:].isnan().all()
 
 
 def starts_of(lengths):
@@ -181,16 +171,6 @@ def test_starts_out_of_order_stay_in_bounds(jit, torch, ints):
     assert buffer.isnan().sum() == 2 * GUARD
 
 
-def paged(torch, k, v, page):
-    """Pools whose spare pages hold NaN, and the table."""
-    batch, heads, keys, d = k.shape
-    table = torch.randperm(2 * batch * keys // page, device="cuda")[::2].view(batch, -1)
-    pools = [poisoned(2 * table.numel(), heads, page, d, dtype=dtype_name(k.dtype))[0] for _ in "kv"]
-    for pool, x in zip(pools, (k, v), strict=True):
-        pool.view(torch.uint8)[table] = x.view(torch.uint8).unflatten(2, (-1, page)).transpose(1, 2)
-    return *pools, table
-
-
 @pytest.mark.parametrize("page", [16, 17, 48, 256])
 @pytest.mark.parametrize(("queries", "layout"), [(1, "bhsd"), (150, "bshd")])
 def test_a_paged_cache(jit, torch, ints, page, queries, layout):
@@ -210,114 +190,6 @@ def test_odd_pages_at_a_head_size_whose_rows_are_half_lines(jit, torch, ints, pa
     *pools, table = paged(torch, k, v, page)
     out = jit.attention(q, *pools, page_table=table, kv_lengths=ints([301, 100]))
     assert_attends(out, q, k, v, lengths=[301, 100])
-
-
-@pytest.mark.parametrize(("queries", "keys"), [(1, 20_000), (300, 300), (700, 200)])
-def test_sinks(jit, torch, queries, keys):
-    sinks = (4 * torch.randn(16, 2, device="cuda"))[:, 0]
-    sinks[:3] = torch.tensor([-math.inf, 60, -60])
-    check(jit, *qkv(2, 16, queries, keys, group=8), sinks=sinks, causal=True)
-    check(jit, *qkv(2, 16, queries, keys, group=8), sinks=sinks.half(), causal=True, window=127)
-
-
-@pytest.mark.parametrize(("queries", "keys"), [(1, 70_001), (700, 900)])
-@pytest.mark.parametrize("axes", ["bhij", "ij", "bj", "hi"])
-def test_a_mask_broadcasts_and_hides_a_nan_in_k(jit, torch, queries, keys, axes):
-    sizes = zip("bhij", (2, 4, queries, keys), strict=True)
-    shape = [size if axis in axes else 1 for axis, size in sizes][2 * (axes == "ij") :]
-    mask, (q, k, v) = torch.rand(shape, device="cuda") < 0.7, qkv(2, 4, queries, keys, 128, group=2)
-    spoilt = k.clone()
-    if "j" in axes:
-        mask[..., 100:400], mask[..., 512:768] = False, True
-        spoilt[:, :, 100:400] = math.nan
-    for given in (mask, mask.expand(2, 4, queries, keys).mT.contiguous().mT, jit.block_mask(mask)):
-        out, lse = jit.attention(q, spoilt, v, mask=given, causal=True, return_lse=True)
-        assert_attends(out, q, k, v, lse, mask=mask, causal=True)
-
-
-@pytest.mark.parametrize("block", [(128, 128), (48, 100)])
-def test_a_mask_may_be_given_by_blocks(jit, torch, block):
-    q, k, v = qkv(1, 4, 1000, 1100, 128)
-    blocks = torch.rand(4, -(-1000 // block[0]), -(-1100 // block[1]), device="cuda") < 0.25
-    blocks[:, 1] = False
-    mask = blocks.repeat_interleave(block[0], 1).repeat_interleave(block[1], 2)[:, :1000, :1100]
-    out = jit.attention(q, k, v, mask=jit.block_mask(blocks, block=block), sms=5)
-    assert_attends(out, q, k, v, mask=mask)
-    assert (out[:, :, block[0] : 2 * block[0]] == 0).all()
-
-
-@pytest.mark.parametrize(("queries", "top", "dtype"), [(1, 2048, "int32"), (333, 70, "int64"), (5, 0, "int32")])
-def test_indices_are_the_only_keys_seen(jit, torch, queries, top, dtype):
-    q, k, v = qkv(2, 4, queries, 5000, 128, group=2)
-    indices = torch.randint(-500, 5500, (2, top, queries), device="cuda", dtype=getattr(torch, dtype)).mT
-    indices[0, 0] = -1
-    spare = torch.zeros(2, queries, 5001, dtype=torch.bool, device="cuda")
-    mask = spare.scatter(2, indices.long().clamp(-1, 5000) % 5001, True)[:, None, :, :5000]
-    assert_attends(jit.attention(q, k, v, indices=indices, causal=True), q, k, v, mask=mask, causal=True)
-
-
-def test_blocks_that_are_all_false_are_never_read(jit, torch):
-    q, k, v = qkv(1, 2, 200, 1024, 128)
-    mask = torch.arange(1024, device="cuda") // 256 % 2 == 0
-    out = jit.attention(q, k, v.masked_fill(~mask[:, None], math.nan), mask=mask)
-    assert_attends(out, q, k, v, mask=mask)
-
-
-@pytest.mark.parametrize(("queries", "layout", "page"), [(1, "bhsd", 16), (150, "bshd", 48)])
-def test_an_fp8_cache_with_a_scale_for_each_head(jit, torch, ints, queries, layout, page):
-    q, *wide = qkv(3, 8, queries, 2400, 128, group=4)
-    k, v = ((8 * x).to(torch.float8_e4m3fn) for x in wide)
-    k_scale, v_scale = torch.tensor([0.1, 0.2], device="cuda").view(1, 2, 1, 1), randn(1, dtype="fp32")
-    exact, lengths = (k.double() * k_scale, v.double() * v_scale), [2400, 333, 1]
-    for x in (k, v):
-        x.view(torch.uint8)[1, :, 333:] = 0x7F  # NaN
-    out = jit.attention(q, runtime.Scaled(k, k_scale), runtime.Scaled(v, v_scale), kv_lengths=ints(lengths))
-    assert_attends(out, q, *exact, lengths=lengths)
-
-    *pools, table = paged(torch, k, v, page)
-    arrays = q, *pools, k_scale
-    *given, k_scale = (x.transpose(1, 2).contiguous() if layout == "bshd" else x for x in arrays)
-    cache = runtime.Scaled(given[1], k_scale), runtime.Scaled(given[2], v_scale)
-    options = {"layout": layout, "out_layout": "bhsd", "causal": True, "page_table": table, "kv_lengths": ints(lengths)}
-    assert_attends(jit.attention(given[0], *cache, **options), q, *exact, causal=True, lengths=lengths)
-
-
-def test_every_finite_fp8_value_is_widened_exactly(jit, torch):
-    codes = torch.arange(256, device="cuda").to(torch.uint8).view(2, 1, 1, 128)
-    v = torch.where(codes & 0x7F == 0x7F, 0, codes).view(torch.float8_e4m3fn)
-    assert torch.equal(jit.attention(randn(2, 1, 1, 128), v, v), v.bfloat16())
-
-
-@pytest.mark.parametrize("form", ["view", "pair", "apart"])
-@pytest.mark.parametrize(("heads", "queries"), [(16, 1), (128, 2), (5, 90)])
-def test_latent_attention_on_pages(torch, ints, form, heads, queries):
-    jit, lengths = codegen.jit(), [4096, 333, 0, 65]
-    q, k, _ = qkv(4, heads, queries, 4096, 576, group=heads)
-    spoilt = k.clone()
-    spoilt[1, :, 333:] = math.nan
-    pool, _, table = paged(torch, spoilt, spoilt, 64 if queries < 3 else 16)
-    keys, values = pool, pool[..., :512] if form == "view" else pool[..., :512].contiguous()
-    keys = (values, pool[..., 512:].contiguous()) if form == "pair" else keys
-    options = {"causal": True, "scale": 0.07}
-    out, lse = jit.attention(q, keys, values, page_table=table, kv_lengths=ints(lengths), return_lse=True, **options)
-    assert_attends(out, q, k, k[..., :512], lse, lengths=lengths, **options)
-
-
-def test_a_latent_v_that_starts_elsewhere_in_k_is_read_on_its_own(torch):
-    q, k, _ = qkv(2, 8, 70, 300, 576, group=8)
-    for v in (k[..., :512], k[..., 64:], k[..., :512]):
-        check(codegen.jit(), q, k, v, window=(100, 30))
-
-
-def test_a_sink_takes_its_share_of_the_weight(jit, torch):
-    q, k, v = (x.fill_(value) for x, value in zip(qkv(1, 1, 1, 3), (0, 0, 1), strict=True))
-    out, lse = jit.attention(q, k, v, sinks=torch.tensor([math.log(5)], device="cuda"), return_lse=True)
-    assert (out == 3 / 8).all()
-    assert lse.item() == pytest.approx(math.log(8))
-
-
-def test_a_scores_operand_may_still_be_named_sinks(jit):
-    check(jit, *qkv(1, 2, 70, 90), score="s + sinks[j]", sinks=randn(90))
 
 
 def test_the_pages_behind_a_window_may_be_reused(jit, torch, ints):

@@ -9,6 +9,7 @@ import runtime
 from runtime import QuantizedWeight
 from runtime import epilogue as language
 from runtime.dtypes import dtype_name
+from runtime.formats import Format
 from runtime.ops.grouped_gemm.infer import GROUPED
 
 from ..support import checkpoints, reference
@@ -168,3 +169,24 @@ def test_other_libraries(jit, monkeypatch, tmp_path, library, module):
     restored = jit.gemm(xp.eye(200, dtype="float16"), weight)
     assert (restored == weight.dequantize()).all()
     assert abs(restored - xp.asarray(w)).max() < 0.02
+
+
+@pytest.mark.parametrize(("m", "k", "block"), [(1, 4096, (1, -1)), (300, 1000, (1, -1)), (70, 256, (-1, -1))])
+def test_fp8_activations_by_int4_weights(jit, torch, m, k, block):
+    a, weight = jit.to_scaled(randn(2, m, k), block=block), jit.quantize(randn(k, 264, dtype="fp16"))
+    out, buffer = poisoned(2, m, 264)
+    jit.gemm(a, weight, out=out)
+    form = Format.of("e4m3", "int4", block=128)
+    expected = reference.gemm(a.dequantize().double(), weight.dequantize(), language.parse(None), {}, "bf16", form)
+    assert reference.worst(out.double(), expected, "bf16").ratio <= 1
+    assert (out - expected.value).norm() < 0.005 * expected.value.norm()
+    assert buffer[:GUARD].isnan().all()
+    with pytest.raises(TypeError, match=r"Use block=\(1, -1\)"):
+        jit.gemm(jit.to_scaled(randn(m, k)), weight)
+
+
+def test_every_code_meets_its_own_fp8_column_exactly(jit, torch):
+    codes = torch.randint(16, (256, 64), device="cuda")
+    weight = QuantizedWeight.from_codes(codes, torch.ones(2, 64, device="cuda").half(), zeros=codes[:2])
+    identity = torch.eye(256, device="cuda").to(torch.float8_e4m3fn)
+    assert torch.equal(jit.gemm(identity, weight).half(), weight.dequantize())

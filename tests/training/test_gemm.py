@@ -110,7 +110,7 @@ def test_a_gradient_is_within_twice_torchs_own_error(kernels, source, dtype):
 
 
 def random_programs(draw):
-    """Those that store at no computed index, and have few enough outputs for a step's limit on operands."""
+    """Those that store at no computed index, and leave room among their outputs for what is kept."""
     while True:
         source = programs.random_program(draw)
         if not re.search(r"\[(slot\[m\], |n, m|m \+ 1|n - 3)", source) and len(parse(source).outputs) < 5:
@@ -275,6 +275,17 @@ def test_a_bundle_without_it_says_so(tmp_path):
     kernels = runtime.torch.wrap(stand_in.library(library_of(tmp_path, design(epilogue="gelu(acc)")), plans=True))
     with pytest.raises(runtime.NoKernelError, match="backward: true"):
         kernels["kernel"](leaf(M, K, dtype=torch.bfloat16), leaf(K, N, dtype=torch.bfloat16))
+
+
+@pytest.mark.parametrize("source", [programs.HEAD_NORM, programs.TO_FP8, ROPE.replace("32", "128"), PROGRAMS[11]])
+def test_there_are_kernels_for_the_steps_of_programs_that_fill_a_tile(source):
+    library, (a, _, operands) = stand_in.library(plans=True), inputs_for(source, torch.bfloat16)
+    wide = {
+        name: leaf(*x.shape[:-1], 128).requires_grad_(x.requires_grad) for name, x in operands.items() if name != "pos"
+    }
+    weight = leaf(128 * parse(source).sums, K, dtype=torch.bfloat16)
+    gradients(ours(runtime.torch.wrap(library), source), a, weight, operands | wide)
+    assert any("d_" in x.spec.get("epilogue", "") for x in library.launched)
 
 
 @pytest.mark.slow

@@ -7,7 +7,9 @@ from typing import Any
 import numpy
 
 from cutlass_codegen.runtime import epilogue
+from cutlass_codegen.runtime.dtypes import FP8
 from cutlass_codegen.runtime.integers import ceil_div
+from cutlass_codegen.runtime.ops.attention.infer import result_dtype
 from cutlass_codegen.runtime.ops.attention.spec import SCORE
 
 from ...checks.calls import Array, Call, Case, operands_of, shape_text
@@ -26,9 +28,11 @@ def call(spec: dict[str, Any], shape: dict[str, int]) -> Call:
     }
     if "kv_dtype" in spec:
         arrays |= {name: arrays[name]._replace(dtype=spec["kv_dtype"], scales=(-1, -1)) for name in "kv"}
+    if dtype in FP8:
+        arrays["q"] = arrays["q"]._replace(scales=(-1, -1))
     sizes = dict(zip("bhij", (batch, heads, queries, keys), strict=True))
     extents = {kind: tuple(sizes[axis] for axis in kind) for _, kind in formula.operands if "scalar" not in kind}
-    outputs = {"out": Array((batch, heads, queries, spec["head_dim_v"]), dtype)}
+    outputs = {"out": Array((batch, heads, queries, spec["head_dim_v"]), result_dtype(dtype))}
     operands = operands_of(formula, spec["operands"], extents)
     if "mask" in spec:
         mask = (batch, heads if keys % 2 else 1, queries, keys)
@@ -79,7 +83,7 @@ def awkward_cases(spec: dict[str, Any], sms: int) -> Iterator[Case]:
 def peer(inputs: Inputs) -> Callable[[], Any]:
     import torch
 
-    q, k, v = (x.to(inputs.arrays[0].dtype) for x in inputs.values().arrays)
+    q, k, v = (x.to(inputs.outputs[0].dtype) for x in inputs.values().arrays)
     options = {
         "is_causal": bool(inputs.call.options["causal"]) and q.shape[2] > 1,
         "enable_gqa": q.shape[1] != k.shape[1],

@@ -53,7 +53,7 @@ class Config(KernelConfig):
     SWEEPABLE: ClassVar = ("dtype", "kv_dtype", "mask", "head_dim", "head_dim_v", "layout", *TILING, "causal", "arch")
 
     dtype: Annotated[str, PlainValidator(fields.dtype), WithJsonSchema(fields.DTYPE_SCHEMA)]
-    """Of Q, K, V and the output: fp16 or bf16."""
+    """Of Q, K, V and the output: fp16 or bf16. On sm_90a it may be e4m3 or e5m2, and the output is then bf16."""
     kv_dtype: Annotated[str, PlainValidator(fields.dtype), WithJsonSchema(fields.DTYPE_SCHEMA)] | None = None
     """Of K and V, if they are e4m3 or e5m2 instead. They may then have scales."""
     mask: Flag = False

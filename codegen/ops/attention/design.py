@@ -15,7 +15,7 @@ from cutlass_codegen.runtime.dtypes import FP8
 from cutlass_codegen.runtime.epilogue import SCALARS, Epilogue
 from cutlass_codegen.runtime.ops.attention import bind, masks
 from cutlass_codegen.runtime.ops.attention.choose import AttentionRequest
-from cutlass_codegen.runtime.ops.attention.infer import MAX_HEAD_DIM, WIDE
+from cutlass_codegen.runtime.ops.attention.infer import MAX_HEAD_DIM, WIDE, result_dtype
 from cutlass_codegen.runtime.ops.attention.schedule import Window
 from cutlass_codegen.runtime.ops.attention.spec import SCORE, SEQUENCE_ARRAYS
 from cutlass_codegen.runtime.product.ports import OperandData, ScalarOperand
@@ -35,7 +35,7 @@ from .rules.shared import MAX_STAGES, Budget, Geometry, Use
 def design(config: Config, family: str) -> Design:
     geometry, budget = _fit(config)
     score = epilogue.parse(config.score, SCORE)
-    operands = designing.operand_types(score, SCORE, config.operands, config.dtype)
+    operands = designing.operand_types(score, SCORE, config.operands, result_dtype(config.dtype))
     spec = {
         "dtype": config.dtype,
         "head_dim": geometry.head_dim,
@@ -89,6 +89,11 @@ def candidates(request: AttentionRequest, arch: str, sms: int) -> Sequence[Desig
             f"attention with heads of {request.head_dim} needs {HOPPER}, and these kernels are for {arch}."
         )
     arch = arch.removesuffix("a") if request.needs_portable else arch
+    if request.dtype in FP8 and arch != HOPPER:
+        raise DeviceError(
+            f"a q of {request.dtype} needs the kernels of {HOPPER}, and those need pages of a multiple of 4 keys."
+            f" These are for {arch}."
+        )
     return _candidates(arch, dataclasses.replace(request, sinks=False, page_run=4, v_layouts=(), usable_v=()))
 
 
@@ -130,17 +135,35 @@ def _rules(config: Config) -> type[Geometry]:
 
 def _geometry(config: Config) -> Geometry:
     """With what the config gives, which the rules have not seen."""
-    if config.dtype not in ("fp16", "bf16"):
-        raise RuleError("dtype", f"attention takes fp16 or bf16, not {config.dtype}.")
+    if config.dtype not in ("fp16", "bf16", *FP8):
+        raise RuleError("dtype", f"attention takes fp16, bf16, e4m3 or e5m2, not {config.dtype}.")
+    if config.dtype in FP8 and config.target != HOPPER:
+        raise RuleError(
+            "arch", f"a Q of {config.dtype} needs {HOPPER}. Elsewhere only K and V can be fp8, by kv_dtype."
+        )
     if (kv_dtype := config.kv_dtype or config.dtype) not in (config.dtype, *FP8):
         raise RuleError("kv_dtype", f"beside {config.dtype}, K and V are that, e4m3 or e5m2, and not {kv_dtype}.")
     score = epilogue.parse(config.score, SCORE)
     if config.mask and "mask" in dict(score.operands):
         raise RuleError("mask", "the score has an operand named mask, which mask= would be taken for. Rename it.")
-    sizes = config.dtype, config.head_dim, config.head_dim_v or min(config.head_dim, WIDE)
+    # fp8 is widened to fp16 in one instruction, and to bf16 in several.
+    sizes = (
+        "fp16" if config.dtype in FP8 else config.dtype,
+        config.head_dim,
+        config.head_dim_v or min(config.head_dim, WIDE),
+    )
     by_rows, operands = config.layout.get("v", "row") == "row", None if score.text == "s" else len(score.arrays)
     return _rules(config)(
-        config.target, config.tile, config.warps, config.stages, *sizes, by_rows, operands, kv_dtype, config.mask
+        config.target,
+        config.tile,
+        config.warps,
+        config.stages,
+        *sizes,
+        by_rows,
+        operands,
+        kv_dtype,
+        config.mask,
+        config.dtype,
     )
 
 
@@ -163,9 +186,9 @@ def _signature(geometry: Geometry, score: Epilogue, operands: dict[str, str]) ->
         geometry.add_input(signature, name)
     if geometry.masked:
         signature.add(masks.Bits).add(masks.Lists)
-    for name in "kv" * geometry.widens:
+    for name in geometry.scaled:
         signature.add(Scales, prefix=name)
-    signature.add(bind.Output, prefix="out", element=CPP_TYPES[geometry.dtype])
+    signature.add(bind.Output, prefix="out", element=CPP_TYPES[result_dtype(geometry.q_dtype)])
     signature.add(bind.Output, prefix="lse", element="float")
     signature.add(bind.Softmax, Window).add(bind.Sinks).add(bind.Sizes, bind.Pages)
     for name in SEQUENCE_ARRAYS:

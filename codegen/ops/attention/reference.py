@@ -9,7 +9,8 @@ import numpy
 
 from cutlass_codegen.runtime import epilogue
 from cutlass_codegen.runtime.epilogue import Epilogue
-from cutlass_codegen.runtime.ops.attention.infer import window_of
+from cutlass_codegen.runtime.formats import Format
+from cutlass_codegen.runtime.ops.attention.infer import result_dtype, window_of
 from cutlass_codegen.runtime.ops.attention.schedule import Window
 from cutlass_codegen.runtime.ops.attention.spec import SCORE
 
@@ -27,7 +28,7 @@ class Attention:
     q: Array
     k: Array
     v: Array
-    dtype: str
+    dtype: str  # of Q
     window: Window
     scale: float | None
     score: Epilogue
@@ -44,7 +45,9 @@ class Attention:
         found = []
         for batch, head, row in itertools.product(range(batches), range(0, heads, step), range(0, queries, rows)):
             at = batch, slice(head, head + step), slice(row, row + rows)
-            arrays = zip(("out", "lse"), (out, lse), self.expected(*at), (self.dtype, "fp32"), strict=True)
+            arrays = zip(
+                ("out", "lse"), (out, lse), self.expected(*at), (result_dtype(self.dtype), "fp32"), strict=True
+            )
             for name, got, expected, dtype in arrays:
                 if got is not None:
                     x = worst(wide(got[at]), expected, dtype)
@@ -58,8 +61,9 @@ class Attention:
         h, i, j = (xp.arange(extent, device=self.q.device) for extent in (count, queries, keys))
         k, v = (wide(x[batch, :, :keys][h[heads] // (count // x.shape[1])]) for x in (self.k, self.v))
         places = {"b": batch, "h": h[heads, None, None], "i": i[None, rows, None], "j": j[None, None, :]}
+        form = Format.of(self.dtype, self.dtype)
         with numpy.errstate(all="ignore"):
-            scores, slack = self._scores(product(wide(self.q[batch, heads, rows]), k.mT), places, keys)
+            scores, slack = self._scores(product(wide(self.q[batch, heads, rows]), k.mT, form), places, keys)
             after = places["j"] - places["i"] - (0 if self.window.top_left else keys - queries)
             scores = xp.where((after >= -self.window.left) & (after <= self.window.right), scores, -math.inf)
             if self.mask is not None:
@@ -78,7 +82,7 @@ class Attention:
 
             # An error in an exponent moves its weight in proportion, and the smallest weights underflow in 16 bits.
             slack = xp.where(weights > 0, (slack + 8 * FP32 * (1 + xp.abs(scores))) * weights, 0.0)
-            relative, absolute = ROUNDING[self.dtype]
+            relative, absolute = ROUNDING["fp16" if form.size == 1 else self.dtype]
             shift, out, lse = slack.sum(-1), weights @ v, peak + xp.log(total)
             moved = slack + FP32 * (4 + math.sqrt(keys)) * weights + xp.minimum(weights, absolute / divisor)
             # Weights are rounded to 16 bits independently, unless they are alike. Then they move the result as one.
@@ -86,7 +90,7 @@ class Attention:
             error = moved @ xp.abs(v) + relative * xp.minimum(spread, weights @ xp.abs(v))
             error = error + shift[..., None] * xp.abs(out)
             lse_error = shift + FP32 * (32 + math.sqrt(keys) + 8 * xp.nan_to_num(xp.abs(lse), posinf=0.0))
-            return rounded(Estimate(out, error), self.dtype), Estimate(lse, lse_error)
+            return rounded(Estimate(out, error), result_dtype(self.dtype)), Estimate(lse, lse_error)
 
     def _scores(self, products: Estimate, places: Mapping[str, Array], keys: int) -> Estimate:
         like = products.value

@@ -52,6 +52,19 @@ class CacheContest(Contest):
         return attend(self.inputs.arrays[0], *pools, out=self.inputs.outputs[0], **self._pages.options)
 
 
+class NarrowContest(Contest):
+    """Q, K and V of fp8. The peer is our own call in the workload's type."""
+
+    def __init__(self, library: Library, workload: AttentionWorkload) -> None:
+        call, self._library = call_of(workload, dtype="e4m3", kv_dtype="e4m3", scale_dtype="fp32"), library
+        super().__init__("attention", call, workload.flops)
+
+    def peers(self) -> Peers:
+        arrays = (x.dequantize().to(self.inputs.outputs[0].dtype) for x in self.inputs.arrays)
+        options = self.inputs.call.options | {"out": self.inputs.outputs[0]}
+        return {"16_bits": functools.partial(self._library.attention, *arrays, **options)}
+
+
 class LatentContest(Contest):
     """Pages that serve as both K and V. No fused kernel of torch's takes them, so the peer is two products."""
 

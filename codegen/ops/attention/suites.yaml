@@ -18,6 +18,8 @@ attention-serving:
   - &sinks {sinks: true, causal: true, group: 8, shapes: [[1, 64, 8192, 8192, 64]]}
   - {<<: *sinks, window: 128}
   - {fp8_cache: true, page: 16, group: 4, shapes: [[64, 32, 1, 4096, 128], [8, 32, 1, 32768, 128]]}
+  - &narrow {dtypes: [bf16], fp8_cache: true, fp8_q: true, shapes: [[2, 16, 8192, 8192, 128]]}
+  - {<<: *narrow, causal: true}
   - {dtypes: [bf16], page: 64, group: 16, shapes: [[128, 16, 1, 4096, 576]]}
   - {dtypes: [bf16], page: 64, group: 128, shapes: [[128, 128, 2, 4096, 576]]}
   - {mask: documents, shapes: &long [[1, 32, 16384, 16384, 128]]}

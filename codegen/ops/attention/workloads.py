@@ -31,6 +31,7 @@ class AttentionWorkload(Workload):
     sinks: bool = False
     fp8_cache: bool = False
     mask: str = ""  # "documents" or "blocks"
+    fp8_q: bool = False  # beside an fp8 cache, which then has no pages
     window: int | None = None  # of a call with sinks
 
     @property
@@ -41,7 +42,7 @@ class AttentionWorkload(Workload):
     def label(self) -> str:
         shape = {key: getattr(self, key) for key in ("batch", "heads", "group", "queries", "keys")}
         words = " causal" * self.causal + f" window {self.window}" * bool(self.window) + " sinks" * self.sinks
-        words += " fp8 cache" * self.fp8_cache + f" masked by {self.mask}" * bool(self.mask)
+        words += " fp8 cache" * self.fp8_cache + " and q" * self.fp8_q + f" masked by {self.mask}" * bool(self.mask)
         return f"{shape_text(shape)} d{self.head_dim} {self.dtype}{words}"
 
     @property
@@ -57,6 +58,8 @@ class AttentionWorkload(Workload):
             return _serving().LatentContest(self)
         if self.sinks:
             return _serving().SinksContest(library, self)
+        if self.fp8_q:
+            return _serving().NarrowContest(library, self)
         if self.fp8_cache:
             return _serving().CacheContest(library, self)
         return _serving().MaskContest(library, self) if self.mask else _bench().AttentionContest(self)

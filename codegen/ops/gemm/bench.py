@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from cutlass_codegen.runtime import Scaled
 from cutlass_codegen.runtime.integers import round_up
 from cutlass_codegen.runtime.library import Library
 
@@ -61,6 +62,7 @@ class GemmContest(Contest):
 
     def peers(self) -> Peers:
         (a, b), w = self.inputs.values().arrays, self._workload
+        a = a.to(self.inputs.outputs[0].dtype) if isinstance(self.inputs.arrays[0], Scaled) else a
         b = b.to(a.dtype)
         b = b.mT.contiguous().mT if w.layout[1] == "col" else b  # a dequantized weight may have any layout
         out, options = self.inputs.outputs[0], {"fast": True} if w.precision == "fast" else {}
@@ -95,18 +97,20 @@ class QuantizedContest(GemmContest):
 
     def peers(self) -> Peers:
         w, peers = self._workload, super().peers()
-        whole = w.k % 128 == 0 and w.n % 8 == 0 and not w.floats
+        whole = w.k % 128 == 0 and w.n % 8 == 0 and not (w.floats or w.narrow)
         if (w.bits, w.dtype, w.batch, w.layout[0]) == (4, "bf16", 1, "row") and whole and w.m <= _INT4PACK_ROWS:
             peers["int4pack"] = self._int4pack()
         return peers
 
     def specialists(self) -> dict[str, Callable[[], Callable[[], Any]]]:
         w = self._workload
-        return {"humming": self._humming} if (w.batch, w.epilogue, w.floats) == (1, None, "") else {}
+        return {"humming": self._humming} if (w.batch, w.epilogue, w.floats, w.narrow) == (1, None, "", False) else {}
 
     def _call(self) -> Call:
         w, plain = self._workload, super()._call()
         spec = with_weight(plain.spec, w.floats or ("int4" if w.bits <= 4 else "int8"), w.group_size)
+        if w.narrow:
+            spec |= {"dtype": spec["dtype"] | {"a": "e4m3"}, "scales": {"a": [1, -1]}, "scale_dtype": "fp32"}
         return call(spec, vars(w))._replace(options=plain.options)
 
     def _int4pack(self) -> Callable[[], Any]:

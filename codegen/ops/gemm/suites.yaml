@@ -68,6 +68,7 @@ scaled:
     floats: mxfp4
     shapes: [[1, 14336, 4096], [16, 14336, 4096], [64, 14336, 4096], [256, 14336, 4096], [2048, 14336, 4096]]
   - {<<: *floats, floats: nvfp4}
+  - {<<: *floats, floats: "", narrow: true}
 programs:
   - {kind: program, program: residual, shapes: [[4096, 4096, 4096], [4096, 4096, 14336], [32, 4096, 14336]]}
   - {kind: program, program: rope, shapes: &qkv [[4096, 6144, 4096], [32, 6144, 4096]]}

@@ -46,10 +46,11 @@ class QuantizedWorkload(GemmWorkload):
     bits: int = 4
     group_size: int = 128
     floats: str = ""  # mxfp4 or nvfp4, in place of integers
+    narrow: bool = False  # our activations are e4m3, with a scale for each row
 
     @property
     def label(self) -> str:
-        return f"{super().label} by {self.floats or f'int{self.bits}'}"
+        return f"{super().label} by {self.floats or f'int{self.bits}'}" + " under e4m3" * self.narrow
 
     def contest(self, library: Library) -> Any:
         return _bench().QuantizedContest(self)

@@ -44,6 +44,8 @@ def takes_row_major_b(form: Format) -> bool:
 class Geometry(shared.Geometry):
     @property
     def product(self) -> str:
+        if self.format.nibbles:
+            return "nibble"
         return "quantized" if self.format.quantized else "promoting" if self.format.by_stage else "multistage"
 
     @property
@@ -186,7 +188,9 @@ class Geometry(shared.Geometry):
         """A thread's accumulators, and the most that it needs beside them. The epilogue follows the mainloop."""
         (rows, columns), form = self.warp_tile, self.format
         accumulators = rows * columns // 32
-        if form.quantized:
+        if form.nibbles:  # a group of A, which some cards widen
+            loop = 2 * rows + 32
+        elif form.quantized:
             loop = rows // 2 + columns // 8 * _READER_REGISTERS + 8
         elif form.by_stage:  # at most a whole stage of A, and of 16 columns of B
             loop = rows + 24

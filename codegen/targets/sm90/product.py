@@ -32,7 +32,7 @@ REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
 GATHER_REGISTERS = {1: (255, 255), 2: (56, 224), 3: (56, 152), 4: (56, 104)}
 SM_REGISTERS = 65_536
 INSTRUCTION_REGISTERS = 26  # that ptxas wants beside one wgmma's accumulators
-TURNED = ("register", "quantized")  # the products that feed B through registers
+TURNED = ("register", "quantized", "nibble")  # the products that feed B through registers
 QUANTIZED_SLICE_REGISTERS = 26  # for 16 columns: two chunks of weights, and their codes and factors
 # CuTe keeps the instructions of other widths in headers that are slow to parse.
 COMMON_INSTRUCTION_N = (8, 16, 32, 64, 96, 128, 192, 256)
@@ -47,7 +47,7 @@ _PTX_TYPES = {"fp16": "F16", "int8": "S8"}
 def product_for(form: Format, b_k_major: bool) -> str:
     """wgmma reads all but 16-bit elements from shared memory only along K, and cannot split fp32 there."""
     if form.quantized:
-        return "quantized"
+        return "nibble" if form.nibbles else "quantized"
     if form.by_stage:
         return "promoting"
     if form.split or (form.size != 2 and not b_k_major):
@@ -127,7 +127,7 @@ class Geometry(shared.Geometry):
         form = self.format
         types = "".join(_PTX_TYPES.get(name, name.upper()) for name in form.stored[:: -1 if self.turned else 1])
         start = f"MMA_64x{self.instruction_n}x{32 // form.size}_{'S32' if form.integer else 'F32'}{types}"
-        if form.quantized:
+        if form.quantized and not form.nibbles:
             return f"{start}_RS<Major::K, Major::K>"
         if form.size == 2:
             a, b = ("Major::K" if x else "Major::MN" for x in (self.a_k_major, self.b_k_major))
@@ -137,7 +137,7 @@ class Geometry(shared.Geometry):
     def working_registers(self) -> int:
         """With scales along K, the epilogue works in the registers that the promotion has finished with."""
         usual = KEEPING_REGISTERS if self.keeps_periods else shared.WORKING_REGISTERS
-        return (SCALING_REGISTERS if self.format.by_stage else usual) + self.scale_registers()
+        return (SCALING_REGISTERS if self.format.by_stage or self.format.nibbles else usual) + self.scale_registers()
 
     def default_tiles(self) -> Sequence[Extents]:
         return [(m, n, tile_depth(self.format)) for m, n in (_TURNED_TILES if self.turned else _TILES)]
@@ -156,9 +156,8 @@ class Geometry(shared.Geometry):
     def add_input(self, signature: Signature, name: str) -> None:
         box = _a_box(self) if name == "a" else _b_stage(self)[0]
         if name != "a" and self.format.quantized:
-            factors = MapFormat(
-                "int32" if self.format.float4 else self.format.a.dtype, (box.inner, self.factor_planes, box.outer, 1), 0
-            )
+            dtype = "int32" if self.format.float4 else "fp16" if self.format.nibbles else self.format.a.dtype
+            factors = MapFormat(dtype, (box.inner, self.factor_planes, box.outer, 1), 0)
             signature.add(Codes, MappedFactors, prefix=name, maps=[factors])
         else:
             dtype = "fp32" if self.format.split else self.elements[name != "a"]
@@ -323,7 +322,9 @@ def _check_turned_warps(geometry: Geometry) -> None:
     if geometry.pingpong:
         raise RuleError("pingpong", f"this {name} kernel feeds B through registers, and has one team.")
     size = geometry.format.size
-    step = 16 * warps_n * (geometry.b_parts if size == 1 else 1)  # bytes are read 16 adjacent columns at a time
+    step = (
+        16 * warps_n * (geometry.b_parts if size == 1 and not geometry.format.nibbles else 1)
+    )  # bytes are read 16 adjacent columns at a time
     if tile_n % step:
         raise RuleError("warps", f"{warps_n} warps cover {step} columns at a time, and tile N is {tile_n}.")
     if geometry.format.quantized and tile_n > (most := MAX_BOX * geometry.b_parts):
@@ -344,6 +345,7 @@ def _registers(geometry: Geometry, limit: int) -> tuple[int, int]:
     if geometry.product in TURNED:  # B
         columns = geometry.tile[1] // geometry.warps[1]
         accumulators += columns // 16 * QUANTIZED_SLICE_REGISTERS if form.quantized else columns * (1 + form.split)
+    accumulators += geometry.tile[0] // 4 * form.nibbles  # the sums of A's rows
     accumulators = max(accumulators, geometry.trading_registers())
     others, fragment = geometry.port_registers()
     others += geometry.working_registers()

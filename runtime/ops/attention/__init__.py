@@ -17,7 +17,7 @@ from .spec import SEQUENCE_ARRAYS
 OPERATION = Operation(
     name="attention",
     arrays=("q", "k", "v"),
-    optional_arrays=(*SEQUENCE_ARRAYS, "k.rest", "k.scales", "v.scales", BITS),
+    optional_arrays=(*SEQUENCE_ARRAYS, "k.rest", "q.scales", "k.scales", "v.scales", BITS),
     outputs=("out", "lse"),
     options=Options,
     dtypes=KNOWN_DTYPES,
@@ -74,7 +74,7 @@ def attention(
             raise ArgumentTypeError(f"k is a list of {len(k)}. It must be an array, or two for latent attention.")
         k, named["k.rest"] = k
     if isinstance(q, Scaled):
-        raise ArgumentTypeError("q must be fp16 or bf16. Only k and v may be Scaled.")
+        q = unwrap_scaled(q, "q", named)[0]
     if isinstance(k, Scaled) or isinstance(v, Scaled):
         k, v = unwrap_scaled(k, "k", named)[0], unwrap_scaled(v, "v", named)[0]
     options = Options(

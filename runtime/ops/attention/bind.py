@@ -168,7 +168,7 @@ def bind(planner: Planner, chosen: Chosen) -> Outcome:
     values |= _scratch(planner, kernel, work, work.pack * tile_queries)
     if checked.mask:
         values |= checked.mask.bind(planner, (queries, checked.keys), (work.tile_queries, tiling.tile[1]))
-    for name, scales in zip("kv", checked.scales, strict=True):
+    for name, scales in zip("qkv", checked.scales, strict=True):
         values |= Blocks(scales, 1, -1).bind(planner, name) if scales else named(NO_SCALES, name)
     out = target = checked.out
     if not out.aligned(ALIGNMENT):  # of a packed batch, the rows that belong to no sequence must survive

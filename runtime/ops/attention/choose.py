@@ -160,6 +160,8 @@ def _request(checked: Checked, hopper: bool) -> AttentionRequest:
 
 def _problem(checked: Checked) -> Problem:
     (batches, heads, queries, head_dim), sequences = checked.q.shape, checked.sequences
+    # The heads of a tile share a mask and a scale.
+    by_head = checked.mask and checked.mask.view.shape[1] > 1, checked.scales[0] and checked.scales[0].strides[1]
     return Problem(
         batches,
         heads,
@@ -170,7 +172,7 @@ def _problem(checked: Checked) -> Problem:
         window=window_of(checked.options.causal, checked.options.window),
         ragged=bool(sequences.keys() - {"page_table"}),
         page=checked.k.shape[2] if "page_table" in sequences else 0,
-        may_pack=bool(checked.q.strides[1]) and not (checked.mask and checked.mask.view.shape[1] > 1),
+        may_pack=bool(checked.q.strides[1]) and not any(by_head),
         kv_size=checked.k.size,
         masked=bool(checked.mask),
     )

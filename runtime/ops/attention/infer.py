@@ -48,7 +48,7 @@ class Checked:
     operands: Operands
     options: Options  # with `causal` decided
     sinks: View | None
-    scales: tuple[View | None, ...]  # of k and of v, as (batch, head, 1)
+    scales: tuple[View | None, ...]  # of q, k and v, as (batch, head, 1)
     k_rest: View | None  # the last columns of a latent K, whose others are `k`
     mask: Mask | None = None
 
@@ -82,9 +82,11 @@ def infer(call: Call[Options]) -> Checked:
     ranked = "q" if sequences.keys() - {"kv_lengths"} else "qkv"  # the axes of pages and packed keys are their own
     has = _AXES_BY_RANK[max(len(call.arrays[name].shape) for name in ranked)]
     if packed := "cu_seqlens_q" in sequences:
-        out = _repeated(call.output((queries, heads, shape[3]), q.dtype).permuted(1, 0, 2), batches)
+        out = _repeated(call.output((queries, heads, shape[3]), result_dtype(q.dtype)).permuted(1, 0, 2), batches)
     else:
-        out = _with_four_axes(call.output(tuple(shape[x] for x in out_axes if x in has), q.dtype), out_axes)
+        out = _with_four_axes(
+            call.output(tuple(shape[x] for x in out_axes if x in has), result_dtype(q.dtype)), out_axes
+        )
     if not options.return_lse and call.given("lse"):
         raise ArgumentError("out is a pair, which needs return_lse=True.")
     lse = call.output(shape[has[0] : 3], "fp32", "lse") if options.return_lse else None
@@ -109,7 +111,7 @@ def infer(call: Call[Options]) -> Checked:
         operands,
         options,
         None if sinks is None else _sinks(sinks, heads),
-        tuple(_scales(call, name, axes, sequences) for name in "kv"),
+        tuple(_scales(call, name, axes, sequences) for name in "qkv"),
         k_rest,
     )
     if any(x is not None for x in masks) or BITS in call.arrays:
@@ -120,6 +122,10 @@ def infer(call: Call[Options]) -> Checked:
         if isinstance(operand, View) and kind != "device_scalar":
             _check_operand(checked, operand, kind)
     return checked
+
+
+def result_dtype(q_dtype: str) -> str:
+    return "bf16" if q_dtype in FP8 else q_dtype
 
 
 def checked_causal(causal: object) -> str:
@@ -203,11 +209,12 @@ def _scales(call: Call[Options], name: str, axes: tuple[int, ...], sequences: di
     if not scales:
         return None
     check_types(values.dtype, scales.dtype)
+    starts, paged = "cu_seqlens_q" if name == "q" else "cu_seqlens_k", name != "q" and "page_table" in sequences
     if broadcasts_to(scales.shape, values.shape):
-        view = _by_heads(scales.broadcast(values.shape), axes, "cu_seqlens_k", sequences)
-        if not any(view.strides[2:]) and not (view.strides[0] and "page_table" in sequences):
+        view = _by_heads(scales.broadcast(values.shape), axes, starts, sequences)
+        if not any(view.strides[2:]) and not (view.strides[0] and paged):
             return view.reshaped((*view.shape[:2], 1), view.strides[:3])
-    heads = 1 if "cu_seqlens_k" in sequences else axes.index(1) - 4 + len(values.shape)
+    heads = 1 if starts in sequences else axes.index(1) - 4 + len(values.shape)
     by_head = [x if axis == heads else 1 for axis, x in enumerate(values.shape)]
     raise ArgumentError(
         f"{name} has scales of shape {list(scales.shape)}. Attention takes one scale, or {by_head} for its heads."
@@ -262,15 +269,15 @@ def _check_head_sizes(q: View, k: View, v: View, k_rest: View | None) -> None:
             )
     if q.shape[3] != (size := LATENT if k_rest else k.shape[3]):
         raise ArgumentError(f"q has head size {q.shape[3]} and k has {size}, and they must agree.")
-    if wide and k.dtype != q.dtype:
-        raise ArgumentTypeError(f"k is {k.dtype}, and at head size {size} must be {q.dtype}, as q is.")
+    if wide and k.size == 1:
+        raise ArgumentTypeError(f"k is {k.dtype}, and at head size {size} must be fp16 or bf16, as q must.")
 
 
 def _check_together(q: View, k: View, v: View, sequences: dict[str, View]) -> None:
-    if q.size != 2 or k.dtype != v.dtype or k.dtype not in (q.dtype, *FP8):
+    if q.dtype not in ("fp16", "bf16", *FP8) or k.dtype != v.dtype or k.dtype not in (q.dtype, *FP8):
         raise ArgumentTypeError(
             f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}; all must be fp16 or all bf16, though k and v may both"
-            " be e4m3 or e5m2."
+            " be e4m3 or e5m2, and then q may be too."
         )
     if k.shape[:3] != v.shape[:3]:
         raise ArgumentError(f"k's batch, heads and length are {list(k.shape[:3])}, and v's are {list(v.shape[:3])}.")

@@ -9,6 +9,7 @@ from ...helpers import repack
 from ...helpers.reorder import Owners, reordered
 from ...planning.planner import Outcome, Planner
 from ...planning.views import View, dense_strides
+from ...product import nibbles
 from ...product.bind import launch
 from .choose import Chosen
 
@@ -18,12 +19,19 @@ def bind(planner: Planner, chosen: Chosen) -> Outcome:
     if quantized := checked.quantized:
         repeat = _repeat(product.b[0])
         own = quantized.bind(planner, selection.kernel, product.formula.b_parts, repeat)
-        if quantized.order:
+        if quantized.order or checked.types.format.nibbles:
             a, rows = product.a, repack.as_rows(planner, product.a)
             owners = Owners(None, None, 1, rows.shape[0], a.shape[-2] * repeat, quantized.matrices)
-            rows = reordered(planner, rows, quantized.order, owners)
-            strides = (*(rows.strides[0] * x for x in dense_strides(a.shape[:-1])), 1)
-            product = dataclasses.replace(product, a=rows.reshaped(a.shape, strides).broadcast(a.shape))
+            if checked.types.format.nibbles:
+                rows, _, sums = nibbles.prepare(planner, rows, quantized, owners, a.shape[-2], None)
+                own, problem = own | sums, problem._replace(k=rows.shape[-1])
+            elif quantized.order:
+                rows = reordered(planner, rows, quantized.order, owners)
+            shape, strides = (
+                (*a.shape[:-1], rows.shape[-1]),
+                (*(rows.strides[0] * x for x in dense_strides(a.shape[:-1])), 1),
+            )
+            product = dataclasses.replace(product, a=rows.reshaped(shape, strides).broadcast(shape))
     return launch(planner, product, problem, selection, checked.asked, own)
 
 

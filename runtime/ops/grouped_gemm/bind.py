@@ -7,13 +7,13 @@ from ...core.manifest import Kernel
 from ...helpers import repack
 from ...helpers.reorder import Owners, Table, reordered
 from ...integers import ceil_div, minimum
-from ...planning.arguments import Bytes, Indices, Int32, Int64, Mapped, named
+from ...planning.arguments import Bytes, Indices, Int32, Int64, Mapped, Values, named
 from ...planning.call import Operands
 from ...planning.planner import Outcome, Planner
 from ...planning.select import Selection
 from ...planning.views import View
 from ...product import bind as dense
-from ...product import cost
+from ...product import cost, nibbles
 from ...product.choose import usable
 from ...product.outputs import Outputs
 from ...product.ports import Targets, allow_in_place, operands_of
@@ -85,21 +85,24 @@ def launch(
     is_sorted = bool(routing.sources or routing.targets)
 
     x, quantized = repack.as_rows(planner, x), product.quantized
-    if quantized and quantized.order:
-        x = reordered(planner, x, quantized.order, Owners(*table, rows, 1, quantized.matrices), *routing[:3])
+    of_x, of_w = product.scales
+    of_x, values = of_x and of_x._replace(view=repack.as_rows(planner, of_x.view)), Values()
+    if quantized and product.types.format.nibbles:
+        x, of_x, values = nibbles.prepare(planner, x, quantized, Owners(*table, rows, 1, groups), 0, of_x, routing[:3])
+        routing, depth = routing._replace(sources=None), x.shape[-1]
+    elif quantized and quantized.order:
+        x = reordered(planner, x, quantized.order, Owners(*table, rows, 1, groups), *routing[:3])
         routing = routing._replace(sources=None)
     x = x if usable(x) else repack.packed_copy(planner, x)
     x = x if depth else planner.scratch("x", (1, 1), (0, 0), x.dtype)
     x = x.broadcast((1, *x.shape))
-    values = named(dense.MappedMatrix(None if routing.sources else Mapped(x), None, 0), "a")
+    values |= named(dense.MappedMatrix(None if routing.sources else Mapped(x), None, 0), "a")
     values |= named(dense.StridedMatrix.of(x), "a")  # which has the fields of `GatheredRows` too
     if quantized:
         values |= quantized.bind(planner, kernel, product.formula.b_parts)
     else:
         for prefix, part in zip(dense.B_PARTS, parts_of(product), strict=False):
             values |= dense.matrix(planner, kernel, prefix, part, k_major=spec.layout["b"] == "col")
-    of_x, of_w = product.scales
-    of_x = of_x and of_x._replace(view=repack.as_rows(planner, of_x.view))
     values |= bind_scales(planner, (of_x, of_w and of_w.broadcast((groups,))), depth)
     operands = _spread(product)
     for name, kind in product.formula.operands:

@@ -54,6 +54,10 @@ struct RoutedRows {
     return static_cast<const char*>(data) + source(position) * stride;
   }
 
+  CODEGEN_HOST_DEVICE const char* start(int position) const {
+    return static_cast<const char*>(data) + (order ? source(position) : position) * stride;
+  }
+
   // Of the row at a position, or of the last before `end`.
   CODEGEN_HOST_DEVICE int source(int position, int end) const {
     position = position < end ? position : end - 1;

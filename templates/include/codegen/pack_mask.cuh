@@ -2,10 +2,9 @@
 #pragma once
 
 #include <codegen/dependency.cuh>
+#include <codegen/int64.cuh>
 
 namespace codegen::pack_mask {
-
-using int64_t = long long;
 
 constexpr int kThreads = 256;
 

@@ -3,10 +3,9 @@
 #pragma once
 
 #include <codegen/dependency.cuh>
+#include <codegen/int64.cuh>
 
 namespace codegen::repack {
-
-using int64_t = long long;
 
 constexpr int kThreads = 256;
 constexpr int kBatchAxes = 3;

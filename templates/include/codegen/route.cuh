@@ -6,10 +6,9 @@
 
 #include <codegen/dependency.cuh>
 #include <codegen/grouped.hpp>
+#include <codegen/int64.cuh>
 
 namespace codegen::route {
-
-using int64_t = long long;
 
 constexpr int kThreads = 1024, kPerThread = 4;
 constexpr int kMaxGroups = kThreads * kPerThread - 1;  // one more holds the rows that belong to none

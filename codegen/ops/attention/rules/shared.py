@@ -51,13 +51,14 @@ class Geometry(abc.ABC):
     tile: Extents
     warps: Extents
     stages: int | Literal["auto"]
-    dtype: str
+    dtype: str  # of the weights, and of V as it is multiplied
     head_dim: int
     head_dim_v: int
     v_by_rows: bool
     score_operands: int | None  # None without an expression
     kv_dtype: str
     masked: bool
+    q_dtype: str
 
     @abc.abstractmethod
     def budget(self) -> Budget:
@@ -98,6 +99,21 @@ class Geometry(abc.ABC):
         return self.kv_dtype != self.dtype
 
     @property
+    def narrow(self) -> bool:
+        """Whether Q is fp8, so that the scores are a product of fp8."""
+        return self.q_dtype != self.dtype
+
+    @property
+    def scaled(self) -> str:
+        """The arrays that may have scales."""
+        return "kv" * self.widens + "q" * self.narrow
+
+    @property
+    def q_size(self) -> int:
+        """Of K too, as it is multiplied."""
+        return 1 if self.narrow else ELEMENT_BYTES
+
+    @property
     def kv_size(self) -> int:
         return 1 if self.widens else ELEMENT_BYTES
 
@@ -108,11 +124,11 @@ class Geometry(abc.ABC):
 
     @property
     def stage_bytes(self) -> int:
-        return self.tile[1] * sum(self.widths) * ELEMENT_BYTES
+        return self.tile[1] * (self.widths[0] * self.q_size + self.widths[1] * ELEMENT_BYTES)
 
     @property
     def query_bytes(self) -> int:
-        return self.tile[0] * self.widths[0] * ELEMENT_BYTES
+        return self.tile[0] * self.widths[0] * self.q_size
 
     @property
     def shared_limit(self) -> int:

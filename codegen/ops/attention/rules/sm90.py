@@ -12,7 +12,7 @@ from ....abi import MapFormat, Signature
 from ....targets.product import Box, Extents, widest
 from ....targets.sm90.product import COMMON_INSTRUCTION_N, REGISTERS, check_instruction
 from . import shared
-from .shared import ELEMENT_BYTES, Budget
+from .shared import Budget
 
 _MAX_AUTO_STAGES = 4
 RUN = 16  # the keys of one load, in a sequence's last block
@@ -51,7 +51,7 @@ class Geometry(shared.Geometry):
     def boxes(self, kv_size: int) -> dict[str, Box]:
         (queries, keys), (width, width_v) = self.tile, self.widths
         sides = {"q": (width, queries), "k": (width, keys), "v": (width_v, keys) if self.v_by_rows else (keys, width_v)}
-        sizes = {"q": ELEMENT_BYTES, "k": kv_size, "v": kv_size}
+        sizes = {"q": self.q_size, "k": min(kv_size, self.q_size), "v": kv_size}
         return {name: Box(widest(inner, sizes[name]), outer, sizes[name]) for name, (inner, outer) in sides.items()}
 
     def tiles(self, use: str) -> Sequence[Extents]:
@@ -68,13 +68,13 @@ class Geometry(shared.Geometry):
         return [{"tile": tile} for tile in itertools.product((64, 128, 192), range(32, 257, 16))]
 
     def instructions(self) -> list[list[int]]:
-        return [[64, self.tile[1], 16], [64, self.widths[1], 16]]
+        return [[64, self.tile[1], 32 // self.q_size], [64, self.widths[1], 16]]
 
     def add_input(self, signature: Signature, name: str) -> None:
         box = self.boxes(self.kv_size)[name]
 
         def format_of(*outer: int) -> MapFormat:
-            return MapFormat(self.dtype if name == "q" else self.kv_dtype, (box.inner, *outer), box.swizzle)
+            return MapFormat(self.q_dtype if name == "q" else self.kv_dtype, (box.inner, *outer), box.swizzle)
 
         if name == "q":  # its box is queries by heads
             signature.add(bind.BlockMap, bind.MapAxes, prefix=name, maps=[format_of(1, box.outer, 1)]).add(
@@ -98,8 +98,9 @@ class Geometry(shared.Geometry):
         check_instruction(self.widths[1], groups + self.widens, from_registers=True)
 
         def shared_bytes(stages: int, query_stages: int, stored_stages: int = 2) -> int:
-            stored = sum(round_up(stored_stages * keys * width, 1024) for width in self.widths) * self.widens
-            return stages * self.stage_bytes + query_stages * self.query_bytes + stored + BARRIER_BYTES
+            stored = sum(round_up(stored_stages * keys * width, 1024) for width in self.widths[self.narrow :])
+            tiles = round_up(stages * self.stage_bytes, 1024) + query_stages * self.query_bytes
+            return tiles + stored * self.widens + BARRIER_BYTES
 
         stages, room = self.stages, self.shared_limit
         if stages == "auto":  # a second tile of Q comes before a third stage, and fp8 is best kept waiting as it is

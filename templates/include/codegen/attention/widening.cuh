@@ -16,10 +16,16 @@ __device__ uint4 widen(uint2 bytes) {
   return reinterpret_cast<const uint4&>(wide);
 }
 
-// The scales are absent where K or V has none.
-template <bool Widens>
+// The scales are absent where an array of fp8 has none.
+template <bool Narrow>
+__device__ float scale_at(const Scales& scales, int batch, int head) {
+  return Narrow && scales.data ? scales.value(scales.load(scales.at(batch, 0), head)) : 1.0f;
+}
+
+// Of K or V.
+template <bool Narrow>
 __device__ float scale_of(const Scales& scales, const Piece& piece) {
-  return Widens && scales.data ? scales.value(scales.load(scales.at(piece.batch, 0), piece.kv_head)) : 1.0f;
+  return scale_at<Narrow>(scales, piece.batch, piece.kv_head);
 }
 
 }  // namespace codegen::attention

@@ -66,7 +66,15 @@ struct QuantizedProduct : Warps<TileShape, WarpLayout, Matrices> {
   template <class CursorA, class Arguments>
   static __device__ void multiply(CursorA a, const Arguments& in, const TileWork& work, Storage& storage,
                                   typename Base::Sums& sums) {
-    const int matrix = in.b.matrix(work.batch), warp = uniform(threadIdx.x / 32);
+    const int warp = uniform(threadIdx.x / 32);
+    take_stages(a, in, work, storage, sums, [&](Stage& stage) { multiply_stage(stage, warp, sums); });
+  }
+
+ protected:
+  template <class CursorA, class Arguments, class Multiply>
+  static __device__ void take_stages(CursorA& a, const Arguments& in, const TileWork& work, Storage& storage,
+                                     typename Base::Sums& sums, Multiply multiply) {
+    const int matrix = in.b.matrix(work.batch);
     const auto load = [&](Stage& stage, int k, auto exact) {
       stage.a.template load<decltype(exact)::value>(a);
       CUTE_UNROLL
@@ -75,7 +83,7 @@ struct QuantizedProduct : Warps<TileShape, WarpLayout, Matrices> {
                                          stage.b[sum]);
       }
     };
-    run_stages(storage, work, sums, load, [&](Stage& stage) { multiply_stage(stage, warp, sums); });
+    run_stages(storage, work, sums, load, multiply);
   }
 
  private:

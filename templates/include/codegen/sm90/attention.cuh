@@ -30,7 +30,9 @@ class Attention {
   using Rows = attention::WarpRows<Products::kMmaM, 64 * kGroups>;
   using Scorer = attention::Scorer<typename Kernel::Score, kKeys, Rows>;
   using Softmax = attention::Softmax<Rows::kPerThread>;
-  using Output = attention::Output<typename Q::Element, Kernel::kHeadDimV, kWarps, Kernel::kConsumerRegisters>;
+  static constexpr bool kNarrow = sizeof(typename Q::Element) == 1;
+  using Result = cute::conditional_t<kNarrow, bfloat16_t, typename Q::Element>;
+  using Output = attention::Output<Result, Kernel::kHeadDimV, kWarps, Kernel::kConsumerRegisters>;
   using Mask = typename Kernel::Mask;
   using Stored = Widening<Kernel>;
   static constexpr bool kWidens = Stored::kWidens;
@@ -58,7 +60,7 @@ class Attention {
     PagedRuns pages;
     float scale;
     Mask mask;
-    Scales k_scales, v_scales;
+    Scales k_scales, v_scales, q_scales;
   };
 
   // The host divides the work and encodes the tensor maps by these numbers, so an edit must not change them.
@@ -76,7 +78,7 @@ class Attention {
     if (threadIdx.x == 5 * 32) {
       shared.pieces.init(3 + kWarps + 4 * kWidens);
       shared.q.init(kWarps);
-      shared.k.init(kWarps, kWidens ? 4 : 1);
+      shared.k.init(kWarps, Stored::kWidensK ? 4 : 1);
       shared.v.init(kWarps, kWidens ? 4 : 1);
       if constexpr (kWidens) shared.stored.k.init(4), shared.stored.v.init(4);
       shared.landed.init(1);
@@ -116,11 +118,14 @@ class Attention {
     };
     if (warp == 0) pieces.deal(schedule, in.mask);
     if (warp == 1) pieces.template load_queries<Q>(in.q, in.query_rows, shared.q, shared.tiles.q);
-    if constexpr (kWidens) {
+    if constexpr (Stored::kWidensK) {
       if (warp == 2) load(typename Stored::K{}, in.k, !schedule.in_turn, shared.stored.k, shared.tiles.stored_k);
-      if (warp == 3) load(typename Stored::V{}, in.v, false, shared.stored.v, shared.tiles.stored_v);
     } else {
       if (warp == 2) load(K{}, in.k, !schedule.in_turn, shared.k, shared.tiles.k);
+    }
+    if constexpr (kWidens) {
+      if (warp == 3) load(typename Stored::V{}, in.v, false, shared.stored.v, shared.tiles.stored_v);
+    } else {
       if (warp != 3) return;
       typename BlockRing::State state;
       LiveLoader<V> values(in.pages, schedule.problem, shared.landed);
@@ -145,7 +150,9 @@ class Attention {
       Softmax softmax;
       const auto start = [&] { output.start(piece, rows_, softmax); };
       if (const int blocks = uniform(piece.blocks)) {
-        const Scorer scorer(piece, output.packing, rows_, in.scale * attention::scale_of<kWidens>(in.k_scales, piece));
+        const float of_q = attention::scale_at<kNarrow>(in.q_scales, piece.batch, piece.head);
+        const Scorer scorer(piece, output.packing, rows_,
+                            in.scale * of_q * attention::scale_of<kWidens>(in.k_scales, piece));
         multiply(uniform(piece.key), blocks, sums, start, [&](auto& scores, int place) {
           scorer.apply(scores, in.mask.key_at(place), operands...);
           in.mask.hide(scores, place, piece, output.packing, rows_);

@@ -12,7 +12,7 @@ class AttentionProducts {
   using Q = typename Kernel::Q;
   using K = typename Kernel::K;
   using V = typename Kernel::V;
-  using Element = typename Q::Element;
+  using Element = typename V::Element;  // and of the weights
 
  public:
   static constexpr int kGroups = cute::size<0>(typename Kernel::WarpLayout{}) / 4;
@@ -28,8 +28,8 @@ class AttentionProducts {
   };
 
   struct WithoutV {
-    alignas(1024) Element q[Kernel::kQueryStages][Q::kElements];
-    alignas(1024) Element k[Kernel::kStages][K::kElements];
+    alignas(1024) typename Q::Element q[Kernel::kQueryStages][Q::kElements];
+    alignas(1024) typename K::Element k[Kernel::kStages][K::kElements];
   };
   struct WithV : WithoutV {
     alignas(1024) Element v[Kernel::kStages][V::kElements];
@@ -48,7 +48,7 @@ class AttentionProducts {
     fence(scores);
     warpgroup_arrive();
     CUTE_UNROLL
-    for (int step = 0; step < ceil_div(Kernel::kHeadDim, 16); ++step) {
+    for (int step = 0; step < ceil_div(Kernel::kHeadDim, 32 / int(sizeof(typename Q::Element))); ++step) {
       mma.accumulate_ = step ? GMMA::ScaleOut::One : GMMA::ScaleOut::Zero;
       gemm(mma, q(_, _, step, q_stage), k(_, _, step, k_stage), result);
     }
@@ -97,7 +97,7 @@ class AttentionProducts {
  private:
   // For a tile whose rows run along the product's inner axis.
   template <class Slabs>
-  using AlongRows = Descriptors<Element, Major::K, Slabs::kInner, Slabs::kRows, Slabs::kWidth>;
+  using AlongRows = Descriptors<typename Slabs::Element, Major::K, Slabs::kInner, Slabs::kRows, Slabs::kWidth>;
 
   __device__ auto values() const {
     if constexpr (kAcross > 1) {

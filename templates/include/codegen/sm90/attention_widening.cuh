@@ -1,5 +1,5 @@
 // Where K and V are stored in fp8, TMA loads them into rings of their own, and one more warpgroup widens each block
-// into the stage that the products read.
+// into the stage that the products read. Beside a Q of fp8, K is multiplied as it is, and only V is widened.
 #pragma once
 
 #include <codegen/attention/widening.cuh>
@@ -42,7 +42,7 @@ __device__ void widen_block(typename Stored::Element* from, typename Wide::Eleme
 
 template <class Kernel, class = void>
 struct Widening {
-  static constexpr bool kWidens = false;
+  static constexpr bool kWidens = false, kWidensK = false;
   using K = typename Kernel::K;  // as TMA loads them
   using V = typename Kernel::V;
   struct Tiles {};
@@ -51,13 +51,16 @@ struct Widening {
 
 template <class Kernel>
 struct Widening<Kernel, cute::void_t<typename Kernel::StoredK>> {
-  static constexpr bool kWidens = true;
+  static constexpr bool kWidens = true, kWidensK = sizeof(typename Kernel::K::Element) > 1;
   using K = typename Kernel::StoredK;
   using V = typename Kernel::StoredV;
   using StoredRing = Ring<Kernel::kStoredStages>;
 
-  struct Tiles {
+  struct OfK {
     alignas(1024) typename K::Element stored_k[Kernel::kStoredStages][K::kElements];
+  };
+  struct Nothing {};
+  struct Tiles : cute::conditional_t<kWidensK, OfK, Nothing> {
     alignas(1024) typename V::Element stored_v[Kernel::kStoredStages][V::kElements];
   };
   struct Rings {
@@ -80,9 +83,11 @@ struct Widening<Kernel, cute::void_t<typename Kernel::StoredK>> {
     auto& tiles = shared.tiles;
     shared.pieces.for_each_block(mask, false, [&](const Piece& piece, int key) {
       const int begin = ::max(piece.live_begin(), key) - key, end = piece.live_end() - key;
-      pass_on(shared.stored.k, shared.k, [&](int source, int target) {
-        widen_block<K, typename Kernel::K, false>(tiles.stored_k[source], tiles.k[target], begin, end);
-      });
+      if constexpr (kWidensK) {
+        pass_on(shared.stored.k, shared.k, [&](int source, int target) {
+          widen_block<K, typename Kernel::K, false>(tiles.stored_k[source], tiles.k[target], begin, end);
+        });
+      }
       pass_on(shared.stored.v, shared.v, [&](int source, int target) {
         widen_block<V, typename Kernel::V, true>(tiles.stored_v[source], tiles.v[target], begin, end);
       });
