@@ -14,7 +14,7 @@ from .config.fields import KernelConfig, Section, show
 from .errors import RuleError
 
 MAX_SHAPES = 1000
-DERIVED_KEYS = ("strip", "late_bytes")  # of a spec. They follow from its tiling, and no config has them.
+DERIVED_KEYS = ("strip", "late_bytes", "together")  # of a spec. They follow from its tiling, and no config has them.
 
 Geometry = TypeVar("Geometry")
 Budget = TypeVar("Budget")

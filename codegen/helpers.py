@@ -5,7 +5,9 @@ from collections.abc import Callable
 
 from cutlass_codegen.runtime.core.manifest import Entry, Kernel
 from cutlass_codegen.runtime.helpers import pad_channels, reorder, repack, total
+from cutlass_codegen.runtime.ops.attention import bind as attention
 from cutlass_codegen.runtime.ops.attention import masks
+from cutlass_codegen.runtime.ops.attention_backward import bind as backward
 from cutlass_codegen.runtime.ops.block_mask import packing
 from cutlass_codegen.runtime.ops.grouped_gemm import route
 from cutlass_codegen.runtime.ops.moe import plan as moe
@@ -74,6 +76,14 @@ def _sum_groups() -> Signature:
     return signature.add(scales.Scales, prefix="a").add(nibbles.Targets)
 
 
+def _query_totals() -> Signature:
+    signature = Signature()
+    for name in ("out", "dout", "lse", "dlse"):
+        signature.add(backward.Rows, prefix=name)
+    signature.add(backward.Queries).add(attention.Sinks, backward.SinkGradients)
+    return signature.add(attention.IndexArray, prefix="cu_seqlens_q")
+
+
 def _total() -> Signature:
     signature = Signature().add(total.Partials)
     for index in range(total.TARGETS):
@@ -94,6 +104,7 @@ HELPERS: dict[str, tuple[int, Callable[[], Signature]]] = {
     "list_blocks": (512, _list_blocks),
     "reorder": (256, _reorder),
     "sum_groups": (128, _sum_groups),
+    "query_totals": (256, _query_totals),
     "total": (1024, _total),
 }
 

@@ -11,7 +11,7 @@ from cutlass_codegen.runtime.core.manifest import Kernel
 from .bench.workloads import Benchmarks
 from .checks.calls import Call, Case, shape_text
 from .checks.inputs import Comparison, Inputs
-from .config.backward import Products
+from .config.backward import Gradients
 from .config.fields import KernelConfig, Section
 from .render import Design
 
@@ -31,7 +31,7 @@ class Operation:
     advice: Callable[[Any, str], str]  # the nearest value of a key that makes a refused config legal
     fault: Callable[[Spec, Shape], str]  # why a kernel cannot run a problem, or nothing
     helpers: Callable[[Spec], Iterable[str]]  # the helper kernels that a call of a kernel may launch
-    gradient_products: Products | None = None  # if its config has `backward`
+    gradient_kernels: Gradients | None = None  # if its config has `backward`
 
     # The JIT and the tuner.
     candidates: Callable[[Any, str, int], Iterable[Design]]  # for a request, an architecture and a count of SMs

@@ -18,6 +18,7 @@ struct AttendAttention {
   using Mask = attention::NoMask<128>;
   using ScoreInstruction = GMMA::MMA_64x128x16_F32BF16BF16_SS<Major::K, Major::K>;
   using ValueInstruction = GMMA::MMA_64x128x16_F32BF16BF16_RS<Major::K, Major::MN>;
+  using Dropout = attention::NoDropout;
 
   using Score = PlainScore;
 };
@@ -35,13 +36,13 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_attend_128x128(
     float scale, int left, int right, int top_left,
     const void* sinks, int sink_type, int64_t sink_stride,
     int batches, int queries, int keys, int group, int64_t page_table_batch_stride, int page_size, int pages,
+    int head_tiles, int pack, int pack_reciprocal, int tile_queries,
+    int section, int whole_tiles, int splits, int chunk, uint64_t* tickets, int in_turn,
+    uint64_t* counters, float* partials, float* partial_sums, int slot_rows,
     const int* kv_lengths, int kv_lengths_stride, int kv_lengths_wide,
     const int* page_table, int page_table_stride, int page_table_wide,
     const int* cu_seqlens_q, int cu_seqlens_q_stride, int cu_seqlens_q_wide,
     const int* cu_seqlens_k, int cu_seqlens_k_stride, int cu_seqlens_k_wide,
-    int head_tiles, int pack, int pack_reciprocal, int tile_queries,
-    int section, int whole_tiles, int splits, int chunk, uint64_t* tickets, int in_turn,
-    uint64_t* counters, float* partials, float* partial_sums, int slot_rows,
     const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap k_run,
     const __grid_constant__ TensorMap v, const __grid_constant__ TensorMap v_run) {
   Attention<AttendAttention>::run(

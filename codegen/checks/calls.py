@@ -26,6 +26,7 @@ class Call(NamedTuple):
     operands: dict[str, Array | None]  # and those that go by name. None is a scalar from the host.
     outputs: dict[str, Array]
     options: dict[str, Any]
+    derive: Callable[[Any], dict[str, Any]] | None = None  # from the inputs' `Values`, those that follow from others
 
 
 class Case(NamedTuple):

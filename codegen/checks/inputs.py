@@ -77,6 +77,8 @@ class Inputs:
             name: self.make(array) if array else self._random.uniform(0.5, 2) for name, array in call.operands.items()
         }
         self.poison()
+        for name, values in call.derive(self.values()).items() if call.derive else ():
+            self.arrays[[*call.arrays].index(name)] = backend.given(values, call.arrays[name])
 
     @property
     def read_bytes(self) -> int:

@@ -27,7 +27,7 @@ class Companion(NamedTuple):
     preferred: Sequence[dict[str, Any]] = ()  # more keys, of which the first set that passes the rules is taken
 
 
-Products = Callable[[Any, Design], Iterator[Companion]]  # that take the sums' gradient to an operation's arrays
+Gradients = Callable[[Any, Design], Iterator[Companion]]  # that give those of an operation's own arrays
 
 
 def derivative_of(design: Design, calls: Epilogue | None, own: Mapping[str, Function]) -> Derivative:
@@ -65,7 +65,7 @@ def with_derivative(design: Design, derivative: Derivative, own: Mapping[str, Fu
     return dataclasses.replace(design, kernel=kernel)
 
 
-def companions(config: KernelConfig, design: Design, derivative: Derivative, products: Products) -> Iterator[Companion]:
+def of_epilogue(config: KernelConfig, design: Design, derivative: Derivative) -> Iterator[Companion]:
     types = types_of(design.kernel)
     if derivative.kept:
         keys = {key: x for key, x in config.given().items() if key not in ("name", "backward", *config.TILING)}
@@ -84,4 +84,3 @@ def companions(config: KernelConfig, design: Design, derivative: Derivative, pro
         operands = {name: dtypes[name] for name in step.arrays}
         yield Companion(f"step{index}", keys | {"operands": operands}, [_STEP_TILING, {"stages": 0}])
         dtypes |= step.outputs
-    yield from products(config, design)

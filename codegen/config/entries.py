@@ -70,15 +70,17 @@ def companions(place: Place, member: Member, own: Own, names: dict[str, str]) ->
 
     `names` has the name of each so far, by its keys.
     """
-    if not (member.derivative and (products := OPERATIONS[member.design.kernel.op].gradient_products)):
+    config, design = member.config, member.design
+    if not (getattr(config, "backward", False) and (gradients := OPERATIONS[design.kernel.op].gradient_kernels)):
         return
-    for suffix, keys, preferred in backward.companions(member.config, member.design, member.derivative, products):
-        if (key := repr((keys, preferred, member.config.arch))) in names:
+    of_epilogue = [*backward.of_epilogue(config, design, member.derivative)] if member.derivative else []
+    for suffix, keys, preferred in (*of_epilogue, *gradients(config, design)):
+        if (key := repr((keys, preferred, config.arch))) in names:
             continue
-        name = names[key] = Names(names.values()).new(f"{member.design.kernel.family}_{suffix}")
+        name = names[key] = Names(names.values()).new(f"{design.kernel.family}_{suffix}")
         operation = OPERATIONS[keys["op"]]
         try:
-            data, calls = _expanded(keys | {"name": name, "arch": member.config.arch}, operation, own)
+            data, calls = _expanded(keys | {"name": name, "arch": config.arch}, operation, own)
             configs = [operation.config.model_construct(**data | x) for x in (*preferred, {})]
             found = _first_legal(operation, configs, own, calls)
         except (ArgumentError, RuleError) as error:
@@ -98,7 +100,7 @@ def _member(operation: Operation, config: KernelConfig, family: str, own: Own, c
     for shape in plain.kernel.spec["shapes"]:
         if fault := operation.fault(plain.kernel.spec, shape):
             raise RuleError("shapes", fault)
-    if getattr(config, "backward", False):
+    if getattr(config, "backward", False) and config.DIALECT.name == "epilogue":
         derivative = backward.derivative_of(plain, calls, own.functions)
 
     def finished(design: Design, config: KernelConfig) -> Design:

@@ -56,7 +56,7 @@ class Own:
         if calls:
             used = {node.text for node in calls.nodes() if node.op == "own"}
             context["functions"] = {name: function for name, function in self.functions.items() if name in used}
-            context |= context["written_as"](calls)
+            context |= context["written_as"](calls, lambda call: self.functions[call.text].partials(call))
         if config.params and not config.template:
             raise RuleError("params", "these are for a template, and there is none.")
         if config.template:

@@ -4,7 +4,7 @@ from cutlass_codegen.runtime.core.manifest import Kernel
 
 from ..helpers import helper
 from ..render import Design
-from . import attention, conv2d, gemm, grouped_gemm, moe_gemm
+from . import attention, attention_backward, conv2d, gemm, grouped_gemm, moe_gemm
 
 OPERATIONS = {
     operation.name: operation
@@ -14,6 +14,7 @@ OPERATIONS = {
         conv2d.OPERATION,
         grouped_gemm.OPERATION,
         moe_gemm.OPERATION,
+        attention_backward.OPERATION,
     )
 }
 ALIASES = {alias: name for name, operation in OPERATIONS.items() for alias in operation.aliases}

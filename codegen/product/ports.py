@@ -114,7 +114,7 @@ def function_context(types: Types, program: Epilogue) -> dict[str, Any]:
 def program_context(signature: Signature, joining: Joining) -> dict[str, Any]:
     """With the ports too. `written_as` gives the same for another way to write the program."""
 
-    def written_as(program: Epilogue) -> dict[str, Any]:
+    def written_as(program: Epilogue, partials: object = None) -> dict[str, Any]:
         return function_context(joining.types, program) | {"ports": _Wirer(program, signature, joining).wiring()}
 
     return written_as(joining.types.formula) | {"written_as": written_as}

@@ -4,7 +4,19 @@ import importlib
 from typing import Final
 
 from ..planning.operation import Caller, Operation
-from . import attention, block_mask, conv2d, gemm, grouped_gemm, moe, moe_gemm, pack_filter, quantize, to_scaled
+from . import (
+    attention,
+    attention_backward,
+    block_mask,
+    conv2d,
+    gemm,
+    grouped_gemm,
+    moe,
+    moe_gemm,
+    pack_filter,
+    quantize,
+    to_scaled,
+)
 
 
 class Operations(Caller):
@@ -19,6 +31,7 @@ class Operations(Caller):
     conv2d: Final = conv2d.conv2d
     pack_filter: Final = pack_filter.pack_filter
     attention: Final = attention.attention
+    attention_backward: Final = attention_backward.attention_backward
     block_mask: Final = block_mask.block_mask
 
 

@@ -28,6 +28,7 @@ class Operation:
     bind: Callable[[Planner, Any], Outcome]
     optional_arrays: tuple[str, ...] = ()  # these are passed by name, as an expression's operands are
     outputs: tuple[str, ...] = ("out",)  # the names of all that it can return
+    results: Callable[[Any], tuple[str, ...]] | None = None  # or those of its named tuple, if its options decide them
     repack_advice: str = ""  # how a caller avoids a hidden copy
     prepares_weights: bool = False  # it runs once, not in a model's forward pass, and `Library.plan` does not know it
     check_results: Callable[[Any, Any], None] | None = None  # a call waits, and gives it the options and the results
@@ -55,3 +56,7 @@ class Caller(Protocol):
 
     def _describe(self, array: Any, /) -> tuple[tuple[int, ...], str]:
         """Its shape and dtype."""
+
+    def _draw_seed(self, like: Any, /) -> Any:
+        """An array of one random int64 beside `like`, if the library has a generator."""
+        return None

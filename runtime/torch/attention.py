@@ -44,14 +44,12 @@ def _attend(
     softcap: float | None = None,
     **others: Any,
 ) -> tuple[Any, None]:
-    if dropout:
-        raise ArgumentError("this attention has no dropout. Use model.eval(), or sdpa.")
     if unknown := [name for name, x in others.items() if x is not None and name not in _HARMLESS]:
         raise ArgumentError(
             f"{type(module).__name__} passes {', '.join(unknown)} to its attention, which ours cannot honour."
             " Use sdpa or eager for this model."
         )
-    options: dict[str, Any] = {"causal": False, "score": "s"}
+    options: dict[str, Any] = {"causal": False, "score": "s", "dropout": dropout or None}
     if attention_mask is None and query.shape[2] > 1 and _is_causal(module, is_causal):
         options["causal"] = "top_left"  # as for torch's own kernel, which is what the mask was left out for
     if softcap:

@@ -22,7 +22,7 @@ from . import registry
 from .backward import BACKWARD
 from .custom_ops import CUSTOM_OPS, is_traced
 from .schemas import Arguments
-from .training import Training, wanted_in
+from .training import wanted_in
 
 # The named tuples of epilogues. torch.compile can make an instance only of a class that it can look up by a name.
 _RESULT_TYPES = types.SimpleNamespace(plain=None)
@@ -81,9 +81,13 @@ class Wrapped(Operations):
         custom = CUSTOM_OPS[op.name]
         flat = self._key, name or "", *custom.schema.flattened(Arguments(options, arrays, named, sms))
         source = options.epilogue if "epilogue" in op.options._fields else ""
-        kind = getattr(_RESULT_TYPES, _result_type(self._key, name, source if isinstance(source, str | None) else ""))
+        source = source if isinstance(source, str | None) else ""
+        kind = getattr(
+            _RESULT_TYPES, _named(op.results(options)) if op.results else _result_type(self._key, name, source)
+        )
         if wanted:
-            results = _TRAINING[op.name].op(*flat, wanted)[: len(kind._fields) if kind else 1]
+            results = _TRAINING[op.name].op(*flat, wanted)
+            results = results[: len(kind._fields) if kind else 1 + getattr(options, "return_lse", 0)]
         elif out is None:
             results = custom.new(*flat)
         else:
@@ -94,6 +98,10 @@ class Wrapped(Operations):
             custom.into(*flat, list(outputs.values()), " ".join(outputs))
             results = [outputs[x] for x in returned]
         return kind(*results) if kind else results[0] if len(results) == 1 else tuple(results)
+
+    def _draw_seed(self, like: Any) -> Any:
+        """From torch's generator, so `manual_seed`, checkpointing and CUDA graphs treat it as torch's own dropout."""
+        return torch.randint(2**62, (1,), device=like.device) if isinstance(like, torch.Tensor) else None
 
     def _describe(self, array: Any) -> tuple[tuple[int, ...], str]:
         if not is_traced(array):
@@ -111,10 +119,13 @@ def _result_type(library: str, kernel: str | None, source: str | None) -> str:
         formula = epilogue.parse(source, epilogue.ANY)
     except ArgumentError:
         return "plain"
-    if not formula.named_outputs:
-        return "plain"
-    name = "of_" + sha256(" ".join(formula.outputs).encode())[:16]
-    vars(_RESULT_TYPES).setdefault(name, result_type(tuple(formula.outputs)))
+    return str(_named(tuple(formula.outputs))) if formula.named_outputs else "plain"
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _named(fields: tuple[str, ...]) -> str:
+    name = "of_" + sha256(" ".join(fields).encode())[:16]
+    vars(_RESULT_TYPES).setdefault(name, result_type(fields))
     return name
 
 
@@ -140,4 +151,4 @@ def wrap(kernels: Library | Wrapped) -> Wrapped:
 
 
 _wrapped = functools.cache(Wrapped)
-_TRAINING = {name: Training(CUSTOM_OPS[name], backward, wrap) for name, backward in BACKWARD.items()}
+_TRAINING = {name: training(CUSTOM_OPS[name], wrap) for name, training in BACKWARD.items()}

@@ -82,9 +82,11 @@ class Schema:
         """torch would fix a `float` argument's value in the graph. So one that varies goes as a tensor on the CPU."""
         tensors, constants, variables, options = {}, {}, {}, []
         for name, codec, value in zip(self._options._fields, self._codecs, call.options, strict=True):
-            if varies := isinstance(value, (float, torch.SymFloat)) and not has_static_value(value):
-                variables[_OPTION + name] = _on_cpu(value)
-            options.append(None if value is None or varies else codec.there(value))
+            if isinstance(value, (float, torch.SymFloat)) and not has_static_value(value):
+                value = Variable(_on_cpu(value))
+            if isinstance(value, Variable):
+                variables[_OPTION + name], value = value.tensor, None
+            options.append(None if value is None else codec.there(value))
         for name, value in call.named.items():
             if not isinstance(value, (int, float, torch.Tensor)) and isinstance(value, numbers.Real):
                 value = float(value)  # one of NumPy's

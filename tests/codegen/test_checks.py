@@ -73,6 +73,14 @@ def attention(dropped, q, k, v):
     return [rounded(weights, "bf16") @ v[..., dropped:, :] / total, (peak + numpy.log(total))[..., 0]]
 
 
+def attention_backward(dropped, dout, q, k, v, out, lse):
+    """It drops that many keys of dq's sums, and as many queries of the others'."""
+    scale = q.shape[-1] ** -0.5
+    weights = numpy.exp(q @ k.mT * scale - lse[..., None])
+    slopes = rounded(weights * (dout @ v.mT - (dout * out).sum(-1, keepdims=True)), "bf16") * scale
+    return [without(x, dropped) @ y for x, y in ((slopes, k), (slopes.mT, q), (rounded(weights, "bf16").mT, dout))]
+
+
 LONG, EXPERTS = {"m": 32, "n": 32, "batch": 1}, {"tokens": 40, "experts": 3, "k": 8192, "n": 32}
 IMAGE = {"batch": 1, "height": 5, "width": 5, "channels": 2048, "filters": 32, "size": 3, "stride": 1, "groups": 1}
 KEYS = {"batch": 1, "heads": 2, "group": 1, "queries": 2, "keys": 32_768}
@@ -89,6 +97,12 @@ CASES = {
     "grouped_gemm": ({"op": "grouped_gemm"}, EXPERTS, grouped, 64),
     "moe_gemm": ({"op": "moe_gemm"}, EXPERTS, routed, 64),
     "attention": ({"op": "attention", "head_dim": 128}, KEYS, attention, 64),
+    "attention_backward": (
+        {"op": "attention_backward", "head_dim": 64},
+        KEYS | {"heads": 1, "queries": 1024, "keys": 1024},
+        attention_backward,
+        16,
+    ),
 }
 
 

@@ -85,3 +85,14 @@ def test_bad_arrays_are_refused(make, said):
 
 def nvfp4(scale=56, **factor):
     return QuantizedWeight.from_nvfp4(random_bytes(4, 16), numpy.full((4, 2), scale, numpy.uint8), **factor)
+
+
+def test_nvfp4_agrees_with_the_loader_of_compressed_tensors():
+    torch, loader = pytest.importorskip("torch"), pytest.importorskip("compressed_tensors.compressors.nvfp4.base")
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    codes, scales = torch.from_numpy(random_bytes(10, 40)), torch.from_numpy(random_bytes(10, 5, low=30, high=120))
+    stored = {"weight_packed": codes, "weight_scale": scales.view(torch.float8_e4m3fn)}
+    stored["weight_global_scale"] = divisor = torch.tensor([64.0])
+    theirs = loader.NVFP4PackedCompressor.decompress(stored, preset_name_to_scheme("NVFP4A16", ["Linear"]))["weight"]
+    assert torch.equal(QuantizedWeight.from_nvfp4(codes, scales, divisor=divisor).dequantize(), theirs.T.float())

@@ -77,6 +77,17 @@ W4A8 = {"dtype": {"a": "e4m3", "b": "int4"}, "scales": {"a": "row"}}
 BY_COLUMN = {"a": [1, 128], "b": [128, 1]}
 
 # What no pair of those values reaches.
+BACKWARD = [
+    {"op": "attention_backward", **keys}
+    for keys in (
+        {"head_dim": 128},
+        {"head_dim": 64, "causal": True, "dropout": True},
+        {"head_dim": 192, "head_dim_v": 128, "mask": True},
+        {"head_dim": 256, "dtype": "fp16"},
+        {"head_dim": 24, "head_dim_v": 96, "tile": "64x64", "score": "cap * tanh(s / cap)"},
+        {"head_dim": 72, "head_dim_v": 40, "score": "s + w[h] * (j - i) + c[b, h, i, j]", "gradients": ["w", "c"]},
+    )
+]
 CORNERS = [
     {"tile": "64x8x16", "stages": 2, "cluster": "4x1", "layout": {"b": "row"}, "raster": "along_n"},
     {"tile": "128x200x48", "cluster": "2x1", "raster": "along_m"},
@@ -154,6 +165,8 @@ CORNERS = [
         "stages": 3,
         "score": "s * s",
     },
+    {"op": "attention", "head_dim": 128, "dropout": True},
+    *BACKWARD,
     W4A8,
     W4A8 | {"tile": "32x256x128", "cluster_k": 2, "group_size": 32, "epilogue": "silu(gate + bg[n]) * up"},
     W4A8 | {"op": "moe_gemm", "tile": "64x128x128", "group_size": 64},
@@ -185,6 +198,8 @@ PORTABLE_CORNERS = [
     {"op": "grouped_gemm", "dtype": {"a": "fp16", "b": "mxfp4"}, "tile": "32x32x128"},
     {"op": "attention", "head_dim": 128, "mask": True, "tile": "128x128", "warps": "4x1"},
     {"op": "attention", "head_dim": 72, "kv_dtype": "e4m3", "mask": True, "tile": "64x96", "stages": 2},
+    {"op": "attention", "head_dim": 64, "dropout": True, "mask": True},
+    *BACKWARD,
     W4A8 | {"tile": "32x128x128", "epilogue": "silu(gate) * up"},
     {"op": "moe_gemm", "dtype": {"a": "e5m2", "b": "int4"}, "group_size": 32, "scales": {"a": "row"}},
 ]

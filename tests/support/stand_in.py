@@ -6,12 +6,12 @@ import numpy
 import torch
 
 import codegen
+from codegen.ops.attention_backward.reference import Gradients
 from codegen.ops.gemm import reference as products
 from codegen.rehearsal import typical_device
-from runtime import QuantizedWeight, epilogue
+from runtime import QuantizedWeight
 from runtime.dtypes import DTYPES, dtype_name
 from runtime.ops.attention.infer import window_of
-from runtime.ops.attention.spec import SCORE
 from runtime.planning.dispatch import given_outputs
 from runtime.planning.plan import call_of
 from runtime.planning.planner import Planner
@@ -21,9 +21,9 @@ from . import reference
 
 
 def library(kernels=None, plans=False):
-    """It has `gemm`, and `attention` for arrays of four axes.
+    """It has `gemm`, and attention and its gradients for a batch that is neither packed nor paged.
 
-    With `plans`, each product is also planned for an H100, and `launched` has the kernels that it would take.
+    With `plans`, each call is also planned for an H100, and `launched` has the kernels that it would take.
     """
     kernels = kernels or codegen.jit()
     kernels.calls, kernels.launched = [], {} if plans else None
@@ -32,24 +32,14 @@ def library(kernels=None, plans=False):
 
 
 def _call(kernels, op, name, options, arrays, operands, named, out, stream, sms):
+    """The operation's own `infer` checks the call, and lays out its results."""
     kernels.calls.append(op.name)
     named = {**(operands or {}), **named}
-    with numpy.errstate(all="ignore"):
-        if op.name == "gemm":
-            return _gemm(kernels, op, name, options, arrays, named, out)
-        result = _attention(options, *map(_to_numpy, arrays), {key: _to_numpy(x) for key, x in named.items()})
-    return torch.from_numpy(numpy.ascontiguousarray(result)).to(arrays[0].dtype)
-
-
-def _to_numpy(x):
-    return x.detach().double().numpy() if torch.is_tensor(x) else x
-
-
-def _gemm(kernels, op, name, options, arrays, named, out):
-    """The operation's own `infer` checks the call, and lays out its results."""
     outs = {} if out is None else dict(zip(*given_outputs(op, out), strict=True)) if type(out) is dict else {"out": out}
     tensors = [*arrays, *named.values(), *outs.values()]
     layouts = [_layout(x) if torch.is_tensor(x) else None for x in tensors]
+    if exact := op.name == "attention" and arrays[0].dtype == torch.float32:  # so that whole models can be compared
+        layouts[:3] = [x._replace(dtype="bf16") for x in layouts[:3]]
     own = kernels._store.named(name)
     call = call_of(op, options, [*op.arrays, *named, *outs], layouts, len(tensors) - len(outs), name, own)
     checked = op.infer(call)
@@ -59,11 +49,24 @@ def _gemm(kernels, op, name, options, arrays, named, out):
         if chosen := op.choose(planner, checked):
             op.bind(planner, chosen)
         kernels.launched |= dict.fromkeys(x.kernel for x in planner.launches)
-    tensors += [_allocated(x) for x in call.outputs[len(outs) :]]
+    tensors += [_allocated(x._replace(dtype="fp32") if exact else x) for x in call.outputs[len(outs) :]]
 
     def viewed(view):
         return tensors[view.slot].detach().as_strided(view.shape, view.strides)
 
+    with numpy.errstate(all="ignore"):
+        _OPERATIONS[op.name](checked, viewed, options, arrays, named)
+    results = {x.name: tensors[x.slot] for x in call.outputs}
+    if call.result_type:
+        return call.result_type(*map(results.get, call.declared))
+    return tuple(results.values()) if len(results) > 1 else results["out"]
+
+
+def _to_numpy(x):
+    return x.detach().double().numpy() if torch.is_tensor(x) else x
+
+
+def _gemm(checked, viewed, options, arrays, named):
     if checked.quantized:
         parts = (named.get(f"b.{part}") for part in ("scales", "g_idx", "multipliers"))
         b = QuantizedWeight(arrays[1], next(parts), next(parts), options.packing, next(parts)).dequantize()
@@ -76,8 +79,6 @@ def _gemm(kernels, op, name, options, arrays, named, out):
     for key, view in checked.outputs.views.items():
         result = torch.from_numpy(expected.expected(key).value.copy())
         viewed(view._replace(strides=tuple(x or 1 for x in view.strides))).copy_(result)
-    results = {x.name: tensors[x.slot] for x in call.outputs}
-    return call.result_type(*map(results.get, call.declared)) if call.result_type else results["out"]
 
 
 def _layout(x):
@@ -88,8 +89,40 @@ def _allocated(view):
     return torch.empty_strided(view.shape, view.strides, dtype=getattr(torch, DTYPES[view.dtype].array_name))
 
 
-def _attention(options, q, k, v, operands):
-    window, score = window_of(options.causal, options.window), epilogue.parse(options.score, SCORE)
-    problem = reference.Attention(q, k, v, "bf16", window, options.scale, score, operands)
-    out = numpy.stack([problem.expected(batch, slice(None), slice(None))[0].value for batch in range(len(q))])
-    return out.swapaxes(1, 2) if options.out_layout == "bshd" else out
+def _problem(checked, viewed, named):
+    def read(x):
+        return x and _to_numpy(viewed(x))
+
+    options, lengths = checked.options, read(checked.sequences.get("kv_lengths"))
+    operands = {key: read(x) if isinstance(x, View) else named[key] for key, x in checked.operands.items()}
+    dropout = checked.dropout and (options.dropout, int(named.get("seed", named.get("seed.drawn"))))
+    return reference.Attention(
+        *map(read, (checked.q, checked.k, checked.v)),
+        checked.q.dtype,
+        window_of(options.causal, options.window),
+        options.scale,
+        checked.formula,
+        operands,
+        lengths,
+        read(checked.sinks),
+        checked.mask and read(checked.mask.view),
+        dropout,
+    )
+
+
+def _attention(checked, viewed, options, arrays, named):
+    problem = _problem(checked, viewed, named)
+    for batch in range(len(problem.q)):
+        for view, x in zip((checked.out, checked.lse), problem.expected(batch, slice(None), slice(None)), strict=True):
+            if view:
+                viewed(view)[batch] = torch.from_numpy(x.value)
+
+
+def _attention_backward(checked, viewed, options, arrays, named):
+    views, results = checked.gradients | checked.of_operands, (checked.forward.out, checked.forward.lse, checked.dlse)
+    given = (x and _to_numpy(viewed(x)) for x in (checked.dout, *results))
+    for name, at, x in Gradients(_problem(checked.forward, viewed, named), *given).expected(views):
+        viewed(views[name])[at] = torch.from_numpy(x.value)
+
+
+_OPERATIONS = {"gemm": _gemm, "attention": _attention, "attention_backward": _attention_backward}

@@ -56,7 +56,7 @@ def test_compiles_to_wgmma_and_tma_without_spills(case, tmp_path):
     if spec["stages"] == 0:
         assert all(word in code for word in ("HMMA", "LDG.E.128"))
         return
-    op = "gemm" if "pointwise" in spec else case.kernel.op
+    op = "gemm" if "pointwise" in spec else case.kernel.op.removesuffix("_backward")
     assert ("IM2COL" in code) == (op == "conv2d")
     assert ("LDGSTS" in code) == (op not in ("gemm", "attention"))
     assert ("STAS" in code) == ("cluster_k" in spec)
@@ -65,7 +65,7 @@ def test_compiles_to_wgmma_and_tma_without_spills(case, tmp_path):
     counts = (1, 2, 4) if getattr(case.context["geometry"], "product", "") == "promoting" else (1,)
     assert any(f"GMMA.64x{across // count}x" in code for count in counts)
     assert "UTMALDG" in code
-    assert ("UTMASTG" in code) == (case.kernel.op != "attention")
+    assert ("UTMASTG" in code) == (op != "attention")
     assert ("MULTICAST" in code) == (max(spec.get("cluster", [1])) > 1)
 
 

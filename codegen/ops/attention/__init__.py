@@ -12,6 +12,7 @@ OPERATION = Operation(
     advice=design.advice,
     fault=config.fault,
     helpers=lambda spec: ["repack", *("pack_mask", "mark_keys", "list_blocks") * ("mask" in spec)],
+    gradient_kernels=design.gradient_kernels,
     candidates=design.candidates,
     tunings=design.tunings,
     peer=calls.peer,

@@ -37,7 +37,8 @@ def call(spec: dict[str, Any], shape: dict[str, int]) -> Call:
     if "mask" in spec:
         mask = (batch, heads if keys % 2 else 1, queries, keys)
         operands["mask"] = Array(mask, "bool", draw=functools.partial(_patchy, mask))
-    return Call(spec, arrays, operands, outputs, {"causal": spec["causal"]})
+    dropout = {"dropout": 0.3, "seed": 0x123456789ABCDEF * keys % 2**63} if "dropout" in spec else {}
+    return Call(spec, arrays, operands, outputs, {"causal": spec["causal"], **dropout})
 
 
 def _patchy(shape: tuple[int, ...], random: numpy.random.Generator) -> Any:

@@ -45,33 +45,21 @@ class AttentionShapes(Section):
     keys: Counts
 
 
-class Config(KernelConfig):
-    """Fused attention, forward."""
+class SharedConfig(KernelConfig):
+    """The keys that the forward and the backward pass both have."""
 
     DIALECT: ClassVar = SCORE
-    TILING: ClassVar = ("tile", "warps", "stages")
-    SWEEPABLE: ClassVar = ("dtype", "kv_dtype", "mask", "head_dim", "head_dim_v", "layout", *TILING, "causal", "arch")
 
     dtype: Annotated[str, PlainValidator(fields.dtype), WithJsonSchema(fields.DTYPE_SCHEMA)]
     """Of Q, K, V and the output: fp16 or bf16. On sm_90a it may be e4m3 or e5m2, and the output is then bf16."""
-    kv_dtype: Annotated[str, PlainValidator(fields.dtype), WithJsonSchema(fields.DTYPE_SCHEMA)] | None = None
-    """Of K and V, if they are e4m3 or e5m2 instead. They may then have scales."""
     mask: Flag = False
     """The kernel serves the calls that have mask= or indices=, and only those."""
+    dropout: Flag = False
+    """The kernel serves the calls that have dropout=, and only those."""
     head_dim: HeadDim
     """The columns of Q and K."""
     head_dim_v: HeadDim | None = None
     """The columns of V and the output. The default is head_dim, or 512 beside 576."""
-    layout: Annotated[
-        dict[str, str],
-        PlainValidator(fields.by_key(("v",), fields.order)),
-        WithJsonSchema(fields.by_key_schema(("v",), {"enum": ["row", "col"]})),
-    ] = {}
-    """With v: col, the keys of V are contiguous."""
-    tile: Annotated[tuple[int, ...], PlainValidator(fields.extents((128, 128))), fields.extents_schema(2)] = ()
-    """The queries of a block, and the keys that it takes at a time."""
-    warps: Annotated[tuple[int, ...], PlainValidator(fields.extents((8, 1))), fields.extents_schema(2)] = ()
-    """The warps along the queries, on sm_90a in warpgroups of 4, and 1 along the keys."""
     stages: Stages = "auto"
     """The blocks of K and of V in flight."""
     causal: Annotated[
@@ -84,6 +72,39 @@ class Config(KernelConfig):
     """The types of the score's arrays. The default is dtype."""
     shapes: tuple[AttentionShapes, ...] = ()
     """The problems that `codegen verify` runs."""
+
+
+class Config(SharedConfig):
+    """Fused attention, forward."""
+
+    TILING: ClassVar = ("tile", "warps", "stages")
+    SWEEPABLE: ClassVar = (
+        "dtype",
+        "kv_dtype",
+        "mask",
+        "dropout",
+        "head_dim",
+        "head_dim_v",
+        "layout",
+        *TILING,
+        "causal",
+        "arch",
+    )
+
+    kv_dtype: Annotated[str, PlainValidator(fields.dtype), WithJsonSchema(fields.DTYPE_SCHEMA)] | None = None
+    """Of K and V, if they are e4m3 or e5m2 instead. They may then have scales."""
+    layout: Annotated[
+        dict[str, str],
+        PlainValidator(fields.by_key(("v",), fields.order)),
+        WithJsonSchema(fields.by_key_schema(("v",), {"enum": ["row", "col"]})),
+    ] = {}
+    """With v: col, the keys of V are contiguous."""
+    tile: Annotated[tuple[int, ...], PlainValidator(fields.extents((128, 128))), fields.extents_schema(2)] = ()
+    """The queries of a block, and the keys that it takes at a time."""
+    warps: Annotated[tuple[int, ...], PlainValidator(fields.extents((8, 1))), fields.extents_schema(2)] = ()
+    """The warps along the queries, on sm_90a in warpgroups of 4, and 1 along the keys."""
+    backward: Flag = False
+    """Also emits the kernel for its gradients."""
 
 
 def fault(spec: dict[str, Any], shape: dict[str, int]) -> str:

@@ -4,17 +4,19 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from cutlass_codegen.runtime import epilogue
 from cutlass_codegen.runtime.core.archs import HOPPER, skeleton_for
 from cutlass_codegen.runtime.core.errors import DeviceError
 from cutlass_codegen.runtime.core.manifest import Entry, Kernel
-from cutlass_codegen.runtime.dtypes import FP8
+from cutlass_codegen.runtime.dtypes import FLOATS, FP8
 from cutlass_codegen.runtime.epilogue import SCALARS, Epilogue
+from cutlass_codegen.runtime.epilogue.adjoints import Partials
 from cutlass_codegen.runtime.ops.attention import bind, masks
 from cutlass_codegen.runtime.ops.attention.choose import AttentionRequest
+from cutlass_codegen.runtime.ops.attention.dropout import Dropout
 from cutlass_codegen.runtime.ops.attention.infer import MAX_HEAD_DIM, WIDE, result_dtype
 from cutlass_codegen.runtime.ops.attention.schedule import Window
 from cutlass_codegen.runtime.ops.attention.spec import SCORE, SEQUENCE_ARRAYS
@@ -23,35 +25,27 @@ from cutlass_codegen.runtime.product.scales import Scales
 
 from ... import designing
 from ...abi import Signature
+from ...config.backward import Companion
 from ...errors import RuleError
 from ...language import cpp
 from ...render import CPP_TYPES, Design
 from ...targets.product import times
-from .config import Config
+from .config import Config, SharedConfig
 from .rules import RULES, wide
 from .rules.shared import MAX_STAGES, Budget, Geometry, Use
 
+_NOT_SHARED = ("name", "stages", "template", "params")
+
 
 def design(config: Config, family: str) -> Design:
+    if config.backward and ({config.dtype, config.kv_dtype} & {*FP8} or config.head_dim > MAX_HEAD_DIM):
+        raise RuleError("backward", f"attention has one in fp16 and bf16, at head sizes up to {MAX_HEAD_DIM}.")
     geometry, budget = _fit(config)
     score = epilogue.parse(config.score, SCORE)
-    operands = designing.operand_types(score, SCORE, config.operands, result_dtype(config.dtype))
-    spec = {
-        "dtype": config.dtype,
-        "head_dim": geometry.head_dim,
-        "head_dim_v": geometry.head_dim_v,
-        "layout": {"v": "row", **config.layout},
-        "tile": geometry.tile,
-        "warps": geometry.warps,
-        "stages": budget.stages,
-        "causal": config.causal,
-        "score": score.text,
-        "operands": operands,
-        "shapes": designing.problems(config.shapes),
-        **({"kv_dtype": geometry.kv_dtype} if geometry.widens else {}),
-        **({"mask": True} if config.mask else {}),
-    }
-    signature = _signature(geometry, score, operands)
+    spec = shared_keys(config, score, geometry.head_dim_v) | {"layout": {"v": "row", **config.layout}}
+    spec |= {"tile": geometry.tile, "warps": geometry.warps, "stages": budget.stages}
+    spec |= {"kv_dtype": geometry.kv_dtype} if geometry.widens else {}
+    signature = _signature(geometry, score, spec)
     entry = Entry(
         f"attention_{config.name}", budget.threads, 1, budget.shared_bytes, tuple(signature.parameters), budget.resident
     )
@@ -61,11 +55,36 @@ def design(config: Config, family: str) -> Design:
         "geometry": geometry,
         "folder": skeleton_for(config.target),
         "score": score,
-        **_written_as(score),
-        "written_as": _written_as,
+        **written_as(score),
+        "written_as": written_as,
     }
     kernel = Kernel(config.name, family, "attention", config.target, spec, entry, "attention.cu.j2")
     return Design(kernel, signature, context)
+
+
+def shared_keys(config: SharedConfig, score: Epilogue, head_dim_v: int) -> dict[str, Any]:
+    """Those of a spec that the backward pass has too."""
+    for key in (key for key in ("mask", "dropout") if getattr(config, key) and key in dict(score.operands)):
+        raise RuleError(key, f"the score has an operand named {key}, which {key}= would be taken for. Rename it.")
+    return {
+        "dtype": config.dtype,
+        "head_dim": config.head_dim,
+        "head_dim_v": head_dim_v,
+        "causal": config.causal,
+        "score": score.text,
+        "operands": designing.operand_types(score, SCORE, config.operands, result_dtype(config.dtype)),
+        "shapes": designing.problems(config.shapes),
+        **{key: True for key in ("mask", "dropout") if getattr(config, key)},
+    }
+
+
+def gradient_kernels(config: Config, forward: Design) -> Iterator[Companion]:
+    """The score's arrays have a kernel of their own, since it is slower and most calls want none of their gradients."""
+    keys = {key: x for key, x in config.given().items() if key in SharedConfig.model_fields and key not in _NOT_SHARED}
+    keys |= {"op": "attention_backward", "score": forward.context["source"]}
+    yield Companion("backward", keys)
+    if arrays := tuple(name for name, dtype in forward.kernel.spec["operands"].items() if dtype in FLOATS):
+        yield Companion("backward_operands", keys | {"gradients": arrays})
 
 
 def advice(config: Config, key: str) -> str:
@@ -100,17 +119,11 @@ def candidates(request: AttentionRequest, arch: str, sms: int) -> Sequence[Desig
 @functools.lru_cache(maxsize=1024)
 def _candidates(arch: str, request: AttentionRequest) -> tuple[Design, ...]:
     keys: dict[str, Any] = {
-        x: getattr(request, x) for x in ("dtype", "kv_dtype", "mask", "head_dim", "head_dim_v", "score")
+        x: getattr(request, x) for x in ("dtype", "kv_dtype", "mask", "dropout", "head_dim", "head_dim_v", "score")
     }
     keys |= {"layout": {"v": request.v_layout}, "operands": dict(request.operands)}
     base = Config.model_construct(name="", op="attention", arch=arch, **keys)
-    words = [
-        request.dtype,
-        request.kv_dtype,
-        f"d{request.head_dim}" + f"v{request.head_dim_v}" * (request.head_dim_v != request.head_dim),
-    ]
-    words += ["vcol"] * (request.v_layout == "col") + ["masked"] * request.mask
-    words += [designing.formula_tag(request.score, dict(request.operands))] * (request.score != "s")
+    words = words_for(request, dict(request.operands))
 
     def legal(use: Use) -> Iterator[Design]:
         for tile in _geometry(base).tiles(use):
@@ -121,6 +134,14 @@ def _candidates(arch: str, request: AttentionRequest) -> tuple[Design, ...]:
     firsts = (next(found, None) for found in (legal("long"), legal("short"), legal("decode")))
     designs = [*firsts, *(() if request.causal else legal("encoder"))]
     return tuple({found.kernel.name: found for found in designs if found}.values())
+
+
+def words_for(request: AttentionRequest, operands: Mapping[str, str]) -> list[str]:
+    """The start of the name of a JIT's kernel."""
+    sizes = f"d{request.head_dim}" + f"v{request.head_dim_v}" * (request.head_dim_v != request.head_dim)
+    words = [request.dtype, request.kv_dtype or "", sizes, *["vcol"] * (request.v_layout == "col")]
+    words += ["masked"] * request.mask + ["dropout"] * request.dropout
+    return words + [designing.formula_tag(request.score, operands)] * (request.score != "s")
 
 
 def _rules(config: Config) -> type[Geometry]:
@@ -144,8 +165,6 @@ def _geometry(config: Config) -> Geometry:
     if (kv_dtype := config.kv_dtype or config.dtype) not in (config.dtype, *FP8):
         raise RuleError("kv_dtype", f"beside {config.dtype}, K and V are that, e4m3 or e5m2, and not {kv_dtype}.")
     score = epilogue.parse(config.score, SCORE)
-    if config.mask and "mask" in dict(score.operands):
-        raise RuleError("mask", "the score has an operand named mask, which mask= would be taken for. Rename it.")
     # fp8 is widened to fp16 in one instruction, and to bf16 in several.
     sizes = (
         "fp16" if config.dtype in FP8 else config.dtype,
@@ -164,6 +183,7 @@ def _geometry(config: Config) -> Geometry:
         kv_dtype,
         config.mask,
         config.dtype,
+        config.dropout,
     )
 
 
@@ -176,27 +196,34 @@ def _fit(config: Config) -> tuple[Geometry, Budget]:
     return designing.first_legal(geometries, lambda x: x.budget(), chose_warps=bool(config.warps))
 
 
-def _written_as(score: Epilogue) -> dict[str, Any]:
-    return {"expression": cpp.Writer(score, {}).write(score.tree)}
+def written_as(score: Epilogue, partials: Partials | None = None) -> dict[str, Any]:
+    return {"expression": cpp.Writer(score, {}).write(score.tree), "source": score.text}
 
 
-def _signature(geometry: Geometry, score: Epilogue, operands: dict[str, str]) -> Signature:
+def _signature(geometry: Geometry, score: Epilogue, spec: dict[str, Any]) -> Signature:
     signature = Signature()
     for name in "qkv":
         geometry.add_input(signature, name)
-    if geometry.masked:
-        signature.add(masks.Bits).add(masks.Lists)
     for name in geometry.scaled:
         signature.add(Scales, prefix=name)
     signature.add(bind.Output, prefix="out", element=CPP_TYPES[result_dtype(geometry.q_dtype)])
     signature.add(bind.Output, prefix="lse", element="float")
     signature.add(bind.Softmax, Window).add(bind.Sinks).add(bind.Sizes, bind.Pages)
-    for name in SEQUENCE_ARRAYS:
-        signature.add(bind.IndexArray, prefix=name)
     signature.add(bind.Tiles).add(bind.Cuts, bind.Tickets).add(bind.Partials)
+    add_options(signature, score, spec, SEQUENCE_ARRAYS)
+    return signature
+
+
+def add_options(signature: Signature, score: Epilogue, spec: dict[str, Any], sequences: Sequence[str]) -> None:
+    """The parameters that the backward pass has too."""
+    for name in sequences:
+        signature.add(bind.IndexArray, prefix=name)
+    if "mask" in spec:
+        signature.add(masks.Bits).add(masks.Lists)
+    if "dropout" in spec:
+        signature.add(Dropout)
     for name, kind in score.operands:
         groups: list[type] = [ScalarOperand if kind == "scalar" else OperandData]
         groups += [bind.OperandStrides] if kind not in SCALARS else []
         groups += [bind.OperandKeys] if "j" in kind else []
-        signature.add(*groups, prefix=name, element=CPP_TYPES.get(operands.get(name, ""), ""))
-    return signature
+        signature.add(*groups, prefix=name, element=CPP_TYPES.get(spec["operands"].get(name, ""), ""))

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy
@@ -10,6 +10,7 @@ import numpy
 from cutlass_codegen.runtime import epilogue
 from cutlass_codegen.runtime.epilogue import Epilogue
 from cutlass_codegen.runtime.formats import Format
+from cutlass_codegen.runtime.ops.attention.dropout import SEED_BITS, halves
 from cutlass_codegen.runtime.ops.attention.infer import result_dtype, window_of
 from cutlass_codegen.runtime.ops.attention.schedule import Window
 from cutlass_codegen.runtime.ops.attention.spec import SCORE
@@ -19,6 +20,7 @@ from ...checks.inputs import Values
 from ...language.evaluate import Evaluator, constant
 
 _SCORES_AT_ONCE = 1 << 26
+_WORD = 2**32 - 1
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,14 @@ class Attention:
     kv_lengths: Sequence[int] | None = None
     sinks: Array | None = None
     mask: Array | None = None
+    dropout: tuple[float, int] | None = None  # its chance and its seed
+
+    @property
+    def scale_value(self) -> float:
+        return float(numpy.float32(self.q.shape[3] ** -0.5 if self.scale is None else self.scale))
+
+    def keys_of(self, batch: int) -> int:
+        return int(self.k.shape[2] if self.kv_lengths is None else self.kv_lengths[batch])
 
     def worst(self, out: Array, lse: Array | None = None) -> tuple[Mismatch, str]:
         """The element that uses the most of its tolerance, and the name of its array."""
@@ -56,24 +66,16 @@ class Attention:
 
     def expected(self, batch: int, heads: slice, rows: slice) -> tuple[Estimate, Estimate]:
         """The output and the log-sum-exp."""
-        xp, (_, count, queries, _) = namespace(self.q), self.q.shape
-        keys = self.k.shape[2] if self.kv_lengths is None else self.kv_lengths[batch]
-        h, i, j = (xp.arange(extent, device=self.q.device) for extent in (count, queries, keys))
-        k, v = (wide(x[batch, :, :keys][h[heads] // (count // x.shape[1])]) for x in (self.k, self.v))
-        places = {"b": batch, "h": h[heads, None, None], "i": i[None, rows, None], "j": j[None, None, :]}
-        form = Format.of(self.dtype, self.dtype)
+        xp, keys = namespace(self.q), self.keys_of(batch)
+        (scores, slack), _, kept = self.scores(batch, heads, rows)
+        v, form = self._of_heads(self.v, batch, heads), Format.of(self.dtype, self.dtype)
         with numpy.errstate(all="ignore"):
-            scores, slack = self._scores(product(wide(self.q[batch, heads, rows]), k.mT, form), places, keys)
-            after = places["j"] - places["i"] - (0 if self.window.top_left else keys - queries)
-            scores = xp.where((after >= -self.window.left) & (after <= self.window.right), scores, -math.inf)
-            if self.mask is not None:
-                seen = xp.broadcast_to(self.mask, (*self.q.shape[:3], self.k.shape[2]))[batch, heads, rows, :keys]
-                scores = xp.where(seen != 0, scores, -math.inf)
             if self.sinks is not None:  # one more key, whose value is zeros
                 sink = xp.broadcast_to(wide(self.sinks)[heads, None, None], (*scores.shape[:2], 1))
                 slack = xp.concatenate([xp.broadcast_to(slack, scores.shape), xp.zeros_like(sink)], -1)
                 zeros = xp.zeros((len(v), 1, v.shape[2]), dtype=v.dtype, device=v.device)
                 scores, v = xp.concatenate([scores, sink], -1), xp.concatenate([v, zeros], 1)
+                kept = xp.concatenate([kept, xp.zeros_like(sink)], -1) if self.dropout else kept
             peak = xp.nan_to_num(xp.amax(scores, -1), neginf=0.0) if scores.shape[-1] else scores.sum(-1)
             weights = xp.exp(scores - peak[..., None])
             total = weights.sum(-1)
@@ -83,8 +85,10 @@ class Attention:
             # An error in an exponent moves its weight in proportion, and the smallest weights underflow in 16 bits.
             slack = xp.where(weights > 0, (slack + 8 * FP32 * (1 + xp.abs(scores))) * weights, 0.0)
             relative, absolute = ROUNDING["fp16" if form.size == 1 else self.dtype]
-            shift, out, lse = slack.sum(-1), weights @ v, peak + xp.log(total)
-            moved = slack + FP32 * (4 + math.sqrt(keys)) * weights + xp.minimum(weights, absolute / divisor)
+            shift, lse = slack.sum(-1), peak + xp.log(total)
+            slack, weights = kept * slack, kept * weights
+            out = weights @ v
+            moved = slack + FP32 * (4 + math.sqrt(keys)) * weights + xp.minimum(weights, kept * absolute / divisor)
             # Weights are rounded to 16 bits independently, unless they are alike. Then they move the result as one.
             spread = 4 * xp.sqrt((weights * weights) @ (v * v)) + xp.abs(out)
             error = moved @ xp.abs(v) + relative * xp.minimum(spread, weights @ xp.abs(v))
@@ -92,9 +96,29 @@ class Attention:
             lse_error = shift + FP32 * (32 + math.sqrt(keys) + 8 * xp.nan_to_num(xp.abs(lse), posinf=0.0))
             return rounded(Estimate(out, error), result_dtype(self.dtype)), Estimate(lse, lse_error)
 
-    def _scores(self, products: Estimate, places: Mapping[str, Array], keys: int) -> Estimate:
+    def scores(self, batch: int, heads: slice, rows: slice) -> tuple[Estimate, dict[str, Estimate], Array]:
+        """The scores, which are -inf where hidden; all that their expression reads; and what dropout multiplies by."""
+        xp, (_, count, queries, _), keys = namespace(self.q), self.q.shape, self.keys_of(batch)
+        h, i, j = (xp.arange(extent, device=self.q.device) for extent in (count, queries, keys))
+        places = {"b": batch, "h": h[heads, None, None], "i": i[None, rows, None], "j": j[None, None, :]}
+        q, k = wide(self.q[batch, heads, rows]), self._of_heads(self.k, batch, heads)
+        with numpy.errstate(all="ignore"):
+            leaves = self._leaves(products := product(q, k.mT, Format.of(self.dtype, self.dtype)), places, keys)
+            scores, slack = Evaluator(products.value, self.score, leaves).evaluate(self.score.tree)
+        after = places["j"] - places["i"] - (0 if self.window.top_left else keys - queries)
+        scores = xp.where((after >= -self.window.left) & (after <= self.window.right), scores, -math.inf)
+        if self.mask is not None:
+            seen = xp.broadcast_to(self.mask, (*self.q.shape[:3], self.k.shape[2]))[batch, heads, rows, :keys]
+            scores = xp.where(seen != 0, scores, -math.inf)
+        return Estimate(scores, slack), leaves, _kept(*self.dropout, places.values()) if self.dropout else 1.0
+
+    def _of_heads(self, x: Array, batch: int, heads: slice) -> Array:
+        own = namespace(x).arange(self.q.shape[1], device=x.device)[heads] // (self.q.shape[1] // x.shape[1])
+        return wide(x[batch, :, : self.keys_of(batch)][own])
+
+    def _leaves(self, products: Estimate, places: Mapping[str, Array], keys: int) -> dict[str, Estimate]:
         like = products.value
-        scale = constant(like, self.q.shape[3] ** -0.5 if self.scale is None else self.scale)
+        scale = constant(like, self.scale_value)
         numbers = {"b": places["b"], "q_len": self.q.shape[2], "kv_len": keys, "inf": math.inf}
         exact = {axis: wide(places[axis]) for axis in "hij"} | {x: constant(like, y) for x, y in numbers.items()}
         extents = dict(zip("bhij", (*self.q.shape[:3], self.k.shape[2]), strict=True))
@@ -106,16 +130,35 @@ class Attention:
                 exact[name] = wide(whole[tuple(places[axis] for axis in kind)])
         leaves = {name: Estimate(value, None) for name, value in exact.items()}
         leaves["s"] = Estimate(like * scale, products.error * abs(scale))
-        return Evaluator(like, self.score, leaves, sixteen_bit=False).evaluate(self.score.tree)
+        return leaves
 
 
-def compare(values: Values) -> tuple[Mismatch, str]:
+def _kept(chance: float, seed: int, places: Iterable[Array]) -> Array:
+    """The hash of `dropout.cuh`, in int64, whose products wrap round and keep their low bits."""
+
+    def mixed(x: Array) -> Array:
+        for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+            x = (x ^ x >> shift) * multiplier & _WORD
+        return x ^ x >> 16
+
+    half, (low, high) = 2**SEED_BITS, halves(seed)
+    hashed = mixed(low)
+    for index in (high, *places):
+        hashed = mixed(hashed + (index + 1) * 0x9E3779B9 & _WORD)
+    threshold = round(chance * half)
+    return wide(hashed >> 32 - SEED_BITS >= threshold) * (half / max(half - threshold, 1))
+
+
+def problem_of(values: Values) -> Attention:
     (q, k, v), spec, options = values.arrays, values.call.spec, values.call.options
     window, score = window_of(options["causal"], options.get("window")), epilogue.parse(spec["score"], SCORE)
     lengths = [int(length) for length in values.operands["kv_lengths"]] if "kv_lengths" in values.operands else None
     options_by_name = (None if x in dict(score.operands) else values.operands.get(x) for x in ("sinks", "mask"))
-    problem = Attention(
-        q, k, v, spec["dtype"], window, options.get("scale"), score, values.operands, lengths, *options_by_name
-    )
-    mismatch, output = problem.worst(*values.outputs)
+    dropout = (options["dropout"], options["seed"]) if "dropout" in spec else None
+    given = spec["dtype"], window, options.get("scale"), score, values.operands, lengths
+    return Attention(q, k, v, *given, next(options_by_name), next(options_by_name), dropout)
+
+
+def compare(values: Values) -> tuple[Mismatch, str]:
+    (mismatch, output), spec = problem_of(values).worst(*values.outputs), values.call.spec
     return mismatch, f" of {output}" + (f", in tile {mismatch.at[2] // spec['tile'][0]}" if "tile" in spec else "")

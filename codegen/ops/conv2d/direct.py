@@ -1,6 +1,5 @@
 """What the direct kernels share: those for depthwise convolution and for small groups, which are not products."""
 
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -31,5 +30,4 @@ def add_pointwise(signature: Signature, types: Types) -> dict[str, Any]:
     """Adds the output and the operands, and gives a template what it needs to write the epilogue."""
     signature.add(bind.DirectOutput, element=CPP_TYPES[types.out])
     ports.add_operands(signature, types.formula, dict(types.operands), OperandStride)
-    written_as = functools.partial(ports.function_context, types)
-    return written_as(types.formula) | {"written_as": written_as}
+    return ports.function_context(types, types.formula) | {"written_as": lambda x, _: ports.function_context(types, x)}

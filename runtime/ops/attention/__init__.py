@@ -10,6 +10,7 @@ from ...product.weights import unwrap_scaled
 from ...scaled import Scaled
 from ..block_mask import BlockMask
 from . import bind, choose, infer
+from .dropout import passed
 from .infer import Options, checked_causal, checked_flag, checked_scale, checked_window
 from .masks import BITS
 from .spec import SEQUENCE_ARRAYS
@@ -48,6 +49,8 @@ def attention(
     sinks: Any = None,
     mask: Any = None,
     indices: Any = None,
+    dropout: float | None = None,
+    seed: Any = None,
     return_lse: bool = False,
     out: Any = None,
     stream: object = None,
@@ -59,16 +62,9 @@ def attention(
     if not kv_lengths is page_table is cu_seqlens_q is cu_seqlens_k is None:
         given = zip(SEQUENCE_ARRAYS, (kv_lengths, page_table, cu_seqlens_q, cu_seqlens_k), strict=True)
         named |= {name: array for name, array in given if array is not None}
-    # These and a mask's booleans go among the operands, since a score may have one of such a name.
-    if sinks is not None:
-        named["sinks"] = sinks
-    if indices is not None:
-        named["indices"] = indices
-    blocks = None
-    if isinstance(mask, BlockMask):
-        named[BITS], blocks = mask._bits, (*mask.block, *mask.shape)
-    elif mask is not None:
-        named["mask"] = mask
+    blocks = chance = None
+    if not sinks is mask is indices is dropout is seed is None:
+        blocks, chance = among_operands(self, q, named, sinks, mask, indices, dropout, seed)
     if type(k) in (tuple, list):
         if len(k) != 2:
             raise ArgumentTypeError(f"k is a list of {len(k)}. It must be an array, or two for latent attention.")
@@ -86,5 +82,17 @@ def attention(
         score,
         checked_flag("return_lse", return_lse),
         blocks,
+        chance,
     )
     return self._call(OPERATION, self._name, options, (q, k, v), operands, named, out, stream, sms)
+
+
+def among_operands(
+    library: Caller, q: Any, named: dict[str, Any], sinks: Any, mask: Any, indices: Any, dropout: Any, seed: Any
+) -> tuple[tuple[int, ...] | None, float | None]:
+    """These go there, since a score may have one of such a name. It returns the options that they make."""
+    blocks = None
+    if isinstance(mask, BlockMask):
+        named[BITS], blocks, mask = mask._bits, (*mask.block, *mask.shape), None
+    named |= {name: x for name, x in (("sinks", sinks), ("mask", mask), ("indices", indices)) if x is not None}
+    return blocks, passed(library, q, dropout, seed, named)

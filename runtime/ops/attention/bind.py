@@ -27,14 +27,14 @@ from ...planning.arguments import (
     named,
 )
 from ...planning.planner import Outcome, Planner
-from ...planning.views import ALIGNMENT, dense_strides
+from ...planning.views import ALIGNMENT, View, dense_strides
 from ...product.ports import OperandData, ScalarOperand
 from ...product.scales import NO_SCALES, Blocks
 from ...tracing import fixed
 from .choose import Chosen, tiling_of, usable
 from .cost import best_strategy
 from .infer import Checked
-from .schedule import UNBOUNDED, Division, divide
+from .schedule import UNBOUNDED, Division, Window, divide
 from .spec import SEQUENCE_ARRAYS, spec_of
 
 
@@ -158,10 +158,10 @@ class OperandKeys(NamedTuple):
 
 def bind(planner: Planner, chosen: Chosen) -> Outcome:
     checked, problem, selection = chosen
-    kernel, options, tiling = selection.kernel, checked.options, tiling_of(selection.kernel)
+    kernel, tiling = selection.kernel, tiling_of(selection.kernel)
     strategy = best_strategy(problem.bucket(), tiling, planner.device, planner.sms)
     work = divide(problem, tiling.tile, planner.device.places(planner.sms, tiling.resident), strategy)
-    (batches, _, queries, head_dim), sinks = checked.q.shape, checked.sinks
+    batches, _, queries, _ = checked.q.shape
     tile_queries = minimum(work.tile_queries, queries)
 
     values = _inputs(planner, checked, kernel, (work.pack, tile_queries), work.slots)
@@ -181,31 +181,40 @@ def bind(planner: Planner, chosen: Chosen) -> Outcome:
         values,
         named(Output(target, *target.strides[:3]), "out"),
         named(Output(checked.lse, *(checked.lse.strides if checked.lse else (0, 0, 0))), "lse"),
-        named(Softmax(1 / math.sqrt(fixed(head_dim)) if options.scale is None else options.scale)),
-        named(Sinks(sinks, FLOATS.index(sinks.dtype), sinks.strides[0]) if sinks else Sinks(None, 0, 0)),
-        named(problem.window),
+        shared_values(checked, problem.window),
         named(Sizes(batches, queries, checked.keys, problem.group)),
         named(Tiles(work.head_tiles, work.pack, ceil_div(2**16, work.pack), work.tile_queries)),
         named(Cuts(work.section, work.whole_tiles, work.splits, work.chunk)),
-        _sequences(checked),
-        *(_operand(checked, name, kind) for name, kind in checked.formula.operands),
     )
     if target is not out:
         repack.copy(planner, target, out)
     return Outcome(kernel, work.workers, selection.us, work, selection.sizes)
 
 
+def shared_values(checked: Checked, window: Window | None) -> Values:
+    """Of the options that the backward pass has too."""
+    scale, sinks = checked.options.scale, checked.sinks
+    values = named(Softmax(1 / math.sqrt(fixed(checked.q.shape[3])) if scale is None else scale)) | _sequences(checked)
+    values |= named(Sinks(sinks, FLOATS.index(sinks.dtype), sinks.strides[0]) if sinks else Sinks(None, 0, 0))
+    values |= named(window) if window else {}
+    values |= named(checked.dropout) if checked.dropout else {}
+    for name, kind in checked.formula.operands:
+        values |= _operand(checked, name, kind)
+    return values
+
+
+def readable(planner: Planner, view: View) -> View:
+    if not view.elements:  # every load is out of bounds, so any aligned address will do
+        return planner.scratch(view.name, (1, 1, 1, 8), dense_strides((1, 1, 1, 8)), view.dtype)
+    return view if usable(view) else repack.packed_copy(planner, view if view.strides[0] else view.narrowed(0, 0, 1))
+
+
 def _inputs(planner: Planner, checked: Checked, kernel: Kernel, query_box: tuple[int, int], slots: int) -> Values:
     """Where Q, K and V are. `query_box` is the heads and the queries of a tile."""
-    spec, views = spec_of(kernel), {}
+    spec = spec_of(kernel)
     v = checked.v if spec.layout["v"] == "row" else checked.v.transposed()
     given = {"q": checked.q, "k": checked.k, "v": v} | ({"k_rest": checked.k_rest} if checked.k_rest else {})
-    for name, view in given.items():
-        if not view.elements:  # every load is out of bounds, so any aligned address will do
-            view = planner.scratch(name, (1, 1, 1, 8), dense_strides((1, 1, 1, 8)), view.dtype)
-        elif not usable(view):
-            view = repack.packed_copy(planner, view if view.strides[0] else view.narrowed(0, 0, 1))
-        views[name] = view
+    views = {name: readable(planner, view) for name, view in given.items()}
     if kernel.skeleton == PORTABLE_SKELETON:
         values: Values = {}
         for name, view in views.items():

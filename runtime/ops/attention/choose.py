@@ -10,7 +10,7 @@ from ...core.archs import HOPPER, HOPPER_SKELETON
 from ...core.driver import Device
 from ...core.errors import ArgumentError, ArgumentTypeError, no_kernel
 from ...core.manifest import Kernel
-from ...integers import ceil_div, round_up
+from ...integers import ceil_div, maximum, round_up
 from ...planning.planner import Planner
 from ...planning.select import Estimate, Request, Selection
 from ...planning.views import View
@@ -39,6 +39,7 @@ class AttentionRequest(Request):
     page_run: int = 4  # the greatest of 1, 2 and 4 that divides a page's keys
     kv_dtype: str | None = None  # if it is fp8
     mask: bool = False
+    dropout: bool = False
     op: str = "attention"
 
     def config(self) -> dict[str, object]:
@@ -48,6 +49,7 @@ class AttentionRequest(Request):
             "dtype": self.dtype,
             "kv_dtype": self.kv_dtype,
             "mask": self.mask,
+            "dropout": self.dropout,
             "head_dim": self.head_dim,
             "head_dim_v": self.head_dim_v if self.head_dim_v != self.head_dim else None,
             "layout": {"v": "col"} if self.v_layout == "col" else None,
@@ -85,7 +87,7 @@ class AttentionRequest(Request):
     def _mismatch(self, kernel: Kernel) -> str:
         """Why a kernel cannot serve the call, or nothing."""
         spec = spec_of(kernel)
-        for key in ("dtype", "kv_dtype", "head_dim", "head_dim_v", "score", "mask"):
+        for key in ("dtype", "kv_dtype", "head_dim", "head_dim_v", "score", "mask", "dropout"):
             if getattr(spec, key) != getattr(self, key):
                 return f"has {key} {getattr(spec, key)!r}, not {getattr(self, key)!r}"
         for key, dtype in self.operands:
@@ -110,11 +112,11 @@ def choose(planner: Planner, checked: Checked) -> Chosen | None:
     q, k, v, out = (x.broadcast(x.shape) for x in (checked.q, checked.k, checked.v, checked.out))
     lse, k_rest = (x and x.broadcast(x.shape) for x in (checked.lse, checked.k_rest))
     checked = dataclasses.replace(checked, q=q, k=k, v=v, out=out, lse=lse, k_rest=k_rest)
-    _check_limits(checked)
-    selector = planner.selector(_request(checked, planner.device.is_hopper))
+    check_limits(checked)
+    selector = planner.selector(request_of(checked, planner.device.is_hopper))
     if not checked.out.elements:
         return None
-    problem = _problem(checked)
+    problem = problem_of(checked)
     sizes = *checked.q.shape[:3], checked.keys, problem.group, 1 + bool(checked.options.causal)
     return Chosen(checked, problem, selector.select(problem.bucket(), sizes))
 
@@ -127,7 +129,7 @@ def tiling_of(kernel: Kernel) -> Tiling:
     return Tiling(spec_of(kernel).tile, kernel.skeleton, kernel.launch.resident or 1)
 
 
-def _check_limits(checked: Checked) -> None:
+def check_limits(checked: Checked) -> None:
     for name, view in checked.sequences.items():
         if abs(view.strides[-1]) >= 2**30:
             raise ArgumentError(f"{name} has a stride of {view.strides[-1]:,}, and the limit is 2^30.")
@@ -136,7 +138,7 @@ def _check_limits(checked: Checked) -> None:
         raise ArgumentError(f"the rows of q, and the keys of a sequence, must each number at most {MAX_EXTENT:,}.")
 
 
-def _request(checked: Checked, hopper: bool) -> AttentionRequest:
+def request_of(checked: Checked, hopper: bool) -> AttentionRequest:
     q, v = checked.q, checked.v
     # A TMA box of column-major V must start on 16 bytes, which a page or a packed sequence need not.
     whole = checked.sequences.keys().isdisjoint(("page_table", "cu_seqlens_k"))
@@ -155,19 +157,20 @@ def _request(checked: Checked, hopper: bool) -> AttentionRequest:
         page_run=math.gcd(fixed(checked.k.shape[2]), 4) if "page_table" in checked.sequences and hopper else 4,
         kv_dtype=v.dtype if v.size == 1 else None,
         mask=bool(checked.mask),
+        dropout=bool(checked.dropout),
     )
 
 
-def _problem(checked: Checked) -> Problem:
+def problem_of(checked: Checked) -> Problem:
     (batches, heads, queries, head_dim), sequences = checked.q.shape, checked.sequences
     # The heads of a tile share a mask and a scale.
     by_head = checked.mask and checked.mask.view.shape[1] > 1, checked.scales[0] and checked.scales[0].strides[1]
     return Problem(
         batches,
         heads,
-        group=heads // checked.k.shape[1],
-        queries=ceil_div(queries, batches) if "cu_seqlens_q" in sequences else queries,
-        keys=ceil_div(checked.keys, batches) if "cu_seqlens_k" in sequences else checked.keys,
+        group=heads // checked.k.shape[1] if heads else 1,
+        queries=ceil_div(queries, maximum(batches, 1)) if "cu_seqlens_q" in sequences else queries,
+        keys=ceil_div(checked.keys, maximum(batches, 1)) if "cu_seqlens_k" in sequences else checked.keys,
         columns=head_dim + checked.v.shape[3],
         window=window_of(checked.options.causal, checked.options.window),
         ragged=bool(sequences.keys() - {"page_table"}),

@@ -13,6 +13,7 @@ from ...planning.arguments import HostScalar
 from ...planning.call import Call, Operands, parse_formula, read_formula
 from ...planning.views import View, broadcasts_to
 from ...scaled import check_types
+from .dropout import Dropout, taken
 from .masks import BITS, Mask
 from .schedule import UNBOUNDED, Window
 from .spec import SCORE, SEQUENCE_ARRAYS, spec_of
@@ -32,6 +33,7 @@ class Options(NamedTuple):
     score: str | None
     return_lse: bool
     mask_blocks: tuple[int, ...] | None  # a `BlockMask`'s block, and then its shape
+    dropout: float | None
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Checked:
     sinks: View | None
     scales: tuple[View | None, ...]  # of q, k and v, as (batch, head, 1)
     k_rest: View | None  # the last columns of a latent K, whose others are `k`
+    dropout: Dropout | None
     mask: Mask | None = None
 
     @property
@@ -71,8 +74,8 @@ def infer(call: Call[Options]) -> Checked:
     sequences = {name: _indices(call.arrays[name]) for name in SEQUENCE_ARRAYS if name in call.arrays}
     if "page_table" in sequences and "cu_seqlens_k" in sequences:
         raise ArgumentError("page_table and cu_seqlens_k both say where the keys are. With pages, use kv_lengths.")
-    q = _by_heads(call.arrays["q"], axes, "cu_seqlens_q", sequences)
-    k, v = (_by_heads(call.arrays[name], axes, "cu_seqlens_k", sequences) for name in "kv")
+    q = by_heads(call.arrays["q"], axes, "cu_seqlens_q", sequences)
+    k, v = (by_heads(call.arrays[name], axes, "cu_seqlens_k", sequences) for name in "kv")
     k, k_rest = _parts_of_k(k, call.arrays.get("k.rest"), axes, sequences)
     _check_together(q, k, v, sequences)
     _check_head_sizes(q, k, v, k_rest)
@@ -96,6 +99,9 @@ def infer(call: Call[Options]) -> Checked:
     source, operands = named[0].score if named and options.score is None else options.score, dict(call.operands)
     used = dict(parse_formula(SCORE, source).operands)
     sinks, *masks = (None if name in used else operands.pop(name, None) for name in ("sinks", "mask", "indices"))
+    dropout = taken(operands, used, options.dropout)
+    if dropout and v.shape[3] > MAX_HEAD_DIM:
+        raise ArgumentError(f"v has head size {v.shape[3]}, and dropout takes up to {MAX_HEAD_DIM}.")
     formula = read_formula(SCORE, source, operands)
     if options.causal is None:
         agree = len({spec.causal for spec in named}) == 1
@@ -113,6 +119,7 @@ def infer(call: Call[Options]) -> Checked:
         None if sinks is None else _sinks(sinks, heads),
         tuple(_scales(call, name, axes, sequences) for name in "qkv"),
         k_rest,
+        dropout,
     )
     if any(x is not None for x in masks) or BITS in call.arrays:
         checked = dataclasses.replace(checked, mask=_mask(call, checked, *masks))
@@ -211,7 +218,7 @@ def _scales(call: Call[Options], name: str, axes: tuple[int, ...], sequences: di
     check_types(values.dtype, scales.dtype)
     starts, paged = "cu_seqlens_q" if name == "q" else "cu_seqlens_k", name != "q" and "page_table" in sequences
     if broadcasts_to(scales.shape, values.shape):
-        view = _by_heads(scales.broadcast(values.shape), axes, starts, sequences)
+        view = by_heads(scales.broadcast(values.shape), axes, starts, sequences)
         if not any(view.strides[2:]) and not (view.strides[0] and paged):
             return view.reshaped((*view.shape[:2], 1), view.strides[:3])
     heads = 1 if starts in sequences else axes.index(1) - 4 + len(values.shape)
@@ -225,7 +232,7 @@ def _repeated(view: View, batches: int) -> View:
     return view.reshaped((batches, *view.shape), (0, *view.strides))
 
 
-def _by_heads(value: View, axes: tuple[int, ...], starts: str, given: dict[str, View]) -> View:
+def by_heads(value: View, axes: tuple[int, ...], starts: str, given: dict[str, View]) -> View:
     name = value.name
     if starts in given:
         if len(value.shape) != 3:
@@ -250,7 +257,7 @@ def _parts_of_k(
 ) -> tuple[View, View | None]:
     if not rest:
         return (k.narrowed(3, 0, WIDE), k.narrowed(3, WIDE, LATENT - WIDE)) if k.shape[3] == LATENT else (k, None)
-    rest = _by_heads(rest, axes, "cu_seqlens_k", sequences)
+    rest = by_heads(rest, axes, "cu_seqlens_k", sequences)
     if (k.shape[3], rest.shape, rest.dtype) != (WIDE, (*k.shape[:3], LATENT - WIDE), k.dtype):
         raise ArgumentError(
             f"the two parts of k are {k.dtype} {list(k.shape)} and {rest.dtype} {list(rest.shape)}. They must be alike,"

@@ -104,9 +104,8 @@ class Mask(NamedTuple):
         values = named(Bits._make((bits, *bits.broadcast(bits.shape).strides[:3], words - 1, self.queries)))
         values |= named(Lists._make((lists, *lists.strides[:3], blocks)))
         tiles = Tiles._make((*shape[:3], queries if rows > 1 else 1, tile[0], tile[1] // WORD))
-        planner.launch(
-            planner.helper("list_blocks"), planner.looping_blocks(math.prod(shape[:3])), values, named(tiles)
-        )
+        if count := math.prod(shape[:3]) * bool(rows):
+            planner.launch(planner.helper("list_blocks"), planner.looping_blocks(count), values, named(tiles))
         return values
 
 

@@ -48,6 +48,7 @@ class Spec:
     shapes: tuple[dict[str, int], ...]
     kv_dtype: str | None = None  # if it is fp8
     mask: bool = False
+    dropout: bool = False
 
 
 @functools.lru_cache(maxsize=65536)

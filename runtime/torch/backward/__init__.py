@@ -1,6 +1,14 @@
 """The backward pass of each operation that has one, as calls of our other operations."""
 
-from . import gemm
-from .record import Backward
+import functools
+from collections.abc import Callable
 
-BACKWARD: dict[str, Backward] = {"gemm": gemm}
+from ..training import Training
+from . import gemm
+from .attention import AttentionTraining
+from .product import ProductTraining
+
+BACKWARD: dict[str, Callable[..., Training]] = {
+    "gemm": functools.partial(ProductTraining, gemm),
+    "attention": AttentionTraining,
+}

@@ -1,16 +1,10 @@
-"""What a forward call leaves for its backward pass."""
+"""What a product's forward call leaves for its backward pass."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection
 from typing import Any, NamedTuple, Protocol
 
 from ...epilogue import Epilogue
 from ...epilogue.derivative import Derivative
-from ...planning.operation import Operation
-
-
-def by_key(op: Operation, arrays: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
-    """An operand may be called `b` too, but cannot start with `_`. So the positional arrays' keys do."""
-    return {**{f"_{name}": x for name, x in zip(op.arrays, arrays, strict=True)}, **named}
 
 
 class Shape(NamedTuple):
@@ -39,4 +33,4 @@ class Backward(Protocol):
         """Those of the operation's own arrays that must be saved for these gradients."""
 
     def gradients(self, kernels: Any, record: Record) -> dict[str, Any]:
-        """By the inputs' keys. One may have axes along which its input was broadcast, and autograd sums those."""
+        """As `Training` gives them."""

@@ -19,6 +19,7 @@ _ROW_REGISTERS = 3  # a row's peak, sum and multiplier
 _SCORE_REGISTERS = 16  # more, for an expression
 _OPERAND_REGISTERS = 4
 _MASK_REGISTERS = 8
+_DROPOUT_REGISTERS = 24
 
 Use = Literal["long", "causal", "short", "decode", "encoder"]
 
@@ -59,6 +60,7 @@ class Geometry(abc.ABC):
     kv_dtype: str
     masked: bool
     q_dtype: str
+    drops: bool
 
     @abc.abstractmethod
     def budget(self) -> Budget:
@@ -142,7 +144,9 @@ class Geometry(abc.ABC):
     def row_registers(self) -> int:
         """A thread's, for the softmax and the score."""
         score = 0 if self.score_operands is None else _SCORE_REGISTERS + _OPERAND_REGISTERS * self.score_operands
-        return self.mma_m * (2 * _ROW_REGISTERS + score + _MASK_REGISTERS * self.masked)
+        return self.mma_m * (
+            2 * _ROW_REGISTERS + score + _MASK_REGISTERS * self.masked + _DROPOUT_REGISTERS * self.drops
+        )
 
     def check_shape(self, rows: int, counts: Sequence[int]) -> None:
         """The queries come in multiples of `rows`, and the warps number one of `counts`."""

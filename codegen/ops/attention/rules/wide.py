@@ -61,6 +61,7 @@ class Geometry(sm90.Geometry):
             "warps": (times(self.warps), times(self.WARPS[0])),
             "stages": (_STAGES if self.stages == "auto" else self.stages, _STAGES),
             "kv_dtype": (self.kv_dtype, self.dtype),
+            "dropout": (str(self.drops).lower(), "false"),
             "layout": ("v: row" if self.v_by_rows else "v: col", "v: row"),
         }
         for key, (given, only) in fixed.items():

@@ -5,12 +5,14 @@
 // A block of keys whose scores do not fit in the registers is taken in equal parts.
 #pragma once
 
+#include <codegen/attention/dropout.cuh>
 #include <codegen/attention/mask.cuh>
 #include <codegen/attention/scores.cuh>
 #include <codegen/attention/tickets.cuh>
 #include <codegen/dependency.cuh>
 #include <codegen/functions.cuh>
 #include <codegen/sm80/attention_loads.cuh>
+#include <codegen/sm80/attention_products.cuh>
 
 namespace codegen::sm80 {
 
@@ -56,6 +58,7 @@ class Attention {
     Pages pages;
     float scale;
     Mask mask;
+    typename Kernel::Dropout dropout;
     Scales k_scales, v_scales;
   };
 
@@ -90,10 +93,12 @@ class Attention {
         multiply(in, shared, piece, rows, sums, [&](Scores& scores, int place) {
           scorer.apply(scores, in.mask.key_at(place), operands...);
           in.mask.hide(scores, place, piece, output.packing, rows);
-          return softmax.weigh(scores, scorer.exponent_scale());
+          const auto rescaling = softmax.weigh(scores, scorer.exponent_scale());
+          in.dropout.apply(scores, in.mask.key_at(place), piece, output.packing, rows);
+          return rescaling;
         });
       }
-      output.write(piece, rows, sums, softmax, attention::scale_of<kWidens>(in.v_scales, piece));
+      output.write(piece, rows, sums, softmax, in.dropout.gain * attention::scale_of<kWidens>(in.v_scales, piece));
     }
   }
 
@@ -155,58 +160,12 @@ class Attention {
       Scores scores{};
       await();
       load_v(slot ? slot - 1 : kSlots - 1, place + (kSlots - 1) * Mask::kStep);
-      add_scores(shared.q, shared.k[slot], rows, scores);
+      add_scores<Element, Kernel::kHeadDim>(shared.q, shared.k[slot], rows, scores);
       await();
       load_k(slot, place + kSlots * Mask::kStep);
       const auto rescaling = weigh(scores, place);
       if (__builtin_expect(rescaling.needed, false)) sums.scale(rescaling.multipliers);
-      add_values(scores, shared.v[slot], sums);
-    }
-  }
-
-  static __device__ void add_scores(Q& q, K& k, Rows rows, Scores& scores) {
-    const auto read_q = q.as_a(rows.first);
-    const auto read_k = k.as_b();
-    CUTE_UNROLL
-    for (int column = 0; column < Kernel::kHeadDim; column += 16) {
-      Block a[kMmaM];
-      CUTE_UNROLL
-      for (int slice = 0; slice < kMmaM; ++slice) read_q(slice * Rows::kMmaStride, column, a[slice]);
-      CUTE_UNROLL
-      for (int key = 0; key < kKeys; key += 16) {
-        Block b;
-        read_k(key, column, b);
-        add_block(a, b, key, scores);
-      }
-    }
-  }
-
-  // Two fragments of scores lie as one block of the first operand does, so the weights never leave the registers.
-  static __device__ void add_values(Scores& weights, V& v, Sums& sums) {
-    const auto read_v = v.values();
-    CUTE_UNROLL
-    for (int key = 0; key < kKeys; key += 16) {
-      Block a[kMmaM];
-      CUTE_UNROLL
-      for (int i = 0; i < 4 * kMmaM; ++i) {
-        const float* pair = &weights(i / 4 * 2, key / 4) + i % 4 * 2;
-        a[i / 4][i % 4] = attention::narrow_pair<Element>(pair[0], pair[1]);
-      }
-      CUTE_UNROLL
-      for (int column = 0; column < Kernel::kHeadDimV; column += 16) {
-        Block b;
-        read_v(key, column, b);
-        add_block(a, b, column, sums);
-      }
-    }
-  }
-
-  // To 16 columns of every slice.
-  template <class Result>
-  static __device__ void add_block(const Block (&a)[kMmaM], const Block& b, int column, Result& result) {
-    CUTE_UNROLL
-    for (int i = 0; i < 2 * kMmaM; ++i) {
-      multiply_add<Element>(&result(i % kMmaM * 2, column / 4 + i / kMmaM * 2), a[i % kMmaM], b + i / kMmaM * 2);
+      add_values<Element, Kernel::kHeadDimV>(scores, shared.v[slot].values(), sums);
     }
   }
 };

@@ -7,6 +7,7 @@
 // puts one's output, and its next piece's scores, under another's softmax.
 #pragma once
 
+#include <codegen/attention/dropout.cuh>
 #include <codegen/attention/mask.cuh>
 #include <codegen/attention/output.cuh>
 #include <codegen/attention/scores.cuh>
@@ -60,6 +61,7 @@ class Attention {
     PagedRuns pages;
     float scale;
     Mask mask;
+    typename Kernel::Dropout dropout;
     Scales k_scales, v_scales, q_scales;
   };
 
@@ -156,12 +158,14 @@ class Attention {
         multiply(uniform(piece.key), blocks, sums, start, [&](auto& scores, int place) {
           scorer.apply(scores, in.mask.key_at(place), operands...);
           in.mask.hide(scores, place, piece, output.packing, rows_);
-          return softmax.weigh(scores, scorer.exponent_scale());
+          const auto rescaling = softmax.weigh(scores, scorer.exponent_scale());
+          in.dropout.apply(scores, in.mask.key_at(place), piece, output.packing, rows_);
+          return rescaling;
         });
       } else {
         start();
       }
-      output.write(piece, rows_, sums, softmax, attention::scale_of<kWidens>(in.v_scales, piece),
+      output.write(piece, rows_, sums, softmax, in.dropout.gain * attention::scale_of<kWidens>(in.v_scales, piece),
                    shared_.pieces.one_wave());
     }
 
@@ -185,7 +189,7 @@ class Attention {
       if constexpr (kGroups > 2) await_turn(kFirstBlock);  // a third would wait too long for its scores
       Products::template finish<0>(scores);
       release_and_weigh();
-      Products::fence(scores);
+      fence(scores);
       pass_turn(kFirstBlock);
       auto weights = Products::narrow(scores);
 
@@ -202,7 +206,7 @@ class Attention {
         pass_turn(kProducts);
         Products::template finish<1>(scores);
         const auto rescaling = release_and_weigh();
-        Products::fence(scores);
+        fence(scores);
         Products::template finish<0>(sums);
         shared_.v.release(v);
         weights = Products::narrow(scores);

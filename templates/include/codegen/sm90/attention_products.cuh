@@ -2,7 +2,7 @@
 // registers. Each is started here, as one batch, and is still running on return.
 #pragma once
 
-#include <codegen/attention/rows.cuh>
+#include <codegen/sm90/attention_registers.cuh>
 #include <codegen/sm90/descriptors.cuh>
 
 namespace codegen::sm90 {
@@ -22,10 +22,7 @@ class AttentionProducts {
 
   using Scores = attention::Accumulators<kMmaM, kKeys>;
   using Sums = attention::Accumulators<kMmaM, kColumns>;
-  // A wgmma's accumulators lie as its register operand does, so the weights are the scores, narrowed in place.
-  struct Weights {
-    uint32_t values[Scores::kCount / 2];
-  };
+  using Weights = Narrowed<Scores>;
 
   struct WithoutV {
     alignas(1024) typename Q::Element q[Kernel::kQueryStages][Q::kElements];
@@ -78,21 +75,7 @@ class AttentionProducts {
     fence(result);
   }
 
-  // Keeps the compiler from moving work on these registers past the point of the call.
-  template <class Registers>
-  static __device__ void fence(Registers& registers) {
-    CUTE_UNROLL
-    for (int i = 0; i < int(sizeof(Registers)) / 4; ++i) cute::warpgroup_fence_operand(registers.values[i]);
-  }
-
-  static __device__ Weights narrow(const Scores& scores) {
-    Weights weights;
-    CUTE_UNROLL
-    for (int i = 0; i < Scores::kCount / 2; ++i) {
-      weights.values[i] = attention::narrow_pair<Element>(scores.values[2 * i], scores.values[2 * i + 1]);
-    }
-    return weights;
-  }
+  static __device__ Weights narrow(const Scores& scores) { return narrowed<Element>(scores); }
 
  private:
   // For a tile whose rows run along the product's inner axis.
@@ -108,12 +91,6 @@ class AttentionProducts {
     } else {
       return AlongRows<V>::template of<Kernel::kStages>(storage_.v);
     }
-  }
-
-  template <int Columns>
-  static __device__ auto tensor(attention::Accumulators<kMmaM, Columns>& result) {
-    using namespace cute;
-    return make_tensor(make_rmem_ptr(&result.values[0]), Shape<Shape<_2, _2, Int<Columns / 8>>, Int<kMmaM>, _1>{});
   }
 
   Storage& storage_;

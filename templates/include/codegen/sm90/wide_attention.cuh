@@ -7,6 +7,7 @@
 // Otherwise one holds K and the other V, so that each is loaded while the other is multiplied.
 #pragma once
 
+#include <codegen/attention/dropout.cuh>
 #include <codegen/attention/mask.cuh>
 #include <codegen/attention/output.cuh>
 #include <codegen/attention/scores.cuh>
