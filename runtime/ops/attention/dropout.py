@@ -31,7 +31,7 @@ def passed(library: Caller, like: Any, chance: Any, seed: Any, named: dict[str, 
     if not isinstance(chance, int | float | numbers.Real) or chance == 0:
         return None
     if isinstance(seed, int | numbers.Integral):
-        named[_LOW], named[_HIGH] = (1.0 * x for x in halves(seed if isinstance(seed, int) else int(seed)))
+        named[_LOW], named[_HIGH] = halves(seed if isinstance(seed, int) else int(seed))
     elif seed is None and (drawn := library._draw_seed(like)) is not None:
         named[_DRAWN] = drawn
     return float(chance)
