@@ -128,6 +128,7 @@ class AttentionBackward {
     }
     if (!clears) return;
     shared.landed.wait(landings++ % 2);
+    __syncwarp();  // or the first lane could start the next phase before another has seen this one
     Other::First::clear(live, kBlockRows, shared.first[stage]);
     Other::Second::clear(live, kBlockRows, shared.second[stage]);
     cutlass::arch::fence_view_async_shared();
@@ -154,6 +155,7 @@ class AttentionBackward {
       shared.ring.wait(state);
       if (uniform(shared.blocks[stage].head) < 0) break;
       typename Gradients::Scores scores, slopes{};
+      if constexpr (Gradients::kOfScores) fence(slopes);
       cute::warpgroup_arrive();
       compare<typename Own::First, typename Other::First>(shared.own_first, warp, shared.first, stage, scores);
       if constexpr (Gradients::kOfScores) {
