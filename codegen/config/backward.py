@@ -18,7 +18,8 @@ from . import functions
 from .fields import KernelConfig
 from .functions import Function
 
-_STEP_TILING = {"stages": 0, "tile": (128, 64, 32), "warps": (4, 2)}  # a step multiplies nothing
+# A step multiplies nothing.
+_STEP_TILINGS: list[dict[str, Any]] = [{"stages": 0, "tile": (128, 64, 32), "warps": (4, 2)}, {"stages": 0}]
 
 
 class Companion(NamedTuple):
@@ -66,6 +67,7 @@ def with_derivative(design: Design, derivative: Derivative, own: Mapping[str, Fu
 
 
 def of_epilogue(config: KernelConfig, design: Design, derivative: Derivative) -> Iterator[Companion]:
+    """A grouped product's steps are grouped too, so that they know each row's group."""
     types = types_of(design.kernel)
     if derivative.kept:
         keys = {key: x for key, x in config.given().items() if key not in ("name", "backward", *config.TILING)}
@@ -75,12 +77,13 @@ def of_epilogue(config: KernelConfig, design: Design, derivative: Derivative) ->
     dtypes = derivatives.dtypes_of(types) | derivative.kept
     dtypes |= {derivative.main: dtypes[MAIN], **{x: dtypes[name] for name, x in derivative.incoming.items()}}
     for index, step in enumerate(derivative.steps, 1):
+        grouped = getattr(config, "GROUPED", False) and not (step.rows or step.columns)
         keys = {
-            "op": "gemm",
+            "op": design.kernel.op if grouped else "gemm",
             "dtype": dict.fromkeys("ab", derivatives.STEP_DTYPE),
             "epilogue": step.program,
             "outputs": step.outputs,
         }
         operands = {name: dtypes[name] for name in step.arrays}
-        yield Companion(f"step{index}", keys | {"operands": operands}, [_STEP_TILING, {"stages": 0}])
+        yield Companion(f"step{index}", keys | {"operands": operands}, [] if grouped else _STEP_TILINGS)
         dtypes |= step.outputs

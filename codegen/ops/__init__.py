@@ -4,7 +4,17 @@ from cutlass_codegen.runtime.core.manifest import Kernel
 
 from ..helpers import helper
 from ..render import Design
-from . import attention, attention_backward, conv2d, gemm, grouped_gemm, moe_gemm
+from . import (
+    attention,
+    attention_backward,
+    conv2d,
+    conv2d_filter_grad,
+    conv_transpose2d,
+    gemm,
+    grouped_gemm,
+    grouped_weight_grad,
+    moe_gemm,
+)
 
 OPERATIONS = {
     operation.name: operation
@@ -15,6 +25,9 @@ OPERATIONS = {
         grouped_gemm.OPERATION,
         moe_gemm.OPERATION,
         attention_backward.OPERATION,
+        conv_transpose2d.OPERATION,
+        conv2d_filter_grad.OPERATION,
+        grouped_weight_grad.OPERATION,
     )
 }
 ALIASES = {alias: name for name, operation in OPERATIONS.items() for alias in operation.aliases}

@@ -91,7 +91,7 @@ def _design(kind: _Kind, layout: tuple[tuple[str, str], ...], choices: Choices) 
     words += [f"c{cluster}"] * target_for(kind.arch, choices.stages).has_clusters
     words += [f"w{times(choices.warps)}"] * bool(choices.warps) + ["unstaged"] * (choices.stages == 0)
     words += ["pingpong"] * choices.pingpong + ["unshared"] * (choices.schedule != "auto")
-    name = kernel_name(kind.model, kind.types, kind.arch, *words)
+    name = kernel_name(kind.model.prefix_for(kind.op), kind.types, kind.arch, *words)
     keys: dict[str, Any] = kind.types.keys() | choices._asdict() | dict.fromkeys(kind.flags, True)
     try:
         config = kind.model.model_construct(name=name, op=kind.op, arch=kind.arch, layout=dict(layout), **keys)
@@ -132,9 +132,9 @@ def _shortlist(layer: Problem, device: Device, sms: int, kernels: tuple[tuple[Ti
     return tuple(chosen)
 
 
-def kernel_name(model: type[SkeletonConfig], types: Types, arch: str, *choices: str) -> str:
+def kernel_name(prefix: str, types: Types, arch: str, *choices: str) -> str:
     """Reads well in a profiler. The epilogue, which could be long, appears as a hash."""
-    words = [model.PREFIX, types.format.name, *choices]
+    words = [prefix, types.format.name, *choices]
     words += [f"to_{types.out}"] if types.out != types.format.default_out else []
     words += [formula_tag(types.epilogue, dict(types.operands + types.outputs))] if types.epilogue != "acc" else []
     return "_".join(filter(None, [*words, arch_tag(arch)]))

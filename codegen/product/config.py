@@ -89,6 +89,13 @@ class SkeletonConfig(KernelConfig):
     """The types of the epilogue's arrays. The default is the output's, and int32 for an index."""
     outputs: OutputTypes = {}
     """The types of the epilogue's named outputs. The default is the main output's, and fp32 for a reduction."""
+    backward: Flag = False
+    """Also emits the kernels that its gradients take, under runtime.torch.wrap."""
+
+    @classmethod
+    def prefix_for(cls, op: str) -> str:
+        """Several operations may have one kind of config."""
+        return cls.PREFIX
 
     def orders(self) -> dict[str, str]:
         """The layouts of A and B."""

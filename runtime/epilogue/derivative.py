@@ -19,6 +19,7 @@ from .tape import Names
 from .tree import INTERLEAVED, Node
 
 SUMS = "acc"  # stands for whichever terms a program has its sums in
+BY_GROUP = ("group", "group_column")  # these operands' gradients are `[m, n]`, and are summed after the steps
 _ACC, _M, _N = (Node("term", text=x) for x in (SUMS, "m", "n"))
 _TERM_NAMES = dict(zip(INTERLEAVED, ("even", "odd"), strict=True))
 
@@ -54,7 +55,7 @@ def obstacle(program: Epilogue, name: str) -> str:
     uses = program.indexed.get(name)
     if not uses or (_is_by_blocks(uses[0]) and len(uses) == 1):
         return ""
-    if len(uses[0].args) == 1 and len({axis for x in uses for axis in x.axes()}) < 2:
+    if len(uses[0].args) == 1 and {axis for x in uses for axis in x.axes()} in (set(), {"m"}, {"n"}):
         return ""
     return (
         f"'{uses[0]}' needs a gradient. At a computed index, only x[m, n // G] can have one, or a vector whose indices"
@@ -132,8 +133,8 @@ class _Deriver:
                 continue
             gradients[name] = names.new(f"d_{_TERM_NAMES.get(name, name)}")
             use, value = next(iter(values.items()))
-            if is_term or use.op == "element":
-                dtype = self._dtypes[SUMS if is_term else name]
+            if is_term or use.op in ("element", *BY_GROUP):
+                dtype = self._dtypes[name if use.op == "element" else SUMS]
                 if arriving.get(value) == dtype and (name == SUMS or not is_term):
                     gradients[name] = value.text
                 else:

@@ -9,8 +9,11 @@ from . import (
     attention_backward,
     block_mask,
     conv2d,
+    conv2d_filter_grad,
+    conv_transpose2d,
     gemm,
     grouped_gemm,
+    grouped_weight_grad,
     moe,
     moe_gemm,
     pack_filter,
@@ -24,11 +27,15 @@ class Operations(Caller):
 
     gemm: Final = gemm.gemm
     grouped_gemm: Final = grouped_gemm.grouped_gemm
+    grouped_weight_grad: Final = grouped_weight_grad.grouped_weight_grad
     moe_gemm: Final = moe_gemm.moe_gemm
     moe: Final = moe.moe
     quantize: Final = quantize.quantize
     to_scaled: Final = to_scaled.to_scaled
+    conv1d = conv2d.conv1d  # which is only another way to call the next
     conv2d: Final = conv2d.conv2d
+    conv_transpose2d: Final = conv_transpose2d.conv_transpose2d
+    conv2d_filter_grad: Final = conv2d_filter_grad.conv2d_filter_grad
     pack_filter: Final = pack_filter.pack_filter
     attention: Final = attention.attention
     attention_backward: Final = attention_backward.attention_backward

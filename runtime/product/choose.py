@@ -18,6 +18,8 @@ from . import cost
 from .schedule import Choice, Problem
 from .spec import Types, spec_of, tiling_of, types_of
 
+ALONG_ROWS = (("a", "col"), ("b", "row"))  # the layout of a gradient that sums over the rows of two arrays
+
 
 @dataclass(frozen=True)
 class ProductRequest(Request):

@@ -80,6 +80,12 @@ def _output_type(call: Call[Any], name: str, asked: dict[str, object], named: Se
     return offered[0] if offered and default not in offered else default
 
 
+def check_16_bits(x: View, dy: View) -> None:
+    """A sum over the rows of both has A along M, which tensor cores take in no other size."""
+    if x.dtype != dy.dtype or x.dtype not in ("fp16", "bf16"):
+        raise ArgumentTypeError(f"{x.name} is {x.dtype} and {dy.name} is {dy.dtype}; both must be fp16, or both bf16.")
+
+
 def checked_out_dtype(out_dtype: object) -> object:
     """A mapping becomes pairs, since the options are part of a plan's key."""
     if not isinstance(out_dtype, Mapping):

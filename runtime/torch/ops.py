@@ -19,7 +19,7 @@ from ..planning.operation import Operation
 from ..product.outputs import result_type
 from ..product.spec import types_of
 from . import registry
-from .backward import BACKWARD
+from .backward import BACKWARD, COMPOSED
 from .custom_ops import CUSTOM_OPS, is_traced
 from .schemas import Arguments
 from .training import wanted_in
@@ -71,6 +71,8 @@ class Wrapped(Operations):
         wanted = wanted_in(op, arrays, named) if torch.is_grad_enabled() else ""
         if wanted:
             _check_differentiable(op, wanted, out, stream)
+            if op.name in COMPOSED:
+                return COMPOSED[op.name](self, options, arrays, named, sms)
         elif not is_traced(arrays[0]):  # where torch's dispatcher would only cost time
             return self.library._call(op, name, options, arrays, None, named, out, stream, sms)
         if stream is not None:
@@ -131,7 +133,7 @@ def _named(fields: tuple[str, ...]) -> str:
 
 def _check_differentiable(op: Operation, wanted: str, out: Any, stream: object) -> None:
     needs = f"{wanted.split()[0].lstrip('_')} needs a gradient"
-    if op.name not in _TRAINING:
+    if op.name not in _TRAINING and op.name not in COMPOSED:
         raise ArgumentError(f"{needs}, and {op.name} has no autograd. Use torch.no_grad() or .detach().")
     if out is not None or stream is not None:
         raise ArgumentError(f"{needs}, and autograd cannot follow {'stream' if out is None else 'out'}=.")

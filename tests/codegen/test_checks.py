@@ -55,6 +55,20 @@ def convolution(dropped, x, w):
     return [numpy.einsum("nhwcrs,krsc->nhwk", windows, w)]
 
 
+def transposed(dropped, x, w):
+    return convolution(dropped, x, w[:, ::-1, ::-1].swapaxes(0, 3))
+
+
+def filter_gradient(dropped, x, dy):
+    padded, dy = numpy.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), without(dy.swapaxes(2, 3), dropped)
+    return [numpy.einsum("nhwcrs,nhkw->krsc", numpy.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2)), dy)]
+
+
+def weight_gradient(dropped, x, dy, ends):
+    groups = zip(numpy.split(x, ends.astype(int))[:-1], numpy.split(dy, ends.astype(int)), strict=False)
+    return [numpy.array([without(left.T, dropped) @ right for left, right in groups])]
+
+
 def grouped(dropped, x, w, ends):
     return routed(dropped, x, w, numpy.searchsorted(ends, numpy.arange(len(x)), "right"))
 
@@ -94,6 +108,14 @@ CASES = {
     "int8": ({"dtype": "int8"}, LONG | {"k": 65_536}, product, 128),
     "int4": ({"dtype": {"a": "bf16", "b": "int4"}}, LONG | {"k": 16_384}, product, 32),
     "conv2d": ({"op": "conv2d"}, IMAGE, convolution, 64),
+    "conv_transpose2d": ({"op": "conv_transpose2d"}, IMAGE, transposed, 64),
+    "conv2d_filter_grad": (
+        {"op": "conv2d_filter_grad"},
+        IMAGE | {"height": 1, "width": 16_384, "channels": 8},
+        filter_gradient,
+        64,
+    ),
+    "grouped_weight_grad": ({"op": "grouped_weight_grad"}, EXPERTS | {"tokens": 40_000, "k": 32}, weight_gradient, 64),
     "grouped_gemm": ({"op": "grouped_gemm"}, EXPERTS, grouped, 64),
     "moe_gemm": ({"op": "moe_gemm"}, EXPERTS, routed, 64),
     "attention": ({"op": "attention", "head_dim": 128}, KEYS, attention, 64),

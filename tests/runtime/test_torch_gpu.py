@@ -111,8 +111,8 @@ def test_a_swapped_model_agrees_with_torch(jit, torch, bits, tolerance):
     with torch.no_grad():
         for run in (model, torch.compile(model, backend="aot_eager", fullgraph=True)):
             assert (run(x) - original(x)).norm() < tolerance * original(x).norm()
-    with pytest.raises(ValueError, match="conv2d has no autograd"):
-        model(x)
+    ours, theirs = (torch.autograd.grad(y(x).square().sum(), y[1].weight)[0] for y in (model, original))
+    assert (ours - theirs).norm() < 3 * tolerance * theirs.norm()
 
 
 @pytest.mark.parametrize("padded", [False, True])

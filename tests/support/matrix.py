@@ -88,6 +88,13 @@ BACKWARD = [
         {"head_dim": 72, "head_dim_v": 40, "score": "s + w[h] * (j - i) + c[b, h, i, j]", "gradients": ["w", "c"]},
     )
 ]
+BACKWARD += [
+    {"op": "conv_transpose2d", "epilogue": "kept[m, n] = acc; relu(acc + bias[n] + c[m, n]) * r[m]"},
+    {"op": "conv2d_filter_grad"},
+    {"op": "conv2d_filter_grad", "dtype": {"a": "fp16", "out": "fp32"}, "tile": "64x64x64"},
+    {"op": "grouped_weight_grad"},
+    {"op": "grouped_weight_grad", "dtype": "fp16", "tile": "64x128x32", "epilogue": "t * acc + c[m, n]"},
+]
 CORNERS = [
     {"tile": "64x8x16", "stages": 2, "cluster": "4x1", "layout": {"b": "row"}, "raster": "along_n"},
     {"tile": "128x200x48", "cluster": "2x1", "raster": "along_m"},
@@ -167,6 +174,8 @@ CORNERS = [
     },
     {"op": "attention", "head_dim": 128, "dropout": True},
     *BACKWARD,
+    {"op": "conv2d_filter_grad", "tile": "128x192x64", "cluster": "1x2"},
+    {"op": "grouped_weight_grad", "tile": "128x128x64", "cluster": "2x2", "pingpong": True},
     W4A8,
     W4A8 | {"tile": "32x256x128", "cluster_k": 2, "group_size": 32, "epilogue": "silu(gate + bg[n]) * up"},
     W4A8 | {"op": "moe_gemm", "tile": "64x128x128", "group_size": 64},
@@ -218,6 +227,8 @@ UNSTAGED = [
     {"dtype": {"a": "bf16", "b": "int8", "out": "fp32"}, "group_size": 64, "tile": "32x48x128", "warps": "2x2"},
 ]
 DIRECT = [
+    {"op": "conv_transpose2d", "depthwise": True},
+    {"op": "conv_transpose2d", "patch": {"size": 3, "channels": 4}},
     {"op": "conv2d", "depthwise": True, "dtype": "fp16", "epilogue": "relu6(acc + bias[n])"},
     {
         "op": "conv2d",

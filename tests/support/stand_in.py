@@ -7,7 +7,12 @@ import torch
 
 import codegen
 from codegen.ops.attention_backward.reference import Gradients
+from codegen.ops.conv2d.reference import conv2d
+from codegen.ops.conv2d_filter_grad import calls as filter_gradient
+from codegen.ops.conv_transpose2d.calls import transposed
 from codegen.ops.gemm import reference as products
+from codegen.ops.grouped_gemm.reference import grouped
+from codegen.ops.grouped_weight_grad import calls as weight_gradient
 from codegen.rehearsal import typical_device
 from runtime import QuantizedWeight
 from runtime.dtypes import DTYPES, dtype_name
@@ -21,7 +26,7 @@ from . import reference
 
 
 def library(kernels=None, plans=False):
-    """It has `gemm`, and attention and its gradients for a batch that is neither packed nor paged.
+    """It has what training takes. Its attention is neither packed nor paged.
 
     With `plans`, each call is also planned for an H100, and `launched` has the kernels that it would take.
     """
@@ -67,18 +72,62 @@ def _to_numpy(x):
 
 
 def _gemm(checked, viewed, options, arrays, named):
-    if checked.quantized:
-        parts = (named.get(f"b.{part}") for part in ("scales", "g_idx", "multipliers"))
-        b = QuantizedWeight(arrays[1], next(parts), next(parts), options.packing, next(parts)).dequantize()
-    else:
-        b = viewed(checked.b)
-    values = {key: _to_numpy(viewed(x) if isinstance(x, View) else named[key]) for key, x in checked.operands.items()}
+    b = _dequantized("b", options, arrays, named) if checked.quantized else viewed(checked.b)
+    values = _operands(checked, viewed, named)
     for key in (key for key, kind in checked.formula.operands if kind == "element"):
         values[key] = numpy.atleast_2d(values[key])
-    expected = products.gemm(_to_numpy(viewed(checked.a)), _to_numpy(b), checked.types, values)
-    for key, view in checked.outputs.views.items():
+    _store(products.gemm(_to_numpy(viewed(checked.a)), _to_numpy(b), checked.types, values), checked.outputs, viewed)
+
+
+def _dequantized(name, options, arrays, named):
+    parts = (named.get(f"{name}.{part}") for part in ("scales", "g_idx", "multipliers"))
+    return QuantizedWeight(arrays[1], next(parts), next(parts), options.packing, next(parts)).dequantize()
+
+
+def _operands(checked, viewed, named):
+    return {key: _to_numpy(viewed(x) if isinstance(x, View) else named[key]) for key, x in checked.operands.items()}
+
+
+def _store(expected, outputs, viewed):
+    for key, view in outputs.views.items():
         result = torch.from_numpy(expected.expected(key).value.copy())
-        viewed(view._replace(strides=tuple(x or 1 for x in view.strides))).copy_(result)
+        viewed(view._replace(strides=tuple(x or 1 for x in view.strides))).copy_(result.reshape(view.shape))
+
+
+def _convolution(checked, viewed, options, arrays, named):
+    values = _operands(checked, viewed, named)
+    for key, kind in checked.formula.plain_arrays:
+        values[key] = values[key][{"row": (..., 0), "column": (0, 0, 0)}.get(kind, ...)]
+    x, w = (_to_numpy(viewed(view)) for view in (checked.x, checked.w))
+    convolve = conv2d if checked.op == "conv2d" else transposed
+    _store(
+        convolve(x, w, (checked.height, checked.width), checked.groups, checked.types, values), checked.outputs, viewed
+    )
+
+
+def _filter_gradient(checked, viewed, options, arrays, named):
+    x, dy = (_to_numpy(viewed(view)) for view in (checked.x, checked.dy))
+    sums = filter_gradient.sums(x, dy, (checked.height, checked.width), checked.groups, checked.types.format)
+    viewed(checked.out).copy_(torch.from_numpy(sums.value))
+
+
+def _experts(checked, viewed, options, arrays, named):
+    product, x, indices = checked.product, _to_numpy(arrays[0]), arrays[2].numpy()
+    w = _to_numpy(_dequantized("w", options, arrays, named) if product.quantized else arrays[1])
+    if product.routed:
+        x = numpy.repeat(x, checked.picks, 0).reshape(product.rows, x.shape[-1])
+    groups = indices.repeat(checked.repeats) if product.routed else (numpy.arange(len(x))[:, None] >= indices).sum(1)
+    values, shape = _operands(product, viewed, named), (product.rows, product.shape[-1])
+    for key, kind in (x for x in product.formula.plain_arrays if x[1] in ("row", "element")):
+        whole = numpy.broadcast_to(values[key], product.shape if kind == "element" else product.shape[:-1])
+        values[key] = whole.reshape(shape if kind == "element" else shape[0])
+    groups = numpy.where((groups >= 0) & (groups < len(w)), groups, -1)
+    _store(grouped(x, w.__getitem__, groups, shape, product.types, values), checked.outputs, viewed)
+
+
+def _weight_gradient(checked, viewed, options, arrays, named):
+    sums = weight_gradient.sums(*map(_to_numpy, arrays), checked.product.types.format)
+    viewed(checked.product.outputs.views["out"]).copy_(torch.from_numpy(sums.value))
 
 
 def _layout(x):
@@ -94,7 +143,6 @@ def _problem(checked, viewed, named):
         return x and _to_numpy(viewed(x))
 
     options, lengths = checked.options, read(checked.sequences.get("kv_lengths"))
-    operands = {key: read(x) if isinstance(x, View) else named[key] for key, x in checked.operands.items()}
     dropout = checked.dropout and (options.dropout, int(named.get("seed", named.get("seed.drawn"))))
     return reference.Attention(
         *map(read, (checked.q, checked.k, checked.v)),
@@ -102,7 +150,7 @@ def _problem(checked, viewed, named):
         window_of(options.causal, options.window),
         options.scale,
         checked.formula,
-        operands,
+        _operands(checked, viewed, named),
         lengths,
         read(checked.sinks),
         checked.mask and read(checked.mask.view),
@@ -126,3 +174,5 @@ def _attention_backward(checked, viewed, options, arrays, named):
 
 
 _OPERATIONS = {"gemm": _gemm, "attention": _attention, "attention_backward": _attention_backward}
+_OPERATIONS |= {"conv2d": _convolution, "conv_transpose2d": _convolution, "conv2d_filter_grad": _filter_gradient}
+_OPERATIONS |= {"grouped_gemm": _experts, "moe_gemm": _experts, "grouped_weight_grad": _weight_gradient}

@@ -57,8 +57,8 @@ def test_compiles_to_wgmma_and_tma_without_spills(case, tmp_path):
         assert all(word in code for word in ("HMMA", "LDG.E.128"))
         return
     op = "gemm" if "pointwise" in spec else case.kernel.op.removesuffix("_backward")
-    assert ("IM2COL" in code) == (op == "conv2d")
-    assert ("LDGSTS" in code) == (op not in ("gemm", "attention"))
+    assert ("IM2COL" in code) == op.startswith("conv")
+    assert ("LDGSTS" in code) == (op not in ("gemm", "attention", "grouped_weight_grad"))
     assert ("STAS" in code) == ("cluster_k" in spec)
     across = spec["tile"][0] if spec["warps"][0] == 1 else spec["tile"][1] // spec["warps"][1]
     across = spec["tile"][1] if op == "attention" else across

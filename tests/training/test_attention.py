@@ -19,6 +19,7 @@ import runtime.torch  # noqa: E402
 
 from ..support import stand_in  # noqa: E402
 from ..support.torch_programs import leaf  # noqa: E402
+from .compare import assert_close, assert_opcheck_passes, gradients  # noqa: E402
 
 B, H, KV, QUERIES, KEYS = 2, 4, 2, 150, 170
 BIASED = "cap * tanh(s / cap) * t[()] + slope[h] * (j - i) / 64 + bias[i, j] + by_key[b, j]"
@@ -61,25 +62,6 @@ def formula(q, k, v, *, scale=None, causal=False, window=(math.inf, math.inf), k
 
 def ours(attention, **options):
     return lambda q, k, v, **others: attention(q, k, v, return_lse=True, **options, **others)
-
-
-def gradients(call, inputs, dtype=None, used=(0,)):
-    """Of a loss that weighs the `used` results at random, alike at each call."""
-    floats = {name: x for name, x in inputs.items() if torch.is_tensor(x) and x.is_floating_point()}
-    floats = {name: x.detach().to(dtype or x.dtype).requires_grad_(x.requires_grad) for name, x in floats.items()}
-    leaves = {name: x for name, x in floats.items() if x.requires_grad}
-    results, generator = call(**inputs | floats), torch.Generator("cpu").manual_seed(1)
-    weights = [torch.randn(x.shape, generator=generator, device="cpu").bfloat16().to(x) for x in results]
-    found = torch.autograd.grad(
-        [results[x] for x in used], [*leaves.values()], [weights[x] for x in used], allow_unused=True
-    )
-    return {name: x.double() for name, x in zip(leaves, found, strict=True) if x is not None}
-
-
-def assert_close(got, expected):
-    for name, exact in expected.items():
-        assert (got[name] - exact).norm() < 0.02 * exact.norm(), name
-        assert (got[name] - exact).abs().max() < 0.03 * exact.abs().max(), name
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -146,15 +128,8 @@ def test_compiled_with_dynamic_shapes_it_is_one_graph(kernels, case, options):
 
 
 def test_the_custom_ops_pass_opcheck(kernels):
-    class Recording(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            calls.extend([(op, args)] * (op.namespace == "cutlass_codegen"))
-            return op(*args, **kwargs or {})
-
-    calls, inputs = [], inputs_for("sinks")
-    with Recording():
-        ours(kernels.attention)(**inputs)
-    assert set(torch.library.opcheck(*calls[0]).values()) == {"SUCCESS"}
+    inputs = inputs_for("sinks")
+    assert_opcheck_passes(lambda: ours(kernels.attention)(**inputs))
 
 
 def test_what_has_no_backward_pass_is_refused_in_the_forward_one(kernels):

@@ -20,6 +20,7 @@ import runtime.torch  # noqa: E402
 
 from ..support import stand_in, torch_programs  # noqa: E402
 from ..support.torch_programs import leaf  # noqa: E402
+from .compare import assert_opcheck_passes  # noqa: E402
 
 M, N, K = 70, 96, 40
 ROPE = "acc * cos_[pos[m], n % 32] + rotate_half(acc, 32) * sin_[pos[m], n % 32]"
@@ -208,16 +209,9 @@ def test_a_quantized_weight_passes_a_gradient_to_the_activations(kernels):
 
 @pytest.mark.parametrize("source", ["gelu(acc + x[n])", programs.LOSS])
 def test_the_custom_op_passes_opcheck(kernels, source):
-    class Recording(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            calls.extend([(op, args)] * (op.namespace == "cutlass_codegen"))
-            return op(*args, **kwargs or {})
-
-    calls, (a, w, operands) = [], inputs_for(source)
+    a, w, operands = inputs_for(source)
     b = w.T.detach().requires_grad_()
-    with Recording():
-        kernels.gemm(a, b, epilogue=source, **operands)
-    assert set(torch.library.opcheck(*calls[0]).values()) == {"SUCCESS"}
+    assert_opcheck_passes(lambda: kernels.gemm(a, b, epilogue=source, **operands))
 
 
 def test_what_autograd_cannot_follow_is_refused_by_name(kernels):

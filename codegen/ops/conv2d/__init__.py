@@ -2,7 +2,7 @@
 
 from ...operation import Operation
 from ...product.design import helpers
-from . import calls, config, design, explain, reference, workloads
+from . import backward, calls, config, design, explain, reference, workloads
 
 OPERATION = Operation(
     name="conv2d",
@@ -13,6 +13,7 @@ OPERATION = Operation(
     advice=design.advice,
     fault=config.fault,
     helpers=lambda spec: [*helpers(spec), "pad_channels"],
+    gradient_kernels=backward.gradient_kernels,
     candidates=design.candidates,
     shortlist=design.shortlist,
     tunings=design.tunings,

@@ -12,8 +12,11 @@ from cutlass_codegen.runtime.library import Library
 from ...bench.contest import Contest, Peers
 from ...bench.programs import PROGRAMS, ProgramContest
 from ...bench.workloads import Growing
+from ...checks.calls import Call
 from ...errors import UsageError
 from ...product.calls import plain_spec
+from ..conv2d_filter_grad import calls as filter_gradient
+from ..conv_transpose2d import calls as transposed
 from .calls import call
 from .workloads import ConvWorkload, ProgramWorkload
 
@@ -65,6 +68,47 @@ class PlainContest(ConvContest):
         if (*w.shape[1:3], options["stride"], options["groups"], *options["padding"]) == (1, 1, 1, 1, 0, 0):
             peers["cublas"] = functools.partial(torch.mm, x.flatten(0, 2), w.flatten(1).T)
         return peers
+
+
+class GradientContest(Contest):
+    """The peer is asked for the same one of the two gradients."""
+
+    def __init__(self, method: str, planned: Call, workload: ConvWorkload) -> None:
+        self._forward = forward = call(plain_spec(workload.dtype), vars(workload))
+        flops = 2 * math.prod(forward.outputs["out"].shape) * math.prod(forward.arrays["w"].shape[1:])
+        super().__init__(method, planned, flops)
+
+    def cudnn(self, dy: Any, x: Any, w: Any, wanted: list[bool]) -> Peers:
+        arrays, options = [y.permute(0, 3, 1, 2) for y in (dy, x, w)], self._forward.options
+        geometry = [options["stride"]] * 2, options["padding"], [1, 1], False, [0, 0], options["groups"]
+
+        def run() -> Any:
+            with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+                return torch.ops.aten.convolution_backward(*arrays, None, *geometry, wanted)
+
+        return {"cudnn": run}
+
+
+class FilterGradientContest(GradientContest):
+    def __init__(self, workload: ConvWorkload) -> None:
+        super().__init__(
+            "conv2d_filter_grad", filter_gradient.call(plain_spec(workload.dtype), vars(workload)), workload
+        )
+
+    def peers(self) -> Peers:
+        x, dy = self.inputs.arrays
+        return self.cudnn(dy, x, self.inputs.outputs[0], [False, True, False])
+
+
+class ImageGradientContest(GradientContest):
+    def __init__(self, workload: ConvWorkload) -> None:
+        w, out = workload, call(plain_spec(workload.dtype), vars(workload)).outputs["out"].shape
+        shape = vars(w) | {"height": out[1], "width": out[2], "channels": w.filters, "filters": w.channels}
+        super().__init__("conv_transpose2d", transposed.call(plain_spec(w.dtype), shape), w)
+
+    def peers(self) -> Peers:
+        dy, w = self.inputs.arrays
+        return self.cudnn(dy, self.inputs.outputs[0], w, [True, False, False])
 
 
 class ConvProgramContest(ProgramContest):

@@ -12,7 +12,7 @@ from ...checks.calls import Call, Case, shape_text
 from ...checks.inputs import Inputs
 from ...product import calls as product
 
-_KEYS = ("batch", "height", "width", "channels", "filters", "size", "stride", "groups")
+KEYS = ("batch", "height", "width", "channels", "filters", "size", "stride", "groups")
 
 Extents = int | Sequence[int]  # one for the height and the width, or one for each
 
@@ -30,7 +30,7 @@ def axes_of(
 
 
 def call(spec: dict[str, Any], shape: dict[str, Any]) -> Call:
-    batch, height, width, channels, filters, size, stride, groups = (shape[key] for key in _KEYS)
+    batch, height, width, channels, filters, size, stride, groups = (shape[key] for key in KEYS)
     dilation = spec.get("patch", {}).get("dilation", 1)
     axes = axes_of((height, width), size, stride, shape.get("padding"), dilation)
     pixels, padding = (batch, *(axis.out for axis in axes)), tuple(axis.padding for axis in axes)
@@ -43,14 +43,18 @@ def call(spec: dict[str, Any], shape: dict[str, Any]) -> Call:
 
 
 def awkward_cases(spec: dict[str, Any], sms: int) -> Iterator[Case]:
+    return (Case(shape_text(shape), call(spec, shape)) for shape in awkward_shapes(spec, sms))
+
+
+def awkward_shapes(spec: dict[str, Any], sms: int) -> Iterator[dict[str, Any]]:
     kinds = {"patch": _patch_sizes, "depthwise": _depthwise_sizes, "pointwise": _pointwise_sizes}
     kind = next((sizes for key, sizes in kinds.items() if spec.get(key)), _awkward_sizes)
     for sizes in kind(spec, sms):
-        shape = dict(zip(_KEYS, sizes, strict=True))
+        shape = dict(zip(KEYS, sizes, strict=True))
         shape["filters"] = product.whole_columns(spec, shape["filters"])
         if spec["depthwise"]:
             shape["channels"] = shape["groups"] = shape["filters"]
-        yield Case(shape_text(shape), call(spec, shape))
+        yield shape
 
 
 def peer(inputs: Inputs) -> Callable[[], Any]:

@@ -96,6 +96,15 @@ class Config(SkeletonConfig):
     shapes: tuple[ConvShapes, ...] = ()
     """The problems that `codegen verify` runs."""
 
+    @classmethod
+    def prefix_for(cls, op: str) -> str:
+        return "convt" if op == "conv_transpose2d" else cls.PREFIX
+
+    @property
+    def operation(self) -> str:
+        """Its name, and not an alias."""
+        return self.op if self.op == "conv_transpose2d" else "conv2d"
+
     def template_name(self) -> str:
         return SkeletonConfig.TEMPLATE if self.pointwise else self.TEMPLATE
 

@@ -51,7 +51,9 @@ def design(config: Config, family: str) -> Design:
     keys |= {"pointwise": True} if config.pointwise else {}
     if config.patch:
         return patch.design(config, family, keys)
-    return _depthwise(config, family, keys) if config.depthwise else design_product(config, family, "conv2d", keys)
+    return (
+        _depthwise(config, family, keys) if config.depthwise else design_product(config, family, config.operation, keys)
+    )
 
 
 def advice(config: Config, key: str) -> str:
@@ -69,9 +71,11 @@ def candidates(request: ConvRequest, arch: str, sms: int) -> list[Design]:
         return catalog.candidates(Config, design, gemm.POOL, request, arch, sms, ("pointwise",))
     if not request.depthwise:
         return catalog.candidates(Config, design, POOL, request, arch, sms)
-    name = catalog.kernel_name(Config, request.types, arch, "depthwise")
+    name = catalog.kernel_name(Config.prefix_for(request.op), request.types, arch, "depthwise")
     return [
-        design(Config.model_construct(name=name, op="conv2d", arch=arch, depthwise=True, **request.types.keys()), name)
+        design(
+            Config.model_construct(name=name, op=request.op, arch=arch, depthwise=True, **request.types.keys()), name
+        )
     ]
 
 
@@ -84,17 +88,19 @@ def shortlist(
 def _patches(request: ConvRequest, arch: str) -> list[Design]:
     """Those of the kernels for small groups that pass the rules."""
     tilings = patch.pool(request.patch) if request.patch else ()
-    return [found for x in tilings if (found := _patch(x, request.types, arch))]
+    return [found for x in tilings if (found := _patch(request.op, x, request.types, arch))]
 
 
 @functools.lru_cache(maxsize=4096)
-def _patch(tiling: PatchTiling, types: Types, arch: str) -> Design | None:
+def _patch(op: str, tiling: PatchTiling, types: Types, arch: str) -> Design | None:
     own, tile = patch.keys_of(tiling), patch.tile_of(tiling)
     geometry = "patch{size[0]}x{size[1]}_s{stride}d{dilation}_{channels}to{filters}".format(**own)
-    name = catalog.kernel_name(Config, types, arch, geometry, times(tile), "paired" * (tiling.images > 1))
+    name = catalog.kernel_name(
+        Config.prefix_for(op), types, arch, geometry, times(tile), "paired" * (tiling.images > 1)
+    )
     keys: dict[str, Any] = types.keys() | {"patch": PatchKeys.model_construct(**own), "tile": tile}
     try:
-        return design(Config.model_construct(name=name, op="conv2d", arch=arch, **keys), name)
+        return design(Config.model_construct(name=name, op=op, arch=arch, **keys), name)
     except RuleError:
         return None
 
@@ -108,8 +114,10 @@ def _depthwise(config: Config, family: str, keys: dict[str, Any]) -> Design:
     signature.add(bind.DepthwiseFilter, element=CPP_TYPES[types.format.a.dtype])
     in_strips = not direct.is_pointwise(types)
     own, shared_bytes, template, context = (_in_strips if in_strips else _pointwise)(types, signature)
-    entry = Entry(f"conv2d_{config.name}", DEPTHWISE_THREADS, 1, shared_bytes, tuple(signature.parameters))
-    kernel = Kernel(config.name, family, "conv2d", config.target, type_keys(types) | own | keys, entry, template)
+    entry = Entry(f"{config.operation}_{config.name}", DEPTHWISE_THREADS, 1, shared_bytes, tuple(signature.parameters))
+    kernel = Kernel(
+        config.name, family, config.operation, config.target, type_keys(types) | own | keys, entry, template
+    )
     return Design(kernel, signature, context | {"struct": struct_name(family, "Conv2d" if in_strips else "Epilogue")})
 
 

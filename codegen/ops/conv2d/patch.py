@@ -44,9 +44,11 @@ def design(config: Config, family: str, keys: dict[str, Any]) -> Design:
     signature.add(bind.StridedFilter, element=CPP_TYPES[types.format.a.dtype])
     context = direct.add_pointwise(signature, types)
     own = {"patch": keys_of(tiling), "tile": tile_of(tiling)}
-    symbol, parameters = f"conv2d_{config.name}", tuple(signature.parameters)
+    symbol, parameters = f"{config.operation}_{config.name}", tuple(signature.parameters)
     entry = Entry(symbol, 32 * tiling.warps, 1, budget.shared_bytes, parameters, budget.resident)
-    kernel = Kernel(config.name, family, "conv2d", config.target, type_keys(types) | own | keys, entry, "patch.cu.j2")
+    kernel = Kernel(
+        config.name, family, config.operation, config.target, type_keys(types) | own | keys, entry, "patch.cu.j2"
+    )
     return Design(kernel, signature, context | {"struct": designing.struct_name(family, "Conv2d"), "tiling": tiling})
 
 

@@ -1,7 +1,7 @@
 """A convolution and its epilogue, as a product with the image's patches written out."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -58,6 +58,13 @@ def compare(values: Values) -> tuple[Mismatch, str]:
 
 def _sums(x: Array, w: Array, axes: Sequence[Axis], groups: int, form: Format) -> Estimate:
     """`[pixel, filter]`."""
+    a = namespace(x).concatenate([*windows(x, axes, groups)], -1)
+    b = w.reshape(groups, w.shape[0] // groups, a.shape[-1]).mT
+    return Estimate(*(y.swapaxes(0, 1).reshape(a.shape[1], w.shape[0]) for y in product(a, b, form)))
+
+
+def windows(x: Array, axes: Sequence[Axis], groups: int) -> Iterator[Array]:
+    """What each tap multiplies, as `[group, pixel of the output, channel]`."""
     xp, (height, width), (batch, _, _, channels) = namespace(x), axes, x.shape
     padded = xp.zeros((batch, height.padded, width.padded, channels), dtype=x.dtype, device=x.device)
     padded[:, height.padding : height.padding + height.size, width.padding : width.padding + width.size] = x
@@ -67,6 +74,4 @@ def _sums(x: Array, w: Array, axes: Sequence[Axis], groups: int, form: Format) -
     )
     count = batch * height.out * width.out
     taps = (padded[:, row, column].reshape(count, groups, channels // groups) for row in rows for column in columns)
-    a = xp.concatenate([tap.swapaxes(0, 1) for tap in taps], -1)
-    b = w.reshape(groups, w.shape[0] // groups, a.shape[-1]).mT
-    return Estimate(*(y.swapaxes(0, 1).reshape(count, w.shape[0]) for y in product(a, b, form)))
+    return (tap.swapaxes(0, 1) for tap in taps)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import PlainValidator, WithJsonSchema
 
 from ...config import fields
-from ...config.fields import Counts, Flag, Section
+from ...config.fields import Counts, Section
 from ...designing import problems
 from ...product import calls
 from ...product.config import SkeletonConfig
@@ -64,8 +64,6 @@ class Config(SkeletonConfig):
         WithJsonSchema(fields.by_key_schema(_LAYOUT_KEYS, {"enum": ["row", "col"]})),
     ] = {}
     """The default, a: row and b: col, is x @ weight.T."""
-    backward: Flag = False
-    """Also emits the kernels that its gradients take, under runtime.torch.wrap."""
     shapes: tuple[Shapes, ...] = ()
     """The problems that `codegen verify` runs."""
 

@@ -5,7 +5,7 @@ import functools
 from ...operation import Operation
 from ...product import catalog, drawing
 from ...product.design import advice, helpers, tunings
-from . import calls, config, reference, workloads
+from . import backward, calls, config, reference, workloads
 
 OPERATION = Operation(
     name="grouped_gemm",
@@ -15,6 +15,7 @@ OPERATION = Operation(
     advice=advice,
     fault=config.fault,
     helpers=lambda spec: [*helpers(spec), "route"],
+    gradient_kernels=backward.gradient_kernels,
     candidates=functools.partial(catalog.candidates, config.Config, config.design, config.POOL),
     tunings=tunings,
     peer=calls.peer,

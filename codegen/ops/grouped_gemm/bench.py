@@ -14,6 +14,7 @@ from cutlass_codegen.runtime.library import Library
 from ...bench.contest import Contest, Peers
 from ...bench.workloads import Growing
 from ...product.calls import IN_BLOCKS, plain_spec, with_weight
+from ..grouped_weight_grad import calls as weight_gradient
 from .calls import call, peer
 from .workloads import GroupedWorkload
 
@@ -64,6 +65,16 @@ class GroupedContest(Contest):
             multiply, b = deep_gemm.m_grouped_fp8_gemm_nt_contiguous, (w.values.mT, w.scales.mT)
             a = spaced(x), deep_gemm.get_mn_major_tma_aligned_tensor(spaced(scales))
         return lambda: (multiply(a, b, out, layout), out)[1]
+
+
+class WeightGradientContest(Contest):
+    def __init__(self, workload: GroupedWorkload) -> None:
+        w = workload
+        planned = weight_gradient.call(plain_spec(w.dtype), vars(w), zipf if w.skewed else even)
+        super().__init__("grouped_weight_grad", planned, 2 * w.tokens * w.k * w.n)
+
+    def peers(self) -> Peers:
+        return {"grouped_mm": run} if (run := weight_gradient.peer(self.inputs)) else {}
 
 
 def growing() -> Iterator[Growing]:

@@ -10,7 +10,7 @@ from ...checks.calls import Array, Call, Case, shape_text
 from ...checks.inputs import Inputs
 from ...product import calls as product
 
-_KEYS = ("tokens", "experts", "k", "n")
+KEYS = ("tokens", "experts", "k", "n")
 
 # Draws each token's expert, given the counts of the tokens and of the experts. One past the last stands for none.
 Routing = Callable[[numpy.random.Generator, int, int], Any]
@@ -25,15 +25,19 @@ def skewed_with_gaps(random: numpy.random.Generator, tokens: int, experts: int) 
 
 
 def call(spec: dict[str, Any], shape: dict[str, int], routing: Routing = uniform) -> Call:
-    def ends(random: numpy.random.Generator) -> Any:
+    return with_indices(spec, shape, "ends", ends(shape, routing))
+
+
+def ends(shape: dict[str, int], routing: Routing) -> Array:
+    def draw(random: numpy.random.Generator) -> Any:
         experts = shape["experts"]
         return numpy.bincount(routing(random, shape["tokens"], experts), minlength=experts)[:experts].cumsum()
 
-    return with_indices(spec, shape, "ends", Array((shape["experts"],), "int32", draw=ends))
+    return Array((shape["experts"],), "int32", draw=draw)
 
 
 def with_indices(spec: dict[str, Any], shape: dict[str, int], name: str, indices: Array) -> Call:
-    tokens, experts, k, columns = (shape[key] for key in _KEYS)
+    tokens, experts, k, columns = (shape[key] for key in KEYS)
     n, (x, w) = (
         columns // product.formula_of(spec).sums,
         product.inputs(spec, (tokens, k), (experts, k, columns), k),
@@ -55,7 +59,7 @@ def awkward_cases(make: Callable[..., Call], spec: dict[str, Any], sms: int) -> 
     sizes += [(m + 9, 2, 2048, n + 16), (20, 3, 8192, 48), (12 * sms, sms, (spec["stages"] + 1) * k, 2 * n + 32)]
     sizes += [(m + 9, 2, k, columns) for columns in product.columns_past_constants(spec)]
     for size in sizes:
-        shape = dict(zip(_KEYS, (*size[:3], product.whole_columns(spec, size[3])), strict=True))
+        shape = dict(zip(KEYS, (*size[:3], product.whole_columns(spec, size[3])), strict=True))
         yield Case(shape_text(shape), make(spec, shape, skewed_with_gaps))
 
 

@@ -9,7 +9,7 @@ from ...product.infer import checked_out_dtype
 from ...product.schedule import checked_splits
 from ..pack_filter import PackedFilter
 from . import bind, choose, infer
-from .infer import Options, checked_groups, checked_padding, checked_pair
+from .infer import OF_LINES, Options, checked_groups, checked_layout, checked_padding, checked_pair
 
 OPERATION = Operation(
     name="conv2d",
@@ -52,7 +52,7 @@ def conv2d(
         checked_padding(padding),
         checked_pair("dilation", dilation, 1),
         checked_groups(groups),
-        layout,
+        checked_layout(layout),
         epilogue,
         out_dtype if out_dtype is None else checked_out_dtype(out_dtype),
         precision,
@@ -61,3 +61,47 @@ def conv2d(
         packing,
     )
     return self._call(OPERATION, self._name, options, (x, w), operands, named, out, stream, sms)
+
+
+def conv1d(
+    self: Caller,
+    x: Any,
+    w: Any,
+    /,
+    *,
+    stride: int = 1,
+    padding: int | str | Sequence[int] = 0,
+    dilation: int = 1,
+    groups: int = 1,
+    layout: str = "nlc",
+    epilogue: str | None = None,
+    out_dtype: object = None,
+    precision: str | None = None,
+    schedule: str | None = None,
+    splits: int | None = None,
+    out: Any = None,
+    stream: object = None,
+    sms: int | None = None,
+    operands: Mapping[str, Any] | None = None,
+    **named: Any,
+) -> Any:
+    """`conv2d`, on its kernels, for `x [N, L, C]` and `w [K, S, C / groups]`. `padding` may be `(before, after)`."""
+    options = Options(
+        (1, checked_pair("stride", _alone(stride), 1)[1]),
+        checked_padding(padding if isinstance(padding, str) else (0, _alone(padding))),
+        (1, checked_pair("dilation", _alone(dilation), 1)[1]),
+        checked_groups(groups),
+        checked_layout(layout, OF_LINES),
+        epilogue,
+        out_dtype if out_dtype is None else checked_out_dtype(out_dtype),
+        precision,
+        schedule,
+        splits if splits is None else checked_splits(splits),
+        None,
+    )
+    return self._call(OPERATION, self._name, options, (x, w), operands, named, out, stream, sms)
+
+
+def _alone(value: Any) -> Any:
+    """A layer of torch holds each of these as a tuple of one."""
+    return value[0] if isinstance(value, (tuple, list)) and len(value) == 1 else value

@@ -23,7 +23,7 @@ from ...product.spec import strip_of
 from ...tracing import opaque, where
 from ..pack_filter.packing import Packing, by_taps
 from .choose import STAGE_BYTES, WIDE, Chosen, Gemm, Loader, filters_fit, loadable, pointwise_filters
-from .infer import Checked
+from .infer import Axis, Checked
 from .patch import VECTOR, Images, PatchTiling, patch_tiling
 
 _DEPTHWISE_PIXELS, _DEPTHWISE_CHANNELS = 4, 8  # of one thread
@@ -106,8 +106,8 @@ def _bind_gemm(planner: Planner, checked: Checked, gemm: Gemm, selection: Select
         halves = tuple(x.unsqueezed(0).broadcast((1, *x.shape)) for x in halves)
         arrays = product.Product(a, halves, checked.outputs, checked.formula, operands)
         return product.launch(planner, arrays, gemm.problem, selection, checked.asked, {})
-    x, b = _filled(planner, checked.x, gemm.image, checked.groups), _filters(planner, checked)
-    own = _image(checked, x, checked.groups) | named(Loading(int(gemm.loader)))
+    x, b = filled(planner, checked.x, gemm.image, checked.groups), _filters(planner, checked)
+    own = image_values(checked.height, checked.width, x, checked.groups) | named(Loading(int(gemm.loader)))
     if gemm.loader is Loader.TILED:
         x = ports.by_groups(repack.as_rows(planner, x), checked.groups)
     else:
@@ -123,12 +123,18 @@ def _bind_patch(
     kernel, (places, deep) = selection.kernel, tiling.tiles(Images(*checked.outputs.shape))
     if places * deep >= 2**31:
         raise ArgumentError("the output is too large for a patch kernel. Split the batch.")
-    x = _filled(planner, checked.x, loadable(checked.x, 1, round_up(checked.x.shape[3], VECTOR)), 1)
+    x = filled(planner, checked.x, loadable(checked.x, 1, round_up(checked.x.shape[3], VECTOR)), 1)
     targets = ports.Targets(planner, checked.formula, checked.outputs)
     most = planner.device.places(planner.sms, kernel.launch.resident or 1)
     blocks = minimum(places * deep, where(most < deep, most, most // deep * deep))  # so that each keeps its filters
     filters = named(StridedFilter(checked.w, *checked.w.strides))
-    planner.launch(kernel, blocks, _image(checked, x, 1), filters, _pointwise(planner, checked, targets, operands))
+    planner.launch(
+        kernel,
+        blocks,
+        image_values(checked.height, checked.width, x, 1),
+        filters,
+        _pointwise(planner, checked, targets, operands),
+    )
     targets.copy_out()
     return Outcome(kernel, blocks, selection.us, sizes=selection.sizes)
 
@@ -138,7 +144,7 @@ def _bind_depthwise(planner: Planner, checked: Checked, kernel: Kernel, operands
     vectors = ceil_div(packing.outputs, _DEPTHWISE_CHANNELS)
     if (threads := lines * ceil_div(checked.width.out, _DEPTHWISE_PIXELS) * vectors) >= 2**31:
         raise ArgumentError("the output is too large for a depthwise kernel. Split the batch.")
-    x = _filled(planner, checked.x, loadable(checked.x, 1, vectors * _DEPTHWISE_CHANNELS), 1)
+    x = filled(planner, checked.x, loadable(checked.x, 1, vectors * _DEPTHWISE_CHANNELS), 1)
     taps = by_taps(checked.w)
     if checked.flat:
         taps = packing.taps(checked.flat.narrowed(0, packing.filter_elements, 1))
@@ -147,7 +153,9 @@ def _bind_depthwise(planner: Planner, checked: Checked, kernel: Kernel, operands
         source, taps = taps, packing.taps(planner.scratch(taps.name, (packing.tap_elements,), (1,), taps.dtype))
         pad_channels.copy(planner, source, taps)
 
-    values = _image(checked, x, 1) | named(DepthwiseFilter(taps, merged_stride(taps.shape[:2], taps.strides[:2]) or 0))
+    values = image_values(checked.height, checked.width, x, 1) | named(
+        DepthwiseFilter(taps, merged_stride(taps.shape[:2], taps.strides[:2]) or 0)
+    )
     targets = ports.Targets(planner, checked.formula, checked.outputs)
     if "strip" in kernel.spec:
         _launch_strips(planner, checked, kernel, targets, operands, values)
@@ -198,7 +206,7 @@ def _row_by_row(tiles: Tiles, tiling: Tiling, blocks: int) -> Schedule:
     return data_parallel(tiles, tiling, blocks // tiles.n * tiles.n or blocks)._replace(band=tiles.n)
 
 
-def _filled(planner: Planner, x: View, image: View, groups: int) -> View:
+def filled(planner: Planner, x: View, image: View, groups: int) -> View:
     """Copies `x` to the result of `loadable`, if that is scratch."""
     if image.slot != SCRATCH:
         return image
@@ -225,12 +233,12 @@ def _filters(planner: Planner, checked: Checked) -> View:
     return w.reshaped(shape, (shape[1] * w.strides[0], w.strides[0], 1)).broadcast(shape)
 
 
-def _image(checked: Checked, x: View, groups: int) -> Values:
+def image_values(height: Axis, width: Axis, x: View, groups: int) -> Values:
     channels, image = x.shape[3] // groups, x if x.elements else None
     if not image:  # nothing is read, but a gather still divides by the channels and aligns its addresses
         channels, x = channels or ALIGNMENT, x._replace(strides=(0,) * 4)
     values = named(Image(image, channels, x.strides[0], channels))
-    for name, axis, step in (("height", checked.height, x.strides[1]), ("width", checked.width, x.strides[2])):
+    for name, axis, step in (("height", height, x.strides[1]), ("width", width, x.strides[2])):
         values |= named(ImageAxis(axis.size, axis.out, axis.taps, axis.stride, axis.dilation, axis.padding, step), name)
-    stage, row_taps = STAGE_BYTES // x.size, checked.width.taps
+    stage, row_taps = STAGE_BYTES // x.size, width.taps
     return values | named(StageStep(stage // channels // row_taps, stage // channels % row_taps, stage % channels))

@@ -22,7 +22,7 @@ from ...product.reductions import reduce_nothing
 from ...product.schedule import Problem
 from ...tracing import opaque
 from ..pack_filter import Packing
-from .infer import MAX_REACH, Checked
+from .infer import MAX_REACH, Axis, Checked
 from .patch import Images, Patch, estimate_us, patch_tiling
 
 STAGE_BYTES = 128  # of one pixel
@@ -111,7 +111,7 @@ def choose(planner: Planner, checked: Checked) -> Chosen | None:
     depthwise = bool(checked.groups > 1 and checked.groups == x.shape[3] == w.shape[0] == out.shape[3])
     matrices = _matrices(checked)
     kinds = depthwise, Patch.of(checked), matrices and Usable.of(*matrices)
-    selector = planner.selector(ConvRequest("conv2d", checked.types, (), checked.asked, *kinds))
+    selector = planner.selector(ConvRequest(checked.op, checked.types, (), checked.asked, *kinds))
     if not out.elements:
         reduce_nothing(planner, checked.formula, out)
         return None
@@ -167,16 +167,19 @@ def filters_fit(checked: Checked) -> bool:
     return bool(contiguous and w.reshaped((1, 1), (w.strides[0], 1)).aligned(ALIGNMENT))
 
 
-def _broadcast(checked: Checked) -> Checked:
-    (x, w), out = (view.broadcast(view.shape) for view in (checked.x, checked.w)), checked.outputs
-    if any(axis.padded > MAX_REACH for axis in (checked.height, checked.width)):
+def check_limits(x: View, w: View, height: Axis, width: Axis) -> None:
+    if any(axis.padded > MAX_REACH for axis in (height, width)):
         raise ArgumentError("x's height and width, with their padding, may each be at most 2^28.")
-    if any(
-        size > MAX_EXTENT for size in (math.prod(out.shape[:3]), w.shape[0], x.shape[3], 8 * math.prod(w.shape[1:]))
-    ):
+    sizes = x.shape[0] * height.out * width.out, w.shape[0], x.shape[3], 8 * math.prod(w.shape[1:])
+    if any(size > MAX_EXTENT for size in sizes):
         raise ArgumentError(
             f"the pixels and channels may each number {MAX_EXTENT:,}, and a filter's elements an eighth of that."
         )
+
+
+def _broadcast(checked: Checked) -> Checked:
+    (x, w), out = (view.broadcast(view.shape) for view in (checked.x, checked.w)), checked.outputs
+    check_limits(x, w, checked.height, checked.width)
     operands = dict(checked.operands)
     for name, _ in checked.formula.plain_arrays:
         if isinstance(operand := operands[name], View):
@@ -189,17 +192,27 @@ def _loading(checked: Checked) -> tuple[View, Loader, Im2col | None]:
     if not channels:  # K is 0, so nothing is read
         return checked.x.reshaped((*checked.outputs.shape[:3], 0), (0,) * 4), Loader.TILED, None
     x = loadable(checked.x, checked.groups, channels)
-    repeats = any(extent > 1 and not stride for extent, stride in zip(x.shape, x.strides, strict=True))
-    if repeats or not x.elements or channels * x.size % ALIGNMENT or not x.addressable():
+    if channels * x.size % ALIGNMENT or only_gathers(x):
         return x, Loader.GATHER, None
     pointwise = all(axis.taps == 1 for axis in axes)
     if pointwise and all(axis.stride == 1 and axis.padded == axis.size for axis in axes) and repack.is_rows(x, True):
         return x, Loader.TILED, None
-    lower, upper = tuple(-axis.padding for axis in axes), tuple(axis.padding_after - axis.span + 1 for axis in axes)
-    walk = Im2col(lower, upper, tuple(axis.stride for axis in axes))
     # A stage is some channels of one tap. A lone tap may end sooner, where the tensor map does.
     whole = channels * x.size % STAGE_BYTES == 0 or (pointwise and checked.groups == 1 and channels >= WIDE)
-    return (x, Loader.IM2COL, walk) if whole and walk.fits([axis.span for axis in axes]) else (x, Loader.GATHER, None)
+    return (x, Loader.IM2COL, walk) if whole and (walk := walk_of(*axes)) else (x, Loader.GATHER, None)
+
+
+def only_gathers(x: View) -> bool:
+    repeats = any(extent > 1 and not stride for extent, stride in zip(x.shape, x.strides, strict=True))
+    return repeats or not x.elements or not x.addressable()
+
+
+def walk_of(width: Axis, height: Axis) -> Im2col | None:
+    """If a tensor map can hold it."""
+    axes = width, height
+    lower, upper = tuple(-axis.padding for axis in axes), tuple(axis.padding_after - axis.span + 1 for axis in axes)
+    walk = Im2col(lower, upper, tuple(axis.stride for axis in axes))
+    return walk if walk.fits([axis.span for axis in axes]) else None
 
 
 def _problem(checked: Checked, image: View, loader: Loader) -> Problem:

@@ -1,6 +1,7 @@
 """Checks a convolution, gives every array the axes (image, row, column, channel), and declares the result."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,7 +20,9 @@ from ...product.spec import Types
 from ..pack_filter import Packing
 
 MAX_REACH = 2**28  # of an axis with its padding, so that sums of positions fit in 32 bits
-LAYOUTS = {"nhwc": (0, 1, 2, 3), "nchw": (0, 2, 3, 1)}
+# Which of our axes each of a caller's is. A line is an image of one row.
+LAYOUTS = {"nhwc": (0, 1, 2, 3), "nchw": (0, 3, 1, 2), "nlc": (0, 2, 3), "ncl": (0, 3, 2)}
+OF_IMAGES, OF_LINES = ("nhwc", "nchw"), ("nlc", "ncl")
 CONV = EPILOGUE._replace(reserved=(*EPILOGUE.reserved, "stride", "padding", "dilation", "groups", "layout"))
 
 
@@ -71,9 +74,21 @@ class Checked:
     operands: Operands  # a vector or a matrix has the output's axes, or axes of extent 1 in their place
     types: Types
     asked: Choice | None
+    op: str = "conv2d"  # whose kernels serve it
 
 
 def infer(call: Call[Options]) -> Checked:
+    options, (formula, types) = call.options, program_of(call)
+    (x, shown), flat = image_of(call.arrays["x"], options.layout), call.arrays["w"] if options.packing else None
+    w = options.packing.filters(flat) if options.packing and flat else filter_of(call.arrays["w"], options.layout)
+    _check_groups(options.groups, x, w, formula)
+    height, width = (axis_of(index, x.shape[1 + index], w.shape[1 + index], options) for index in range(2))
+    outputs, operands = declare(call, formula, types, x, shown, (height.out, width.out, w.shape[0] // types.sums))
+    asked = asked_schedule(options.schedule, options.splits)
+    return Checked(x, w, flat, outputs, height, width, options.groups, formula, operands, types, asked)
+
+
+def program_of(call: Call[Any]) -> tuple[Epilogue, Types]:
     options, x, w = call.options, call.arrays["x"], call.arrays["w"]
     if x.dtype not in FLOATS:
         raise ArgumentTypeError(f"x has dtype {x.dtype}, and must be one of {', '.join(FLOATS)}.")
@@ -82,29 +97,34 @@ def infer(call: Call[Options]) -> Checked:
             f"x is {x.dtype} and w is {w.dtype}, and they must agree. pack_filter converts a filter."
         )
     formula = read_epilogue(call, CONV, options.epilogue)
-    types = infer_types(call, x, w, formula, options.precision, options.out_dtype)
-    if not isinstance(options.layout, str) or options.layout not in LAYOUTS:
-        raise ArgumentError(f"layout must be 'nhwc' or 'nchw', not {options.layout!r}.")
-    order, flat = LAYOUTS[options.layout], w if options.packing else None
-    if unbatched := len(x.shape) == 3:  # as in torch, the result then has no batch axis either
-        x = x.unsqueezed(0)
-    for view, names in ((x, "NHWC"), (w, "KRSC"))[: 1 if flat else 2]:
-        if len(view.shape) != 4:
-            wanted = ", ".join(names[order.index(axis)] for axis in range(4))
-            raise ArgumentError(f"{view.name} has shape {list(view.shape)}, and must be [{wanted}].")
-    x, w = x.permuted(*order), options.packing.filters(w) if options.packing else w.permuted(*order)
-    _check_groups(options.groups, x, w, formula)
-    height, width = (_axis(index, x, w, options) for index in range(2))
+    return formula, infer_types(call, x, w, formula, options.precision, options.out_dtype)
 
-    shape = (x.shape[0], height.out, width.out, w.shape[0] // types.sums)
-    given = tuple(shape[order.index(axis)] for axis in range(4))
-    # As in torch, the result lies in memory as the input does.
-    channels_last = x.strides[3] == 1 and height.size * width.size > 1
-    axes = Axes(shape, 0, tuple(map(order.index, range(unbatched, 4))), bool(channels_last))
+
+def image_of(x: View, layout: str) -> tuple[View, tuple[int, ...]]:
+    """With our axes, and those of them that it had. As in torch, it may lack the batch."""
+    shown = LAYOUTS[layout][len(x.shape) == len(layout) - 1 :]
+    return _with_our_axes(x, shown, "NHWC" if layout in OF_IMAGES else "N-LC"), shown
+
+
+def filter_of(w: View, layout: str) -> View:
+    return _with_our_axes(w, LAYOUTS[layout], "KRSC")
+
+
+def declare(
+    call: Call[Any], formula: Epilogue, types: Types, x: View, shown: tuple[int, ...], sizes: tuple[int, int, int]
+) -> tuple[Outputs, Operands]:
+    """`sizes` are the output's but for the batch. As in torch, it has the axes of `x`, and its order in memory."""
+    axes = Axes((x.shape[0], *sizes), 0, shown, bool(x.strides[3] == 1 and x.shape[1] * x.shape[2] > 1))
     outputs, operands = declare_outputs(call, formula, types, axes), with_indexed_operands(call.operands, formula, axes)
-    operands |= {name: _with_four_axes(operands[name], kind, given, order) for name, kind in formula.plain_arrays}
-    asked = asked_schedule(options.schedule, options.splits)
-    return Checked(x, w, flat, outputs, height, width, options.groups, formula, operands, types, asked)
+    for name, kind in formula.plain_arrays:
+        operands[name] = _operand(operands[name], kind, axes.shape, LAYOUTS[call.options.layout])
+    return outputs, operands
+
+
+def checked_layout(layout: object, allowed: tuple[str, str] = OF_IMAGES) -> str:
+    if not isinstance(layout, str) or layout not in allowed:
+        raise ArgumentError(f"layout must be '{allowed[0]}' or '{allowed[1]}', not {layout!r}.")
+    return layout
 
 
 def checked_pair(name: str, value: Any, least: int) -> tuple[int, ...]:
@@ -158,9 +178,9 @@ def filters_fault(formula: Epilogue, filters: int, groups: int, channels: int) -
     return ""
 
 
-def _axis(index: int, x: View, w: View, options: Options) -> Axis:
+def axis_of(index: int, size: int, taps: int, options: Any) -> Axis:
     """The height, or the width."""
-    size, taps, stride = x.shape[1 + index], w.shape[1 + index], options.stride[index]
+    stride = options.stride[index]
     axis = Axis(size, taps, stride, options.dilation[index], 0, 0)
     if options.padding is None:  # as in TensorFlow, and in torch at stride 1: any odd pixel goes after
         total = maximum((ceil_div(size, stride) - 1) * stride + axis.span - size, 0)
@@ -175,20 +195,22 @@ def _axis(index: int, x: View, w: View, options: Options) -> Axis:
     return axis
 
 
-def _with_four_axes(
-    operand: View | HostScalar, kind: str, given: tuple[int, ...], order: tuple[int, ...]
-) -> View | HostScalar:
-    """Checks an operand against the output's shape as the caller has it. `order` takes those axes to ours."""
+def _with_our_axes(view: View, shown: Sequence[int], letters: str = "") -> View:
+    if len(view.shape) != len(shown):
+        wanted = ", ".join(letters[axis] for axis in shown)
+        raise ArgumentError(f"{view.name} has shape {list(view.shape)}, and must be [{wanted}].")
+    own = dict(zip(shown, zip(view.shape, view.strides, strict=True), strict=True))
+    return view.reshaped(*zip(*(own.get(axis, (1, 0)) for axis in range(4)), strict=True))
+
+
+def _operand(operand: View | HostScalar, kind: str, shape: tuple[int, ...], order: Sequence[int]) -> View | HostScalar:
+    """Checks it against the output's shape as the caller has it, and gives it our axes."""
     if isinstance(operand, HostScalar):
         return operand
-    *pixels, channels = (given[axis] for axis in order)
-    wanted = {"column": (channels,), "row": tuple(pixels), "element": given}[kind]
-    if kind == "row" and operand.shape == (math.prod(pixels),):
-        operand = operand.reshaped(pixels, [stride * operand.strides[0] for stride in dense_strides(pixels)])
+    shown = {"column": [3], "row": sorted(order)[:-1], "element": order}[kind]
+    wanted = tuple(shape[axis] for axis in shown)
+    if kind == "row" and operand.shape == (math.prod(wanted),):
+        operand = operand.reshaped(wanted, [stride * operand.strides[0] for stride in dense_strides(wanted)])
     if not broadcasts_to(operand.shape, wanted) or (kind == "column" and operand.shape != wanted):
         raise wrong_shape(operand, kind, wanted)
-    if kind == "row":
-        operand = operand.reshaped((*operand.shape, 1), (*operand.strides, 0))
-    missing = 4 - len(operand.shape)
-    operand = operand.reshaped((1,) * missing + operand.shape, (0,) * missing + operand.strides)
-    return operand.permuted(*order) if kind == "element" else operand
+    return _with_our_axes(operand, shown[len(shown) - len(operand.shape) :])

@@ -36,7 +36,7 @@ class Chosen(NamedTuple):
 
 
 def choose(planner: Planner, checked: Checked) -> Chosen | None:
-    product = _broadcast(checked)
+    product = broadcast(checked)
     allow_in_place(planner, product.formula, product.operands, product.outputs)
     product = _folded(product)
     a, b, outputs = product.a, product.b, product.outputs
@@ -56,7 +56,7 @@ def choose(planner: Planner, checked: Checked) -> Chosen | None:
     return Chosen(checked, product, problem, selector.select(problem.bucket(), problem[:4]))
 
 
-def _broadcast(checked: Checked) -> Product:
+def broadcast(checked: Checked) -> Product:
     a, b, shape = checked.a, checked.b, checked.outputs.shape
     (*batch, m, _), k = shape, a.shape[-1]
     if any(size > MAX_EXTENT for size in (m, b.shape[-1], k, math.prod(batch))):

@@ -28,6 +28,7 @@ class Sorting(NamedTuple):
     repeats: Int32
     groups: Int32
     order: OutputIndices  # null if the rows are in order already
+    bounds: OutputIndices
 
 
 class TileTable(NamedTuple):
@@ -44,11 +45,18 @@ def most_entries(rows: int, groups: int, height: int) -> int:
 
 
 def route(
-    planner: Planner, indices: View, rows: int, groups: int, repeats: int | None, kernels: Sequence[Kernel]
+    planner: Planner,
+    indices: View,
+    rows: int,
+    groups: int,
+    repeats: int | None,
+    kernels: Sequence[Kernel],
+    bounds: View | None = None,
 ) -> tuple[View | None, list[TileTable]]:
     """Returns the rows in the order of their experts, and a table for each kernel.
 
     `indices` are experts, each for `repeats` rows. If `repeats` is None they are ends, and there is no order.
+    `bounds` gets where each group starts, and where the last ends.
     """
     order = None if repeats is None else planner.scratch("order", (rows,), (1,), "int32")
     tables = []
@@ -61,7 +69,7 @@ def route(
         planner.helper("route"),
         1,
         named(Assignments(indices, indices.size == 8, columns, indices.strides[0], step)),
-        named(Sorting(rows, repeats or 1, groups, order)),
-        *(named(table, str(index)) for index, table in enumerate([*tables, TileTable(None, None, 0)][:2])),
+        named(Sorting(rows, repeats or 1, groups, order, bounds)),
+        *(named(table, str(index)) for index, table in enumerate([*tables, *[TileTable(None, None, 0)] * 2][:2])),
     )
     return order, tables

@@ -54,8 +54,7 @@ def infer(call: Call[Options]) -> Checked:
         )
     if weights.shape != experts.shape:
         raise ArgumentError(f"weights has shape {list(weights.shape)}, and experts has {list(experts.shape)}.")
-    if options.weigh not in (None, "output", "input"):
-        raise ArgumentError(f"weigh is {options.weigh!r}, and must be 'output' or 'input'.")
+    _check_weigh(options.weigh)
     picks, given = picks_of(x, experts), call.given(MAIN)
     dtype = x.dtype if x.dtype in FLOATS else given.dtype if given and given.dtype in FLOATS else "bf16"
     rows, (activation, before), (output, after) = x.shape[0] * picks, *_formulas(call)
@@ -86,6 +85,21 @@ def infer(call: Call[Options]) -> Checked:
     return Checked(x, experts, weights, out, picks, first, second, weighs_input)
 
 
+def weighed_epilogues(activation: str | None, output: str | None, weigh: str | None) -> tuple[str, str]:
+    """For the layer as two calls of `moe_gemm`, one of which applies each row's `ROUTING_WEIGHT`."""
+    _check_weigh(weigh)
+    first, second = (
+        _without_rows(parse_formula(GROUPED._replace(name=which), source), which)
+        for which, source in (("activation", activation), ("output", output))
+    )
+    if ROUTING_WEIGHT in {*dict(first.operands), *dict(second.operands), *second.locals}:
+        raise ArgumentError(f"this layer adds '{ROUTING_WEIGHT}' to an epilogue, so yours needs another name.")
+    if weigh == "input":
+        return _extended(first, True, None), second.text
+    *before, last = second.statements
+    return first.text, "; ".join([*map(str, before), f"({last}) * {ROUTING_WEIGHT}[m]"])
+
+
 def scaled_rows(name: str, shape: tuple[int, ...], dtype: str) -> dict[str, View]:
     """Stand-ins for scratch, as a call would have a `Scaled` of this name."""
     parts = (name, shape, dtype), (f"{name}.scales", scales_shape(shape, BLOCK), "fp32")
@@ -108,16 +122,25 @@ def _formulas(call: Call[Options]) -> list[tuple[Epilogue, Operands]]:
         used = dict(parse_formula(dialect, source).operands)
         operands = {x: y for x, y in call.operands.items() if x in used or (which == "activation" and x not in own)}
         formula = read_formula(dialect, source, operands)
-        for name, kind in formula.operands:
-            if kind in ("row", "element"):
-                raise ArgumentError(f"the {which} cannot index {name} by m, because its rows are in no fixed order.")
-        if formula.named_outputs or formula.knows_its_rows:
-            raise ArgumentError(
-                f"the {which} can have no named outputs and cannot use m, because its rows are in no fixed order."
-                " Use moe_gemm for that product."
-            )
-        found.append((formula, operands))
+        found.append((_without_rows(formula, which), operands))
     return found
+
+
+def _without_rows(formula: Epilogue, which: str) -> Epilogue:
+    for name, kind in formula.operands:
+        if kind in ("row", "element"):
+            raise ArgumentError(f"the {which} cannot index {name} by m, because its rows are in no fixed order.")
+    if formula.named_outputs or formula.knows_its_rows:
+        raise ArgumentError(
+            f"the {which} can have no named outputs and cannot use m, because its rows are in no fixed order."
+            " Use moe_gemm for that product."
+        )
+    return formula
+
+
+def _check_weigh(weigh: str | None) -> None:
+    if weigh not in (None, "output", "input"):
+        raise ArgumentError(f"weigh is {weigh!r}, and must be 'output' or 'input'.")
 
 
 def _extended(activation: Epilogue, weighs: bool, narrow_type: str | None) -> str:

@@ -13,6 +13,7 @@ from ...product.derivatives import IDENTITY
 from . import steps
 from .record import Record, Shape
 
+NEEDS_16_BITS: tuple[str, ...] = ()
 _AXES = {"element": "mn", "block": "mn", "row": "m", "column": "n", "device_scalar": ""}
 
 

@@ -8,7 +8,7 @@ import torch
 from ...core.errors import ArgumentError
 from ...dtypes import FLOATS
 from ...epilogue import ANY, MAIN, parse
-from ...epilogue.derivative import SUMS, Derivative, obstacle, terms_of
+from ...epilogue.derivative import BY_GROUP, SUMS, Derivative, obstacle, terms_of
 from ...library import Library
 from ...product import derivatives
 from ...product.spec import Types
@@ -85,13 +85,19 @@ class ProductTraining(Training):
         dtypes = [(key, getattr(x, "dtype", None)) for key, x in by_key(self.custom.op, arrays, named).items()]
         if (key := (library, kernel, wanted, repr(options), *dtypes)) in self._plans:
             return self._plans[key]
-        types, keys = self.custom.infer(library, kernel, flat)[1].types, {*wanted.split()}
+        checked, keys = self.custom.infer(library, kernel, flat)[1], {*wanted.split()}
+        types = getattr(checked, "product", checked).types
         operands = keys & {*types.formula.arrays}
         for name in sorted(
             keys - operands if types.format.a.dtype not in FLOATS else keys & {*self.custom.op.optional_arrays}
         ):
             raise ArgumentError(
                 f"{name.lstrip('_')} needs a gradient, which 8-bit factors and the scales of a weight cannot have."
+            )
+        by_group = {name for name, kind in types.formula.operands if kind in BY_GROUP}
+        for name in sorted(keys & {*self._backward.NEEDS_16_BITS, *by_group}) if types.format.a.dtype == "fp32" else ():
+            raise ArgumentError(
+                f"{name.lstrip('_')} needs a gradient, which {self.custom.op.name} gives only in 16 bits."
             )
         for reason in filter(None, (obstacle(types.formula, name) for name in sorted(operands))):
             raise ArgumentError(reason)

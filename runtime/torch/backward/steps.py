@@ -1,6 +1,7 @@
 """Runs the steps of an epilogue's derivative, which take the outputs' gradients to those of the sums and operands."""
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,11 +19,18 @@ def as_operand(array: Any, statement: Statement, columns: int) -> Any:
 
 
 def run(
-    kernels: Any, record: Record, arrays: Mapping[str, Any], shape: tuple[int, ...], like: Any, of_sums: bool
+    kernels: Any,
+    record: Record,
+    arrays: Mapping[str, Any],
+    shape: tuple[int, ...],
+    like: Any,
+    of_sums: bool,
+    multiply: Callable[..., Any] | None = None,
 ) -> tuple[Any, dict[str, Any]]:
     """The gradient of the sums, if `of_sums`, in the type of `like`; and those of the operands that want one.
 
-    `arrays` has all that the steps read, for an output of this `shape`, which is `[..., M, N]`.
+    `arrays` has all that the steps read, for an output of this `shape`, which is `[..., M, N]`. `multiply` stands
+    in for `gemm` in the steps that have that shape.
     """
     derivative, terms, (*batch, m, n) = record.derivative, terms_of(record.program), shape
     operands = [name for name in record.program.arrays if name in record.wanted and name in derivative.gradients]
@@ -32,7 +40,7 @@ def run(
     for step in derivative.steps_for([*operands, *terms * of_sums])[0]:
         program = parse(step.program, ANY)
         rows, columns = (record.shapes[x].sizes[-1] if x else size for x, size in ((step.rows, m), (step.columns, n)))
-        outputs = kernels.gemm(
+        outputs = (kernels.gemm if step.rows or step.columns else multiply or kernels.gemm)(
             like.new_empty((*batch, rows, 0), dtype=torch_dtype(STEP_DTYPE)),
             like.new_empty((columns, 0), dtype=torch_dtype(STEP_DTYPE)).T,
             epilogue=step.program,
@@ -46,6 +54,48 @@ def run(
     if of_sums and sums is None:
         sums = found[derivative.gradients[SUMS]]
     return sums, {name: _fitted(found[derivative.gradients[name]], record, name) for name in operands}
+
+
+def over_rows(
+    kernels: Any,
+    record: Record,
+    shape: Sequence[int],
+    channels: int,
+    like: Any,
+    of_sums: bool,
+    multiply: Callable[..., Any] | None = None,
+) -> tuple[Any, dict[str, Any]]:
+    """`run`, for an output whose `m` has several axes. Its `n` is the axis `channels`, counted from the end.
+
+    The gradient of the sums has `n` last.
+    """
+    rows, kinds = [*shape], dict(record.program.operands)
+    n = rows.pop(channels)
+    m, arrays, shapes = math.prod(rows), dict(record.inputs), dict(record.shapes)
+
+    def flat(x: Any, kind: str) -> Any:
+        if kind == "row":
+            return x if x.ndim == 1 and x.shape[0] == m else x.expand(rows).reshape(m)
+        if kind == "element":
+            return x.expand(shape).movedim(channels, -1).reshape(m, n)
+        return x.movedim(channels, -1).flatten(0, -2) if kind in ("block", "indexed") and x.ndim > 2 else x
+
+    def restored(x: Any, name: str) -> Any:
+        sizes = record.shapes[name].sizes
+        if kinds[name] == "element" or (kinds[name] == "indexed" and len(sizes) > 2):
+            return x.reshape(*rows, x.shape[-1]).movedim(-1, channels)
+        return x.reshape(rows) if kinds[name] == "row" and tuple(sizes) != (m,) else x
+
+    for name in (name for name in record.program.arrays if name in arrays):
+        arrays[name] = flat(arrays[name], kinds[name])
+    for name in (name for name in record.program.indexed if len(shapes[name].sizes) > 2):
+        shapes[name] = shapes[name]._replace(sizes=(m, shapes[name].sizes[channels]))
+    for name, (output, array) in record.results.items():
+        statement = parse(record.derivative.forward, ANY).outputs[output]
+        arrays[name] = as_operand(flat(array, statement.kind), statement, n)
+    sums, found = run(kernels, record._replace(shapes=shapes), arrays, (m, n), like, of_sums, multiply)
+    sums = sums.reshape(*rows, sums.shape[-1]) if of_sums else None
+    return sums, {name: restored(x, name) for name, x in found.items()}
 
 
 def _halves(sums: Any, derivative: Derivative, terms: Collection[str], interleaved: bool) -> dict[str, Any]:

@@ -58,6 +58,12 @@ struct Image {
     return {int(row), int(index - row * width.taps), int(element - index * channels)};
   }
 
+  // From a pixel's corner to this element of its window. Beyond the filter, that is outside any image.
+  __device__ Pixel distance(const Tap& tap) const {
+    const Corner by{0, tap.row * height.dilation, tap.column * width.dilation};
+    return {(offset(by) + tap.channel) * int(sizeof(Element)), tap.row < height.taps ? by.y : Pixel::kFarAway, by.x};
+  }
+
   // Adds with carries, so that a mainloop need not divide.
   __device__ void advance(Tap& tap, const Tap& by) const {
     tap = {tap.row + by.row, tap.column + by.column, tap.channel + by.channel};

@@ -55,8 +55,8 @@ __device__ void scan(int (&values)[kPerThread], Combine combine) {
 }
 
 // With `order`, each run of `repeats` rows has an expert in `indices`, and `order` gets the rows sorted by it.
-// Without, `indices` holds where each group ends.
-__device__ __forceinline__ void run(const Indices& indices, int rows, int repeats, int groups, int* order,
+// Without, `indices` holds where each group ends. Any `bounds` get where each group starts, and where the last ends.
+__device__ __forceinline__ void run(const Indices& indices, int rows, int repeats, int groups, int* order, int* bounds,
                                     const Table (&tables)[2]) {
   __shared__ int cursors[kMaxGroups + 1];
   const int first = threadIdx.x * kPerThread;
@@ -89,6 +89,9 @@ __device__ __forceinline__ void run(const Indices& indices, int rows, int repeat
 
   int begins[kPerThread];
   for (int i = 0; i < kPerThread; ++i) begins[i] = first + i ? cursors[first + i - 1] : 0;
+  for (int i = 0; i < kPerThread; ++i) {
+    if (bounds && first + i <= groups) bounds[first + i] = begins[i];
+  }
 #pragma unroll
   for (const Table& table : tables) {
     if (!table.bands) continue;

@@ -61,6 +61,10 @@ struct Work {
   int part;              // its place, in K order, among the parts of a shared tile; -1 for a whole tile
 };
 
+// Whether an earlier kernel writes some of a schedule.
+template <class Scheduler>
+constexpr bool kIsAnInput = Scheduler::kGrouped;
+
 // Workers take whole tiles in turn.
 struct DataParallel {
   static constexpr bool kSharesTiles = false, kGrouped = false;

@@ -126,14 +126,22 @@ struct MultistageProduct : Warps<TileShape, WarpLayout, Matrices> {
 
  public:
   using ThreadMapA = typename Core::IteratorThreadMapA;
+  using ThreadMapB = typename Core::IteratorThreadMapB;
   using Storage = typename cutlass::gemm::threadblock::MmaBase<typename Core::Shape, Policy, Stages>::SharedStorage;
 
   // The whole block calls this, and has finished with `storage` on return.
   template <class CursorA, class Arguments>
   static __device__ void multiply(const CursorA& a, const Arguments& in, const TileWork& work, Storage& storage,
                                   typename Base::Sums& sums) {
-    using ThreadMapB = typename Core::IteratorThreadMapB;
     using CursorB = TiledCursor<B, ThreadMapB, Base::kTileK, (Matrices > 1) ? Base::WarpStrip::kColumns : 0>;
+    multiply_by(a, [&] { return CursorB(in.b, in.b_up, work, work.column, in.n, in.k); }, work, storage, sums);
+  }
+
+  // The same, with a function that makes the cursor over B.
+  template <class CursorA, class MakeB>
+  static __device__ void multiply_by(const CursorA& a, MakeB make_b, const TileWork& work, Storage& storage,
+                                     typename Base::Sums& sums) {
+    using CursorB = decltype(make_b());
     using Mma = cutlass::gemm::threadblock::MmaMultistage<
         typename Core::Shape, AccessIterator<CursorA, typename A::Element, ThreadMapA>, typename Core::SmemIteratorA,
         cutlass::arch::kByCursor, AccessIterator<CursorB, typename B::Element, ThreadMapB>,
@@ -142,7 +150,7 @@ struct MultistageProduct : Warps<TileShape, WarpLayout, Matrices> {
     Mma mma(storage, threadIdx.x, uniform(threadIdx.x / 32), lane_index());
     typename Mma::FragmentC accumulators;
     accumulators.clear();
-    mma(work.k_count, accumulators, {a}, {CursorB(in.b, in.b_up, work, work.column, in.n, in.k)}, accumulators);
+    mma(work.k_count, accumulators, {a}, {make_b()}, accumulators);
 
     constexpr int kMmaM = Base::kRows / 16;  // its fragments go down the slices first
     CUTE_UNROLL

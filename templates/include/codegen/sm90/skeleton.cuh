@@ -81,7 +81,7 @@ class Skeleton {
       if constexpr (kBlocks > 1) cute::cluster_arrive_relaxed();
     } else {
       if constexpr (kBlocks > 1) cute::cluster_arrive_relaxed();
-      if constexpr (!kGrouped) first = part_at(scheduler, 0);
+      if constexpr (!kIsAnInput<Scheduler>) first = part_at(scheduler, 0);
       asm volatile("" : "+r"(first.row), "+r"(first.column), "+r"(first.k_begin), "+r"(first.k_count));
     }
     __syncthreads();
@@ -91,7 +91,7 @@ class Skeleton {
     if (warp < 4) {
       if constexpr (kConsumerGroups > 1) cutlass::arch::warpgroup_reg_dealloc<Kernel::kProducerRegisters>();
       wait_for_inputs();
-      if constexpr (kGrouped) first = part_at(shared.scheduler, 0);  // its schedule is an input
+      if constexpr (kIsAnInput<Scheduler>) first = part_at(shared.scheduler, 0);
       if constexpr (Mainloop::kMayGather) {
         if (inputs.gathers()) return produce<true>(inputs, shared, first);
       }

@@ -90,7 +90,12 @@ struct TiledMainloop : Product {
     return false;
   }
 
-  // Every caller runs `load_a` for each stage. The one that `leads` announces TMA's bytes, and loads B.
+  static __device__ auto* stage_of_b(Storage& storage, const PipelineState& state) {
+    return storage.smem_B.data() + state.index() * kTileN * kTileK;
+  }
+
+  // Every caller runs `load_a` for each stage. The one that `leads` announces TMA's bytes, and loads B unless the stage
+  // `has_b` by other means.
   template <class LoadA>
   static __device__ void fill_stages(const Arguments& in, Pipeline& pipeline, PipelineState& state, Storage& storage,
                                      TileWork work, int a_bytes, bool leads, LoadA load_a, bool has_b = false) {
@@ -135,6 +140,7 @@ struct TiledMainloop : Product {
   struct Source {
     TiledMatrix matrix;
     int position;  // along M or N
+    int lead = 0;  // the zeros before the start of K, in a matrix that is not K-major
   };
 
   // The Sharers blocks that need the same tile take its boxes in turn, and each multicasts what it loads.
@@ -156,7 +162,7 @@ struct TiledMainloop : Product {
       const TensorMap* map = cut ? source.matrix.edge : source.matrix.map;
       const int z = batch * source.matrix.batched;
       const int x = Operand::kKMajor ? k * kTileK + inner : source.position;
-      const int y = Operand::kKMajor ? source.position : k * kTileK + outer;
+      const int y = Operand::kKMajor ? source.position : k * kTileK + outer - source.lead;
       if constexpr (Sharers > 1) {
         cute::SM90_TMA_LOAD_MULTICAST_3D::copy(map, full, mask, hint, stage + box * kBoxElements, x, y, z);
       } else {

@@ -1,0 +1,112 @@
+"""Runs a transposed convolution as a plain one for each phase: the output's pixels that lie a stride apart.
+
+Only every few taps reach a phase, so nothing is multiplied by the zeros that would lie between the pixels of `x`.
+"""
+
+import dataclasses
+import itertools
+import math
+from typing import NamedTuple
+
+from ...helpers import pad_channels
+from ...integers import ceil_div, maximum, minimum
+from ...planning.arguments import HostScalar
+from ...planning.planner import Outcome, Planner
+from ...planning.views import View
+from ...tracing import fixed
+from ..conv2d import bind as forward_bind
+from ..conv2d import choose as forward
+from ..conv2d.infer import Axis, Checked
+from ..pack_filter import Packing
+
+
+class Phase(NamedTuple):
+    """Along one axis."""
+
+    pixels: range  # of the output. Only its start and its step count.
+    taps: range  # backwards
+    first: int  # of the pixels of `x` that it reads
+    axis: Axis  # of its plain convolution over those
+
+
+class Chosen(NamedTuple):
+    whole: Checked
+    parts: list[tuple[forward.Chosen, View]]  # each with the view of `w` that its filters are copied from
+
+
+def choose(planner: Planner, checked: Checked) -> Chosen | None:
+    x, w = (view.broadcast(view.shape) for view in (checked.x, checked.w))
+    checked, parts = dataclasses.replace(checked, x=x, w=w), []
+    for phases in itertools.product(_phases(checked.height, x.shape[1]), _phases(checked.width, x.shape[2])):
+        part, filters = _part(checked, *phases)
+        if chosen := forward.choose(planner, part):
+            parts.append((chosen, filters))
+    return Chosen(checked, parts) if parts else None
+
+
+def bind(planner: Planner, chosen: Chosen) -> Outcome:
+    """No layout would save the copies of the filters, or those from and to a phase's pixels, so they are no repacks."""
+    whole, outcomes = chosen.whole, []
+    for part, filters in chosen.parts:
+        packing = Packing.of(part.checked.w.shape, "ohwi", filters.dtype)
+        flat = planner.scratch(filters.name, (packing.filter_elements,), (1,), filters.dtype)
+        padded, w = packing.filters(flat, padded=True), packing.filters(flat)
+        by_groups = (*filters.shape[:2], *padded.shape[1:]), (filters.shape[1] * padded.strides[0], *padded.strides)
+        pad_channels.copy(planner, filters, padded.reshaped(*by_groups))
+        checked = dataclasses.replace(part.checked, w=w.broadcast(w.shape), flat=part.checked.flat and flat)
+        outcomes.append(forward_bind.bind(planner, part._replace(checked=checked)))
+    strided = whole.height.stride * whole.width.stride > 1
+    planner.repacks[:] = [x for x in planner.repacks if x == whole.x.name or not (strided or x == whole.w.name)]
+    return outcomes[0]._replace(estimated_us=sum(x.estimated_us for x in outcomes))
+
+
+def _phases(axis: Axis, size: int) -> list[Phase]:
+    """`size` is that of `x`."""
+    stride, dilation, count = fixed(axis.stride), fixed(axis.dilation), fixed(axis.taps)
+    step, phases = stride // math.gcd(stride, dilation), []
+    for start in range(fixed(minimum(stride, axis.size))):
+        reached, out = fixed(axis.padding) + start, ceil_div(axis.size - start, stride)
+        last = next((x for x in reversed(range(count)[-step:]) if (x * dilation - reached) % stride == 0), -1)
+        taps, low = range(last, -1, -step), (reached - last * dilation) // stride
+        own = Axis(0, len(taps), 1, step * dilation // stride, 0, 0)
+        first, high = maximum(low, 0), low + out + own.span - 1
+        length = minimum(high, size) - first
+        if not taps or length <= 0:
+            taps, own = range(0), Axis(out, 1, 1, 1, 0, 0)
+        else:
+            own = own._replace(size=length, padding=first - low, padding_after=high - first - length)
+        phases.append(Phase(range(start, start + 1, stride), taps, first, own))
+    return phases
+
+
+def _part(whole: Checked, height: Phase, width: Phase) -> tuple[Checked, View]:
+    def of_pixels(view: View | HostScalar) -> View | HostScalar:
+        if isinstance(view, HostScalar):
+            return view
+        view = view.broadcast(whole.outputs.shape)
+        return _every(_every(view, 1, height.pixels, height.axis.out), 2, width.pixels, width.axis.out)
+
+    x, w, groups, axes = whole.x, whole.w, whole.groups, (height.axis, width.axis)
+    if height.taps and width.taps:
+        x = x.narrowed(1, height.first, height.axis.size).narrowed(2, width.first, width.axis.size)
+        w = _every(_every(w, 1, height.taps, len(height.taps)), 2, width.taps, len(width.taps))
+    else:  # it is only the epilogue
+        axes, groups = (Axis(height.axis.out, 1, 1, 1, 0, 0), Axis(width.axis.out, 1, 1, 1, 0, 0)), 1
+        x, w = x.reshaped((x.shape[0], *(y.out for y in axes), 0), (0,) * 4), w.reshaped((0, 1, 1, 0), (0,) * 4)
+    inputs, outputs = w.shape[0] // groups, whole.outputs.shape[3]
+    turned = (groups, outputs // groups, *w.shape[1:3], inputs)
+    filters = w.reshaped(turned, (inputs * w.strides[0], w.strides[3], *w.strides[1:3], w.strides[0]))
+    packing = Packing(outputs, w.shape[1], w.shape[2], inputs, w.dtype)
+    w = packing.filters(flat := View.scratch(w.name, (packing.filter_elements,), (1,), w.dtype))
+
+    views = {name: view for name, x in whole.outputs.views.items() if isinstance(view := of_pixels(x), View)}
+    operands = whole.operands | {name: of_pixels(whole.operands[name]) for name, _ in whole.formula.plain_arrays}
+    outs = whole.outputs._replace(shape=next(iter(views.values())).shape, views=views)
+    packed = flat if inputs > 1 else None  # which for one channel would have to hold a depthwise kernel's copy too
+    return Checked(x, w, packed, outs, *axes, groups, whole.formula, operands, whole.types, None, whole.op), filters
+
+
+def _every(view: View, axis: int, places: range, count: int) -> View:
+    strides = [x * places.step if index == axis else x for index, x in enumerate(view.strides)]
+    view = view.narrowed(axis, places.start, count)
+    return view.reshaped(view.shape, strides).broadcast(view.shape)
