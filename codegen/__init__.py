@@ -13,9 +13,16 @@ __all__ = ["jit"]
 
 
 def jit(
-    *, arch: str | None = None, cache_dir: str | os.PathLike[str] | None = None, repack: RepackPolicy = "allow"
+    *,
+    arch: str | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    repack: RepackPolicy = "allow",
+    background: bool = False,
 ) -> runtime.Library:
-    """A library that generates and compiles whichever kernel a call needs, for its device unless `arch` is given."""
+    """A library that generates and compiles whichever kernel a call needs, for its device unless `arch` is given.
+
+    With `background`, a call does not wait for its best kernel if one that has been compiled can serve it.
+    """
     from .config import fields
     from .resolver import Resolver
 
@@ -23,4 +30,4 @@ def jit(
         resolver = Resolver(None if arch is None else fields.arch(arch))
     except ValueError as error:
         raise runtime.ArgumentError(f"arch: {error}") from None
-    return runtime.Library(resolver, compile=True, cache_dir=cache_dir, repack=repack)
+    return runtime.Library(resolver, compile=True, cache_dir=cache_dir, repack=repack, background=background)

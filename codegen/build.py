@@ -2,8 +2,11 @@
 
 import dataclasses
 import os
+import pickle
 import re
 import shutil
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import as_completed
@@ -54,6 +57,18 @@ def compile_all(
             yield from (_compile(program, ptx, cache_dir) for program in missing)
         else:
             yield from _in_processes(workers, missing, ptx, cache_dir)
+
+
+def compile_apart(programs: Sequence[Program], cache_dir: Path | None) -> list[Binary | None]:
+    """For a user's process, whose main module each of a pool's workers would run again. So a child has the pool."""
+    found = {x.name: cache.lookup(x, cache_dir) for x in programs}
+    if len(missing := [x for x in programs if not found[x.name]]) > 1:
+        with tempfile.TemporaryDirectory(prefix="codegen-") as folder:
+            (exchange := Path(folder) / "programs").write_bytes(pickle.dumps((missing, cache_dir)))
+            environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+            if subprocess.run([sys.executable, "-m", __name__, exchange], env=environment, check=False).returncode == 0:
+                found |= pickle.loads(exchange.read_bytes())
+    return [found[x.name] for x in programs]
 
 
 def _sharing_headers(programs: Sequence[Program], workers: int, folder: Path) -> list[Program]:
@@ -119,3 +134,10 @@ def _compile(program: Program, ptx: bool, cache_dir: Path | None) -> Outcome:
         return Outcome(program, binary, toolchain.compile_ptx(program) if ptx else None)
     except CompileError as error:
         return Outcome(program, None, error=str(error), log=error.log)
+
+
+if __name__ == "__main__":  # for `compile_apart`
+    with processes.exiting_on_signals():
+        exchange = Path(sys.argv[1])
+        given, folder = pickle.loads(exchange.read_bytes())
+        exchange.write_bytes(pickle.dumps({x.program.name: x.binary for x in compile_all(given, cache_dir=folder)}))

@@ -7,7 +7,7 @@ import typer
 
 from cutlass_codegen import runtime
 
-from .commands import bench, build, cache, config, doctor, emit, explain, export, tune, verify
+from .commands import bench, build, cache, config, doctor, emit, explain, export, profile, tune, verify
 from .errors import CheckError
 from .processes import exiting_on_signals
 
@@ -25,6 +25,7 @@ for command in (
     explain.explain,
     verify.verify,
     bench.bench,
+    profile.profile,
     tune.tune,
     export.export,
     cache.cache,

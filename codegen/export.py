@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from cutlass_codegen.runtime.compile import toolchain
-from cutlass_codegen.runtime.core import archs, tensormap
+from cutlass_codegen.runtime.core import tensormap
 from cutlass_codegen.runtime.core.driver import Device
 from cutlass_codegen.runtime.core.manifest import Parameter
 from cutlass_codegen.runtime.dtypes import ALL_DTYPES
@@ -61,7 +61,7 @@ def files(design: Design, shapes: Sequence[dict[str, int]], device: Device) -> d
         "even": [_extents(name, x)[-1] for name, x in free.items() if name in call.operands and x.free_axes > 1],
         "plans": plans,
         "sms": device.sms,
-        "early": archs.launches_early(kernel.arch),
+        "early": kernel.launches_early,
     }
     context["cutlass"] = toolchain.header_folder("nvidia-cutlass")
     written = {

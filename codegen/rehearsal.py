@@ -33,22 +33,16 @@ class Demand(NamedTuple):
         return self.request.estimate(kernel, self.problem, device, device.sms).us
 
 
-class _Selector(Selector):
-    demands: list[Demand]
-
-    def select(self, problem: Any, sizes: tuple[int, ...]) -> Selection:
-        self.demands.append(Demand(self._request, problem))
-        return super().select(problem, sizes)
-
-
 @dataclasses.dataclass
 class Rehearsal(Planner):
     demands: list[Demand] = dataclasses.field(default_factory=list)
 
-    def selector(self, request: Request) -> Selector:
-        selector = _Selector(self.store, request, self.device, self.sms, self.name, self.avoid_repacks)
-        selector.demands = self.demands
-        return selector
+    def __post_init__(self) -> None:
+        self.review = self._note
+
+    def _note(self, selector: Selector, problem: Any, selection: Selection) -> Selection:
+        self.demands.append(Demand(selector.request, problem))
+        return selection
 
 
 def typical_device(arch: str, sms: int | None = None) -> Device:

@@ -1,13 +1,14 @@
 """The JIT: a catalog of kernels that designs them as they are asked for."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from cutlass_codegen.runtime.core import archs
 from cutlass_codegen.runtime.core.driver import Device
 from cutlass_codegen.runtime.core.errors import DeviceError, NoKernelError
 from cutlass_codegen.runtime.core.manifest import Kernel
-from cutlass_codegen.runtime.core.program import Program
+from cutlass_codegen.runtime.core.program import Binary, Program
 from cutlass_codegen.runtime.planning.select import Request
 from cutlass_codegen.runtime.planning.store import Generator
 
@@ -49,6 +50,11 @@ class Resolver(Generator):
 
     def helper(self, op: str, device: Device) -> Kernel:
         return self._keep(helper(op, self._arch_for(device)))
+
+    def compile_together(self, programs: Sequence[Program], cache_dir: Path | None) -> Sequence[Binary | None]:
+        from .build import compile_apart
+
+        return compile_apart(programs, cache_dir)
 
     def built(self, kernel: Kernel) -> None:
         return None

@@ -1,7 +1,9 @@
 """The public face of the runtime: a set of kernels, and the operations that they serve."""
 
+import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -10,6 +12,7 @@ from .core.bundle import Bundle
 from .core.errors import ArgumentError, NoKernelError, suggestion
 from .frameworks import describe
 from .ops import OPERATIONS, Operations
+from .planning.ahead import Warming
 from .planning.dispatch import Dispatcher
 from .planning.plan import Report
 from .planning.store import Catalog, KernelStore
@@ -28,13 +31,20 @@ class Library(Operations):
     _describe: Callable[..., Any]
 
     def __init__(
-        self, catalog: Catalog, *, compile: bool, cache_dir: str | os.PathLike[str] | None, repack: str
+        self,
+        catalog: Catalog,
+        *,
+        compile: bool,
+        cache_dir: str | os.PathLike[str] | None,
+        repack: str,
+        background: bool = False,
     ) -> None:
         if repack not in ("allow", "warn", "error"):
             raise ArgumentError(f"repack must be 'allow', 'warn' or 'error', not {repack!r}.")
         self._recipe = catalog, compile, None if cache_dir is None else Path(cache_dir).absolute(), repack
         self._store = KernelStore(*self._recipe[:3])
-        self._dispatcher = Dispatcher(self._store, repack)
+        self._dispatcher = Dispatcher(self._store, repack, background)
+        self._background = background
         self._call, self._describe, self._name = self._dispatcher.call, describe, None
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
@@ -53,7 +63,7 @@ class Library(Operations):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds a bundle's path, or a JIT's options, and no kernel."""
-        return _unpickled, (*self._recipe, self._name)
+        return _unpickled, (*self._recipe, self._name, self._background)
 
     def plan(self, op: str, /, *arrays: Any, **options: Any) -> Report:
         """What `op`, an operation or the name of a kernel, would do with these arguments. Nothing is compiled."""
@@ -68,9 +78,27 @@ class Library(Operations):
         """Compiles and loads, for the current device, every kernel that it can run."""
         self._store.preload()
 
+    @contextlib.contextmanager
+    def warming(self, *, rows: tuple[int, int]) -> Iterator[None]:
+        """This thread's calls launch nothing, and give zeros. On leaving, their kernels are compiled and loaded.
+
+        So are those that they would need with any other count of rows, from the first of `rows` to the second.
+        """
+        if self._is_warming():
+            raise ArgumentError("this thread is warming the library already.")
+        warming = self._dispatcher.warmings[threading.get_ident()] = Warming(rows)
+        try:
+            yield
+        finally:
+            del self._dispatcher.warmings[threading.get_ident()]
+        self._store.load_all(warming.kernels)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a built bundle: all of a loaded one, or what a JIT has used so far."""
         self._store.save(Path(path))
+
+    def _is_warming(self) -> bool:
+        return threading.get_ident() in self._dispatcher.warmings
 
     def _variant(self, name: str | None, call: Callable[..., Any]) -> "Library":
         variant = object.__new__(Library)
@@ -78,8 +106,10 @@ class Library(Operations):
         return variant
 
 
-def _unpickled(catalog: Catalog, compile: bool, cache_dir: Path | None, repack: str, name: str | None) -> Library:
-    library = Library(catalog, compile=compile, cache_dir=cache_dir, repack=repack)
+def _unpickled(
+    catalog: Catalog, compile: bool, cache_dir: Path | None, repack: str, name: str | None, background: bool = False
+) -> Library:
+    library = Library(catalog, compile=compile, cache_dir=cache_dir, repack=repack, background=background)
     return library._variant(name, library._call)
 
 

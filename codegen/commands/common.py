@@ -51,6 +51,15 @@ def designs_for(config: Path, name: str | None) -> list[Design]:
     return loaded.designs
 
 
+def designs_named(config: Path, name: str | None) -> list[Design]:
+    """A kernel or a family, or with no name, all."""
+    designs = designs_for(config, name)
+    if chosen := [design for design in designs if name in (None, design.kernel.name, design.kernel.family)]:
+        return chosen
+    names = dict.fromkeys(design.kernel.family for design in designs)
+    raise UsageError(f"{config} has no kernel named {name!r}. {suggestion(str(name), names)}")
+
+
 def runnable(kernels: Sequence[Kernel], device: Device) -> list[Kernel]:
     """Says which others it leaves out."""
     chosen = [kernel for kernel in kernels if device.runs(kernel)]

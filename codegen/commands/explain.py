@@ -6,12 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
-from cutlass_codegen.runtime.core.errors import suggestion
-
 from ..errors import UsageError
 from ..ops import OPERATIONS
 from ..rehearsal import typical_device
-from .common import SHAPE_HELP, ConfigOption, SmsOption, check_image, designs_for, serving
+from .common import SHAPE_HELP, ConfigOption, SmsOption, check_image, designs_named, serving
 
 VERSION = 1
 
@@ -25,11 +23,7 @@ def explain(
     image: Annotated[Path | None, typer.Option(help="Draw one kernel's schedule, as .png, .svg or .pdf.")] = None,
 ) -> None:
     """Show a kernel's budgets, its tile and warps, and which SM does what."""
-    designs = designs_for(config, name)
-    chosen = [design for design in designs if name in (None, design.kernel.name, design.kernel.family)]
-    if not chosen:
-        names = dict.fromkeys(design.kernel.family for design in designs)
-        raise UsageError(f"{config} has no kernel named {name!r}. {suggestion(str(name), names)}")
+    chosen = designs_named(config, name)
     sizes = None
     if shape:
         able, sizes = serving([design.kernel for design in chosen], shape)

@@ -1,6 +1,7 @@
 """The kernels that one item of a config stands for: a sweep's members, the tiles for its shapes, its backward pass."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -105,6 +106,9 @@ def _member(operation: Operation, config: KernelConfig, family: str, own: Own, c
 
     def finished(design: Design, config: KernelConfig) -> Design:
         design = backward.with_derivative(design, derivative, own.functions) if derivative else design
+        if not config.programmatic_launch:
+            kernel = dataclasses.replace(design.kernel, spec=design.kernel.spec | {"programmatic_launch": False})
+            design = dataclasses.replace(design, kernel=kernel)
         return own.apply(design, config, calls)
 
     return Member(finished(plain, config), config, lambda x: finished(operation.design(x, family), x), derivative)

@@ -245,6 +245,8 @@ class KernelConfig(Section):
     """Overrides the file's architecture. It may be a list too."""
     sweep: dict[str, list[Any]] = {}
     """Lists of values for other keys. Each legal combination becomes a kernel."""
+    programmatic_launch: Flag = True
+    """From sm_90 on, it may start while the kernel before it ends."""
     template: StrictStr | None = None
     """Your own Jinja template, relative to the config. It may extend ours."""
     params: dict[str, Any] = {}

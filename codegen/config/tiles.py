@@ -21,7 +21,7 @@ _MOST_SHAPES = 32  # that are estimated
 _MOST_KERNELS = 8
 _NEAR = 1.02  # of the best time, where `tile: auto` stops adding kernels
 _FAR = 1.25
-_NOT_CHOSEN = ("splits", "raster", "swizzle")
+_NOT_CHOSEN = ("splits", "raster", "swizzle", "programmatic_launch")
 
 
 class Option(NamedTuple):

@@ -30,6 +30,8 @@ class SkeletonConfig(KernelConfig):
         "schedule",
         "splits",
         "raster",
+        "swizzle",
+        "programmatic_launch",
     )
     TEMPLATE: ClassVar = "gemm.cu.j2"
     PREFIX: ClassVar = ""  # of the JIT's kernels' names
@@ -83,6 +85,8 @@ class SkeletonConfig(KernelConfig):
     """The parts that split_k cuts each tile's K into. Without it, the cost model chooses."""
     raster: Annotated[str, PlainValidator(fields.choice(RASTERS)), WithJsonSchema({"enum": list(RASTERS)})] = "auto"
     """The axis along which consecutive tiles lie."""
+    swizzle: Count | None = None
+    """How many tiles follow each other along that axis, before the order turns. By default a wave is square."""
     epilogue: Expression | None = None
     """A program over acc, or over gate and up, such as gelu(acc + bias[n])."""
     operands: OperandTypes = {}

@@ -28,6 +28,8 @@ def describe(kernel: dict[str, Any]) -> Iterator[str]:
         f", {key} scaled by {times(block).replace('-1', 'all')}" for key, block in spec.get("scales", {}).items()
     )
     yield f"{kernel['name']}: {spec['dtype']['a']}{by} to {spec['dtype']['out']}, {spec['epilogue']}"
+    if kernel["schedule"]:
+        yield from _expected(**kernel["schedule"])
     yield f"  tile       {times(spec['tile'])}{cluster}, schedule {spec['schedule']}"
     yield f"  warps      {mode}{times(spec['warps'])}{sharing}; {threads_text(budget)}"
     yield f"  {kernel['mma']:10} {times(kernel['instruction'])}"
@@ -43,6 +45,14 @@ def describe(kernel: dict[str, Any]) -> Iterator[str]:
     yield from _tile(kernel["layout"])
     if kernel["schedule"]:
         yield from _schedule(kernel["schedule"])
+
+
+def _expected(
+    estimated_us: float, tflops: float, gb_per_s: int, demands_us: dict[str, float], **_: Any
+) -> Iterator[str]:
+    (limit, us), *others = demands_us.items()
+    yield f"  expected   about {estimated_us:,} µs, {tflops} TFLOP/s and {gb_per_s:,} GB/s"
+    yield f"  limit      {limit}, {us:,} µs; then {', and '.join(f'{name}, {x:,}' for name, x in others[:2])}"
 
 
 def _program(outputs: dict[str, str], columns: int, passes: int, strip: list[int], trades: bool) -> Iterator[str]:
@@ -96,7 +106,12 @@ def _schedule(schedule: dict[str, Any]) -> Iterator[str]:
 
     longest = max(sum(map(length, worker["pieces"])) for worker in schedule["work"])
     yield f"  {_title(schedule)}"
-    yield f"  {schedule['scratch_bytes']:,} bytes of scratch; about {schedule['estimated_us']} µs"
+    each = sorted(sum(map(length, worker["pieces"])) for worker in schedule["work"])
+    busy = sum(each) / len(each) / longest * min(1, schedule["blocks"] / schedule["sms"])
+    yield (
+        f"  {schedule['blocks']} blocks take {each[0]} to {longest} iterations each, which keeps the SMs"
+        f" {busy:.0%} busy; {schedule['scratch_bytes']:,} bytes of scratch"
+    )
     who = "SMs" if schedule["blocks"] <= schedule["sms"] else "blocks"
     yield f"  {who:8} time: = a whole tile, # part of one       tile (m, n)[K iterations]"
     for worker in schedule["work"]:

@@ -91,13 +91,17 @@ def _schedule(design: Design, geometry: Geometry, shape: dict[str, int], device:
     time, schedule = cost.best_schedule(problem, tiling, device, workers, spec.choice(None))
     if schedule.whole_tiles + schedule.slots > MAX_PIECES:
         raise UsageError(f"--shape: this has over {MAX_PIECES:,} pieces of work, which is too many to list.")
-    blocks = tiling.blocks
+    blocks, demands = tiling.blocks, cost.model_of(problem, tiling, device).demands(schedule)
+    moved = shape["batch"] * (k * (m * size + n * sums * geometry.format.b.bytes) + m * n * out_bytes)
     return {
         "shape": shape,
         "sms": device.sms,
         "blocks": schedule.workers * blocks,
         "kind": str(schedule),
         "estimated_us": round(time, 1),
+        "tflops": round(2e-6 * shape["batch"] * m * n * sums * k / time, 1),
+        "gb_per_s": round(1e-3 * moved / time),
+        "demands_us": {name: round(us, 1) for name, us in sorted(demands.items(), key=lambda x: -x[1]) if us},
         "cluster_tile": [spec.tile[0] * spec.cluster[0], spec.tile[1] * spec.cluster[1], spec.tile[2] * spec.cluster_k],
         "scratch_bytes": 4 * sum(tiling.scratch_words(schedule.shared_tiles, schedule.slots)),
         **schedule._asdict(),

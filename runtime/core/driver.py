@@ -143,6 +143,12 @@ def wait(index: int, stream: int) -> None:
         check(cuda.cuStreamSynchronize(stream), "waiting for the result")
 
 
+def clear(index: int, address: int, size: int, stream: int) -> None:
+    if size:
+        with on_device(index):
+            check(cuda.cuMemsetD8Async(address, 0, size, stream), "clearing a result")
+
+
 class Function:
     """A kernel loaded for one device. It is never unloaded, because a CUDA graph may outlive its library."""
 

@@ -74,4 +74,7 @@ def no_kernel(config: Mapping[str, object]) -> NoKernelError:
 
     config = {**config, "name": f"{config['name']}_{zlib.crc32(repr(config).encode()) % 2**16:04x}"}
     yaml = "\n    ".join(f"{key}: {flow(value)}" for key, value in config.items() if value)
-    return NoKernelError(f"no kernel in the bundle serves this {config['op']}. Add one to the config:\n\n  - {yaml}\n")
+    return NoKernelError(
+        f"no kernel in the bundle serves this {config['op']}."
+        f" If it was saved from a JIT, make this call there too. Otherwise, add one to the config:\n\n  - {yaml}\n"
+    )

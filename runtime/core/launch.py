@@ -13,7 +13,7 @@ from typing import Any
 
 from cuda.bindings import driver as cuda
 
-from . import archs, driver, tensormap
+from . import driver, tensormap
 from .manifest import Kernel
 
 # As `struct` packs each type. Every argument starts on a word.
@@ -82,7 +82,7 @@ class _ArgumentBlock:
         self.step: Step | None = None  # whose arguments are in the memory
 
         self.handle, self.config, self.stream = launcher.function.handle, launcher.function.config(1), 0
-        if archs.launches_early(launcher.kernel.arch):  # it waits for its inputs itself
+        if launcher.kernel.launches_early:  # it waits for its inputs itself
             overlap = cuda.CUlaunchAttribute()
             overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             overlap.value.programmaticStreamSerializationAllowed = 1

@@ -57,6 +57,10 @@ class Kernel:
         object.__setattr__(self, "skeleton", self.skeleton or archs.skeleton_for(self.arch))
 
     @property
+    def launches_early(self) -> bool:
+        return archs.launches_early(self.arch) and self.spec.get("programmatic_launch") is not False
+
+    @property
     def is_helper(self) -> bool:
         """Whether `emit` added it for other kernels' sake, so that it has no config."""
         return not self.spec

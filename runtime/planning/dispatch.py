@@ -22,9 +22,10 @@ from ..frameworks import BY_TYPE, framework_of, layouts_of, read_each
 from ..frameworks.base import Framework, Recogniser, stream_handle
 from ..integers import is_whole
 from ..tracing import Sizes, Traces
+from .ahead import Background, Warming
 from .call import Call
 from .operation import Operation
-from .plan import Plan, Report, call_of, make_plan, make_report
+from .plan import Plan, Report, call_of, make_plan, make_report, packer_of, run_steps
 from .planner import Planner
 from .store import KernelStore, runnable
 from .views import Layout, share_memory
@@ -73,12 +74,15 @@ class _Known:
 
 
 class Dispatcher:
-    def __init__(self, store: KernelStore, repack: str) -> None:
+    def __init__(self, store: KernelStore, repack: str, background: bool = False) -> None:
         self._store, self._repack = store, repack
         self._plans = collections.OrderedDict[Hashable, _Known]()
         self._traces = collections.OrderedDict[Hashable, tuple[int, Traces]]()  # with the device that they are for
         self._eviction = threading.Lock()
         self._last = _Known(None, None)  # threads may overwrite it, which only spoils a guess
+        self._review = Background(store, self._forget).review if background else None
+        self._forgotten = 0  # how often
+        self.warmings: dict[int, Warming] = {}  # by thread
 
     def call(
         self,
@@ -121,6 +125,8 @@ class Dispatcher:
             raise ArgumentTypeError(f"options must be strings, numbers, tuples or dtypes, not {odd!r}.") from None
         if describe:
             return self._describe(Asked._make(asked), values, stream)
+        if self.warmings and not op.prepares_weights and (warming := self.warmings.get(threading.get_ident())):
+            return self._warm(warming, Asked._make(asked), values, stream)
         if not (known and known.recognise and (slots := known.recognise(values))):
             known, slots = self._find(asked, values, stream, known)
         self._last, framework = known, known.key[1]
@@ -163,9 +169,12 @@ class Dispatcher:
         digest = hash(key := (asked, framework, types, sizes))  # once, where a dictionary would do so at each step
         known = self._plans.get(digest)
         if known is None or known.key != key:
-            known = _Known(key, self._plan(key, values, stream))
+            forgotten, known = self._forgotten, _Known(key, self._plan(key, values, stream))
             if oldest := self._remember(self._plans, MAX_PLANS, digest, known):
                 oldest.next = {}  # or it would keep all that came after it alive
+            if forgotten != self._forgotten:  # its stand-in may be out of date already
+                self._forget(count=False)
+                return known, slots
         elif known is guess:
             known.guessed += 1
             if known.guessed in _RECOGNISE_AFTER:
@@ -194,6 +203,7 @@ class Dispatcher:
 
         def plan(sizes: Sizes) -> Plan:
             started = self._start(asked, layouts_of(framework, sizes, types), device, may_load=True)
+            started[1].review = self._review
             return make_plan(asked.op, *started, self._repack != "error")
 
         with driver.on_device(device):
@@ -202,6 +212,31 @@ class Dispatcher:
     def _describe(self, asked: Asked, values: tuple[Any, ...], stream: int | None) -> Report:
         device, layouts = _checked_layouts(asked, values, stream)
         return make_report(asked.op, *self._start(asked, layouts, device, may_load=False))
+
+    def _warm(self, warming: Warming, asked: Asked, values: tuple[Any, ...], stream: int | None) -> Any:
+        """Notes the call's kernels. Its new results are zeros, and those that the caller gave are left as they are."""
+        device, layouts = _checked_layouts(asked, values, stream)
+        (call, planner), framework = self._start(asked, layouts, device, may_load=False), framework_of(values[0])
+        planner.review, made = warming.review, [*values[len(values) - len(asked.outputs) :]]
+        run_steps(asked.op, call, planner)
+        warming.kernels |= {(x.kernel, planner.device) for x in planner.launches}
+        stream = framework.current_stream(device) if stream is None else stream
+        for view in call.outputs[len(made) :]:
+            result, address = framework.empty(values[0], device, view.shape, view.strides, view.dtype, stream)
+            driver.clear(device, address, view.elements * view.size, stream)
+            made.append(result)
+        if framework.waits:
+            driver.wait(device, stream)
+        return pack(made) if (pack := packer_of(call)) else made[0]
+
+    def _forget(self, count: bool = True) -> None:
+        """Drops every plan, since some may have a stand-in for a kernel that is ready now."""
+        with self._eviction:
+            self._forgotten += count
+            for known in (*self._plans.values(), self._last):
+                known.next, known.recognise = {}, None
+            self._plans.clear()
+            self._traces.clear()
 
     def _start(
         self, asked: Asked, layouts: Sequence[Layout | None], index: int, may_load: bool

@@ -125,8 +125,11 @@ def make_plan(op: Operation, call: Call[Any], planner: Planner, may_repack: bool
     steps = tuple(_step(planner.store.launcher(x.kernel, planner.device), x) for x in planner.launches)
     results = tuple((view.shape, view.strides, view.dtype) for view in call.outputs[given:])
     hazards = _hazards(call, given, planner.in_place)
-    pack = _packer(call.result_type, tuple(map([view.name for view in call.outputs].index, call.declared)))
-    return Plan(planner.device.index, steps, results, planner.scratch_bytes, hazards, repacking, pack)
+    return Plan(planner.device.index, steps, results, planner.scratch_bytes, hazards, repacking, packer_of(call))
+
+
+def packer_of(call: Call[Any]) -> Callable[[Sequence[Any]], Any] | None:
+    return _packer(call.result_type, tuple(map([view.name for view in call.outputs].index, call.declared)))
 
 
 @functools.lru_cache(maxsize=1024)

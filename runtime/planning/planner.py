@@ -7,7 +7,7 @@ from ..core.driver import Device
 from ..core.manifest import Kernel
 from ..integers import minimum, round_up
 from .arguments import Values
-from .select import Request, Selector
+from .select import Request, Review, Selector
 from .store import KernelStore
 from .views import SCRATCH, View
 
@@ -43,6 +43,7 @@ class Planner:
     repacks: list[str] = field(default_factory=list)  # the names of the arguments that are copied
     in_place: list[tuple[str, str]] = field(default_factory=list)  # an output, and an operand that it may be
     scratch_bytes: int = 0
+    review: Review | None = None
 
     def selector(self, request: Request) -> Selector:
         """Raises if no kernel serves the request."""
@@ -50,7 +51,7 @@ class Planner:
         if key not in self.store.selectors:
             self.store.selectors.setdefault(key, Selector(self.store, *key))
         selector: Selector = self.store.selectors[key]
-        return selector
+        return selector.reviewed_by(self.review) if self.review else selector
 
     def helper(self, op: str) -> Kernel:
         return self.store.helper(op, self.device)

@@ -1,6 +1,7 @@
 """Chooses a call's kernel. Every operation does so here, and says only what serves it and how long that would take."""
 
 import abc
+import copy
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -45,6 +46,10 @@ class Request(abc.ABC):
         """As `by_brackets` takes them. Without any, each bucket is estimated for itself."""
         return ()
 
+    def with_rows(self, problem: Any, rows: range) -> Iterable[Any] | None:
+        """Its bucket for each count of rows. With None, any of the kernels may be needed."""
+        return None
+
 
 def by_brackets(
     best: Callable[[Problem], tuple[float, Option]], problem: Problem, brackets: Iterable[tuple[Problem, Problem]]
@@ -75,8 +80,9 @@ class Selector:
         self, store: KernelStore, request: Request, device: Device, sms: int, name: str | None, avoid_repacks: bool
     ) -> None:
         self.kernels = request.serving(store.offer(request, device, sms, name), name)
-        self._store, self._request, self._device, self._sms = store, request, device, sms
+        self._store, self.request, self.device, self._sms = store, request, device, sms
         self._avoid_repacks = avoid_repacks
+        self._review: Review | None = None
         self._wins = Wins([x for x in self.kernels if sms == device.sms and request.follows_tuning(x)], device.name)
         self._cached_best = functools.lru_cache(_BUCKETS)(self._best)
         self._cached_choice = opaque(functools.lru_cache(_BUCKETS)(self._choice))
@@ -88,10 +94,29 @@ class Selector:
         """
         winner, win = self._wins.nearest(sizes)
         best = self._cached_choice(problem, winner)
-        return Selection(fixed(best.kernel), best.us, sizes, win)
+        selection = Selection(fixed(best.kernel), best.us, sizes, win)
+        return self._review(self, problem, selection) if self._review else selection
+
+    def reviewed_by(self, review: "Review") -> "Selector":
+        """One that shares what this remembers."""
+        other = copy.copy(self)
+        other._review = review
+        return other
+
+    def quickest(self, problem: Hashable, kernels: Sequence[Kernel]) -> Selection | None:
+        """Of these, unless it would have to repack where the library avoids that."""
+        estimates = ((x, self.request.estimate(x, problem, self.device, self._sms)) for x in kernels)
+        able = [Selection(x, y.us) for x, y in estimates if not (y.excess_sms or (self._avoid_repacks and y.copies))]
+        return min(able, key=lambda x: x.us, default=None)
+
+    def for_rows(self, problem: Hashable, rows: range) -> set[Kernel]:
+        """Those that it may choose for problems like this one, whose rows are in this range."""
+        if (problems := self.request.with_rows(problem, rows)) is None:
+            return {*self.kernels}
+        return {self._cached_choice(x, None).kernel for x in problems} | {x for x in self.kernels if "tuned" in x.spec}
 
     def _choice(self, problem: Hashable, winner: Kernel | None) -> Selection:
-        us, kernel = by_brackets(lambda x: self._cached_best(x, winner), problem, self._request.brackets(problem))
+        us, kernel = by_brackets(lambda x: self._cached_best(x, winner), problem, self.request.brackets(problem))
         return Selection(kernel, us)
 
     def _best(self, problem: Hashable, winner: Kernel | None) -> tuple[float, Kernel]:
@@ -99,7 +124,10 @@ class Selector:
             estimate = pair[1]
             return estimate.excess_sms, self._avoid_repacks and estimate.copies, estimate.us, estimate.second_best
 
-        place = problem, self._device, self._sms
-        kernels = [winner] if winner else self._store.shortlist(self._request, self.kernels, *place)
-        kernel, estimate = min(((x, self._request.estimate(x, *place)) for x in kernels), key=rank)
+        place = problem, self.device, self._sms
+        kernels = [winner] if winner else self._store.shortlist(self.request, self.kernels, *place)
+        kernel, estimate = min(((x, self.request.estimate(x, *place)) for x in kernels), key=rank)
         return estimate.us, kernel
+
+
+Review = Callable[[Selector, Any, Selection], Selection]  # sees each choice with its problem, and may change it

@@ -2,7 +2,7 @@
 
 import abc
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -42,6 +42,10 @@ class Generator(abc.ABC):
 
     @abc.abstractmethod
     def helper(self, op: str, device: Device) -> Kernel: ...
+
+    @abc.abstractmethod
+    def compile_together(self, programs: Sequence[Program], cache_dir: Path | None) -> Sequence[Binary | None]:
+        """On every core. None stands for one that failed."""
 
 
 class KernelStore:
@@ -86,6 +90,23 @@ class KernelStore:
             if kernel not in self._binaries:
                 self._binaries[kernel] = self._catalog.built(kernel) or self._compile(kernel)
             return self._binaries[kernel]
+
+    def has_binary(self, kernel: Kernel, on_disk: bool = True) -> bool:
+        """Whether a JIT could have it with no compile."""
+        return kernel in self._binaries or (
+            on_disk and bool(cache.lookup(self._catalog.program(kernel), self._cache_dir))
+        )
+
+    def load_all(self, wanted: Collection[tuple[Kernel, Device]]) -> None:
+        """With the helpers that they may launch."""
+        devices = {device for _, device in wanted}
+        wanted = {*wanted, *((x, y) for x in self._catalog.kernels for y in devices if x.is_helper and y.runs(x))}
+        if self._generator:
+            missing = [*{kernel for kernel, _ in wanted} - self._binaries.keys()]
+            binaries = self._generator.compile_together([*map(self._catalog.program, missing)], self._cache_dir)
+            self._binaries |= {kernel: x for kernel, x in zip(missing, binaries, strict=True) if x}
+        for kernel, device in wanted:
+            self.launcher(kernel, device)
 
     def launcher(self, kernel: Kernel, device: Device) -> Launcher:
         key = kernel, device.index

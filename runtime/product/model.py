@@ -11,6 +11,9 @@ from .schedule import Choice, Problem, Schedule, Strategy, Tiling
 
 _H100 = facts(HOPPER)  # another card's multiplies and l2_bytes are scaled from this one's
 _ADDS_PER_US = 128 * 1700
+# The resources that every model has.
+TENSOR_CORES, FEED, LATENCY = "the tensor cores", "loads into an SM", "the latency of loads"
+L2, MEMORY, START = "L2", "memory", "starting the kernel"
 
 
 class Model:
@@ -40,14 +43,16 @@ class Model:
         if tiling.warps[0] == 1:  # B goes through registers, and every wgmma reads all of A
             shared = 2 * n * b_share + m * (products + products * n // 64)
         latency = rates.latency * (1 + rates.remote * (self._blocks > 1))
-        self._own_iteration = self._slowest(
-            self._arithmetic(m, products),
-            size * k * shared / rates.shared_bytes,
-            size * k * m * problem.gathered / GATHER_BYTES,
-            size * k * (fed_a * (not problem.gathered) / cluster_n + fed_b * b_share / cluster_m) / rates.feed_bytes,
-            latency / (tiling.stages - (1.5 if tiling.format.quantized else 1)),  # which release theirs late
-            rates.issue,
-        )
+        feeding = fed_a * (not problem.gathered) / cluster_n + fed_b * b_share / cluster_m
+        self._units = {  # what each takes for one iteration
+            TENSOR_CORES: self._arithmetic(m, products),
+            "shared memory": size * k * shared / rates.shared_bytes,
+            "the gather": size * k * m * problem.gathered / GATHER_BYTES,
+            FEED: size * k * feeding / rates.feed_bytes,
+            LATENCY: latency / (tiling.stages - (1.5 if tiling.format.quantized else 1)),  # which release theirs late
+            "issuing loads": rates.issue,
+        }
+        self._own_iteration = self._slowest(*self._units.values())
         depth = size * k * tiling.cluster_k
         a_bytes, b_bytes = depth * rows * a * cluster_m, depth * columns * b * b_share * cluster_n
         # Consecutive blocks share a tile of the larger operand.
@@ -89,6 +94,19 @@ class Model:
             yield from (Strategy("stream_k", count) for count in counts)
 
     def estimate(self, schedule: Schedule) -> float:
+        (start, mainloop, storing, memory, reduction), power = self._phases(schedule), self._rates.memory_sharpness
+        return start + math.pow((mainloop + storing) ** power + memory**power, 1 / power) + reduction
+
+    def demands(self, schedule: Schedule) -> dict[str, float]:
+        """How long each resource would take on its own. They overlap, so they add up to more than the estimate."""
+        start, mainloop, storing, memory, reduction = self._phases(schedule)
+        iterations = mainloop / self._iteration(schedule.workers)
+        units = self._units | {L2: schedule.workers * self._iteration_bytes / self._rates.l2_bytes}
+        others = {"the epilogue": storing, MEMORY: memory, START: start, "adding up shared tiles": reduction}
+        return {name: iterations * time for name, time in units.items()} | others
+
+    def _phases(self, schedule: Schedule) -> tuple[float, float, float, float, float]:
+        """The start, the mainloop, the epilogues that it does not hide, memory's own time, and the reduction."""
         rates, workers = self._rates, schedule.workers
         waves, last = divmod(schedule.whole_tiles, workers)
         mainloop = schedule.k_tiles * (waves * self._iteration(workers) + bool(last) * self._iteration(last))
@@ -115,13 +133,10 @@ class Model:
         storing = sum(count * time for count, time in stores)
         if self._tiling.pingpong:  # one team stores while the other multiplies
             exposed = next((time for count, time in reversed(stores) if count), 0.0)
-            busy = self._slowest(mainloop, (storing - exposed) * rates.lone_team) + exposed
-        else:
-            busy = mainloop + storing
+            mainloop, storing = self._slowest(mainloop, (storing - exposed) * rates.lone_team), exposed
         start = rates.launch + rates.cluster * (self._blocks > 1) + rates.wide_cluster * (self._blocks > 2)
         start += rates.block * workers * self._blocks + rates.cold * cold_share(batch * read) + self._first_stage
-        power = rates.memory_sharpness
-        return start + math.pow(busy**power + memory**power, 1 / power) + reduction
+        return start, mainloop, storing, memory, reduction
 
     def iterations_to_add_parts(self) -> float:
         """How many of one worker's take as long as adding up a shared tile."""
@@ -201,6 +216,11 @@ class PortableModel(Model):
         converting = n * k * warps_m * form.quantized / rates.bytes_converted
         shared = k * (m * form.size * (warps_n + 1) + n * form.b.bytes * (warps_m + 1)) / rates.shared_bytes
         self._sms, self._alone = device.sms, self._slowest(multiplying + converting, shared) + rates.iteration
+        self._units = {TENSOR_CORES: multiplying + converting, "shared memory": shared}
+
+    def demands(self, schedule: Schedule) -> dict[str, float]:
+        blocks = ceil_div(schedule.workers, self._sms)
+        return {name: x * (blocks if name in self._units else 1) for name, x in super().demands(schedule).items()}
 
     def _epilogue(self, workers: int) -> float:
         rates = self._rates

@@ -45,6 +45,12 @@ class Problem(NamedTuple):
         m, n, k = bucket(self.m, _ROWS_GRANULE, _ROWS_BITS[-1]), bucket(self.n, 16, 6), bucket(self.k, 64, 5)
         return self._replace(m=m, n=n, k=k, batch=bucket(self.batch, 1, 5))
 
+    def buckets_of(self, rows: range) -> Iterator["Problem"]:
+        """For a bucket: those that have all these sizes of M."""
+        m = rows.start - 1
+        while m < rows[-1]:
+            yield self._replace(m=(m := bucket(m + 1, _ROWS_GRANULE, _ROWS_BITS[-1])))
+
     def brackets(self) -> Iterator[tuple["Problem", "Problem"]]:
         """For a bucket: ever closer pairs of problems with a rounder M, one below it and one above."""
         for bits in _ROWS_BITS:
@@ -69,6 +75,7 @@ class Tiling(NamedTuple):
     late_bytes: int = 0  # of the operands that a tile's epilogue must wait for
     cluster_k: int = 1
     column_totals: int = 0  # the epilogue's reductions into [n]
+    swizzle: int = 0  # the width of a band, if the config fixes it
 
     @property
     def blocks(self) -> int:
@@ -179,6 +186,7 @@ def data_parallel(counts: Tiles, tiling: Tiling, workers: int) -> Schedule:
     along_n = tiling.raster == "along_n" or (tiling.raster == "auto" and tall != apart)
     across, aspect = (tiles_n, height / width) if along_n else (tiles_m, width / height)
     band = across if tiles <= workers else ceil_div(across, max(1, round(across / math.sqrt(workers * aspect))))
+    band = min(tiling.swizzle, across) if tiling.swizzle else band
     return Schedule(
         min(workers, tiles), tiles_m, tiles_n, batches, band, int(along_n), k_tiles, tiles, 1, k_tiles, 0, 1
     )

@@ -101,6 +101,7 @@ class Spec:
     raster: str
     late_bytes: int = 0  # of the operands that a tile's epilogue must wait for
     cluster_k: int = 1
+    swizzle: int = 0
 
     def choice(self, asked: Choice | None) -> Choice:
         """A call overrides the config, except that a data-parallel kernel has no code for anything else."""
@@ -154,4 +155,5 @@ def tiling_of(kernel: Kernel) -> Tiling:
         spec.late_bytes,
         spec.cluster_k,
         sum(x.kind == "column" for x in types.formula.statements),
+        spec.swizzle,
     )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..core.archs import HOPPER, facts
 from ..core.driver import Device
 from ..integers import ceil_div
+from .model import FEED, L2, LATENCY, MEMORY, START, TENSOR_CORES
 from .rates import cold_share
 from .schedule import Choice, Problem, Schedule, Strategy, Tiling
 
@@ -46,6 +47,10 @@ class UnstagedModel:
         yield Strategy("data_parallel")
 
     def estimate(self, schedule: Schedule) -> float:
+        (*times, start), power = self.demands(schedule).values(), self._rates.sharpness
+        return start + math.pow(sum(time**power for time in times), 1 / power)
+
+    def demands(self, schedule: Schedule) -> dict[str, float]:
         problem, tiling, device, rates = self._problem, self._tiling, self._device, self._rates
         (m, n, k), (warps_m, warps_n), form = tiling.tile, tiling.warps, tiling.format
         warps_k, slowness = WARPS // (warps_m * warps_n), 1 + rates.elements * problem.gathered
@@ -74,12 +79,11 @@ class UnstagedModel:
         read = problem.batch * problem.k * (problem.m * form.size + problem.n * tiling.sums * form.b.bytes)
 
         each = ceil_div(schedule.tiles, min(device.sms, schedule.workers))
-        times = (
-            ceil_div(schedule.tiles, schedule.workers) * alone,
-            each * feeding,
-            each * multiplying,
-            in_l2 / share,
-            (read + written) / (rates.memory_share * device.bytes_per_us),
-        )
-        busy = math.pow(sum(time**rates.sharpness for time in times), 1 / rates.sharpness)
-        return rates.launch + rates.block * schedule.workers + rates.cold * cold_share(read) + busy
+        return {
+            LATENCY: ceil_div(schedule.tiles, schedule.workers) * alone,
+            FEED: each * feeding,
+            TENSOR_CORES: each * multiplying,
+            L2: in_l2 / share,
+            MEMORY: (read + written) / (rates.memory_share * device.bytes_per_us),
+            START: rates.launch + rates.block * schedule.workers + rates.cold * cold_share(read),
+        }

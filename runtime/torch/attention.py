@@ -49,16 +49,27 @@ def _attend(
             f"{type(module).__name__} passes {', '.join(unknown)} to its attention, which ours cannot honour."
             " Use sdpa or eager for this model."
         )
-    options: dict[str, Any] = {"causal": False, "score": "s", "dropout": dropout or None}
-    if attention_mask is None and query.shape[2] > 1 and _is_causal(module, is_causal):
-        options["causal"] = "top_left"  # as for torch's own kernel, which is what the mask was left out for
+    causal = attention_mask is None and query.shape[2] > 1 and _is_causal(module, is_causal)
+    attend = functools.partial(
+        _masked, kernels, autocast(query, key, value), softcap, scale=scaling, dropout=dropout or None
+    )
+    if not torch.compiler.is_compiling() and kernels.library._is_warming():  # another batch may be padded, or not
+        padded = query.new_ones((1, 1, 1, key.shape[2]), dtype=torch.bool)
+        for mask, alignment in ((None, False), (None, "top_left"), (padded, False)):
+            attend(mask, causal=alignment)
+    # A mask was left out for torch's own kernel, so its alignment holds.
+    return attend(attention_mask, causal="top_left" if causal else False), None
+
+
+def _masked(kernels: Wrapped, arrays: tuple[Any, ...], softcap: float | None, mask: Any, **options: Any) -> Any:
+    (query, key, _), options["score"] = arrays, "s"
     if softcap:
         options |= {"score": "cap * tanh(s / cap)", "cap": float(softcap)}
-    if attention_mask is not None:
-        options["mask"] = attention_mask[..., : key.shape[2]].expand(*query.shape[:3], key.shape[2])
-        masked = "where(mask[b, h, i, j], {}, -inf)" if attention_mask.dtype == torch.bool else "{} + mask[b, h, i, j]"
+    if mask is not None:
+        options["mask"] = mask[..., : key.shape[2]].expand(*query.shape[:3], key.shape[2])
+        masked = "where(mask[b, h, i, j], {}, -inf)" if mask.dtype == torch.bool else "{} + mask[b, h, i, j]"
         options["score"] = masked.format(options["score"])
-    return kernels.attention(*autocast(query, key, value), out_layout="bshd", scale=scaling, **options), None
+    return kernels.attention(*arrays, out_layout="bshd", **options)
 
 
 def _is_causal(module: Any, given: bool | None) -> bool:

@@ -1,5 +1,6 @@
 """A library whose calls torch can trace and differentiate."""
 
+import contextlib
 import functools
 import types
 from collections.abc import Callable, Mapping
@@ -47,6 +48,9 @@ class Wrapped(Operations):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self.library, self._name)
+
+    def warming(self, *, rows: tuple[int, int]) -> contextlib.AbstractContextManager[None]:
+        return self.library.warming(rows=rows)
 
     def _variant(self, name: str) -> "Wrapped":
         variant = object.__new__(Wrapped)

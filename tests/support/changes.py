@@ -50,10 +50,14 @@ def program_of(recipe):
         return render(helper(keys["op"], keys["arch"]))
     try:
         operation, family, name = OPERATIONS[keys["op"]], keys.pop("family"), keys.pop("name")
-        if keys["op"] == "conv2d":  # a spec also has the layouts that are not a choice
+        if keys["op"].startswith("conv") or keys["op"].endswith(
+            ("_grad", "_backward")
+        ):  # a spec also has the layouts that are not a choice
             keys.pop("layout", None)
         elif keys["op"] in ("grouped_gemm", "moe_gemm"):
             del keys["layout"]["a"]
+        if keys["op"] == "attention_backward":
+            del keys["warps"]
         config = operation.config.model_validate({"name": "it", **keys}).model_copy(update={"name": name})
         return render(operation.design(config, family))
     except (KeyError, ValueError, RuleError):

@@ -49,7 +49,7 @@ class FakeGpu:
 
     def __init__(self, monkeypatch, capability=(9, 0), sms=132, hidden=False):
         """With `hidden`, a tensor map has its address in a second place too, which only the driver knows."""
-        self.launches, self.compiled, self.loaded = [], [], []
+        self.launches, self.compiled, self.loaded, self.cleared = [], [], [], []
         self._kernels = []
         ok, gpu = cuda.CUresult.CUDA_SUCCESS, self
 
@@ -81,6 +81,7 @@ class FakeGpu:
                 else:
                     record[parameter.name] = _CELLS.get(parameter.type, ctypes.c_uint64).from_address(pointer).value
             self.launches.append(record)
+            self.early = bool(config.numAttrs)
             return (ok,)
 
         def compile_cached(program, folder=None):
@@ -96,6 +97,7 @@ class FakeGpu:
         monkeypatch.setattr(cuda, "cuTensorMapEncodeIm2col", encode)
         monkeypatch.setattr(cuda, "cuTensorMapReplaceAddress", replace)
         monkeypatch.setattr(cuda, "cuLaunchKernelEx", launch)
+        monkeypatch.setattr(cuda, "cuMemsetD8Async", lambda *arguments: self.cleared.append(arguments[:3]) or (ok,))
 
     def reset(self):
         """Forgets the launches, and gives the next results and scratch the same addresses as after the last reset."""

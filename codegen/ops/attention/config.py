@@ -77,7 +77,7 @@ class SharedConfig(KernelConfig):
 class Config(SharedConfig):
     """Fused attention, forward."""
 
-    TILING: ClassVar = ("tile", "warps", "stages")
+    TILING: ClassVar = ("tile", "warps", "stages", "programmatic_launch")
     SWEEPABLE: ClassVar = (
         "dtype",
         "kv_dtype",

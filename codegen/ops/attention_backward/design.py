@@ -42,7 +42,7 @@ OP = "attention_backward"
 class Config(SharedConfig):
     """The gradients of attention. `backward: true` on an attention kernel makes one of these."""
 
-    TILING: ClassVar = ("tile", "stages")
+    TILING: ClassVar = ("tile", "stages", "programmatic_launch")
     SWEEPABLE: ClassVar = ("dtype", "mask", "dropout", "head_dim", "head_dim_v", *TILING, "causal", "arch")
 
     tile: Annotated[tuple[int, ...], PlainValidator(fields.extents((128, 64))), fields.extents_schema(2)] = ()
@@ -85,7 +85,7 @@ def design(config: Config, family: str) -> Design:
 def advice(config: Config, key: str) -> str:
     return (
         designing.advice(config, key, _fit, {"tile": _geometry(config).tiles()}, MAX_STAGES)
-        if key in config.TILING
+        if key in ("tile", "stages")
         else ""
     )
 

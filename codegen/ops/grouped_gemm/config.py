@@ -47,7 +47,7 @@ class Config(SkeletonConfig):
     """A product whose rows fall into groups, each with its own B."""
 
     OP: ClassVar = "grouped_gemm"
-    SWEEPABLE: ClassVar = tuple(key for key in gemm.Config.SWEEPABLE if key not in ("splits", "raster"))
+    SWEEPABLE: ClassVar = tuple(key for key in gemm.Config.SWEEPABLE if key not in ("splits", "raster", "swizzle"))
     TEMPLATE: ClassVar = "grouped_gemm.cu.j2"
     PREFIX: ClassVar = "g"
     DIALECT: ClassVar = GROUPED
@@ -81,7 +81,9 @@ class Config(SkeletonConfig):
 
 
 def design(config: Config, family: str) -> Design:
-    if extra := [x for x in ("schedule", "splits", "raster") if getattr(config, x) not in _LEFT_TO_THE_DEVICE]:
+    if extra := [
+        x for x in ("schedule", "splits", "raster", "swizzle") if getattr(config, x) not in _LEFT_TO_THE_DEVICE
+    ]:
         raise RuleError(
             extra[0], "a grouped kernel's tiles are listed, and cut along K, on the device. Use schedule: auto."
         )

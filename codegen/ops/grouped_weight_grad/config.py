@@ -11,7 +11,10 @@ from ...product import along_rows
 from ...product import explain as product
 from ...render import Design
 from ...targets.product import Choices
+from ..gemm import config as gemm
 from ..grouped_gemm.config import GroupedShapes
+
+_UNUSED = ("precision", "group_size", "layout", "cluster_k", "schedule", "splits")
 
 # A group has few rows, so much of a tile's time is its store, which two teams hide.
 POOL = (
@@ -26,7 +29,7 @@ POOL = (
 class Config(along_rows.AlongRowsConfig):
     """The gradient of a grouped product's weights. The tile's M and N count their K and N, and its K counts rows."""
 
-    SWEEPABLE: ClassVar = ("dtype", "tile", "warps", "cluster", "stages", "pingpong", "raster", "arch")
+    SWEEPABLE: ClassVar = tuple(x for x in gemm.Config.SWEEPABLE if x not in _UNUSED)
     FIXED: ClassVar = along_rows.AlongRowsConfig.FIXED | {"schedule": ("auto", "data_parallel"), "splits": (None,)}
     TEMPLATE: ClassVar = "grouped_weight_grad.cu.j2"
     PREFIX: ClassVar = "dw"

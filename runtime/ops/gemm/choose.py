@@ -1,6 +1,7 @@
 """Makes a GEMM call one product with as few batches as it can, and chooses its kernel."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,6 +27,9 @@ class GemmRequest(ProductRequest):
 
     def estimate(self, kernel: Kernel, problem: Problem, device: Device, sms: int) -> Estimate:
         return self.usable.estimate(kernel, problem, device, sms, self.asked)
+
+    def with_rows(self, problem: Problem, rows: range) -> Iterable[Problem]:
+        return problem.buckets_of(rows)
 
 
 class Chosen(NamedTuple):
