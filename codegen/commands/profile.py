@@ -1,6 +1,7 @@
 """`codegen profile`."""
 
 import csv
+import os
 import shutil
 import subprocess
 import sys
@@ -77,13 +78,13 @@ def _launch(design: Design, sizes: dict[str, int]) -> None:
 
 
 def _measure(ncu: str, kernel: Kernel, command: list[str]) -> dict[str, float]:
-    """With cold caches, at the clocks that the GPU chooses."""
+    """With cold caches, at the clocks that the GPU chooses. ncu writes numbers as the locale does."""
     metrics = [_TIME, _BYTES, *(metric + _BUSY for metric in _UNITS.values())]
     options = ["--csv", "--print-units=base", "--clock-control=none", f"--metrics={','.join(metrics)}"]
     options += [f"--kernel-name={kernel.launch.symbol}", f"--launch-skip={_LAUNCHES - 1}", "--launch-count=1"]
     with tempfile.TemporaryDirectory(prefix="codegen-") as folder:
         (log := Path(folder) / "log").touch()
-        subprocess.run([ncu, *options, f"--log-file={log}", *command], check=False)
+        subprocess.run([ncu, *options, f"--log-file={log}", *command], env=os.environ | {"LC_ALL": "C"}, check=False)
         lines = log.read_text(errors="replace").splitlines()
     rows = csv.DictReader(line for line in lines if line.startswith('"'))
     try:

@@ -56,7 +56,11 @@ class Background:
         with self._lock:
             if wanted not in self._done:
                 self._done[wanted] = False
-                self._worker.submit(self._compile, wanted)
+                try:
+                    self._worker.submit(self._compile, wanted)
+                except RuntimeError:  # the main thread has ended, and with it every executor
+                    self._done[wanted] = True
+                    return selection
         return Selection(kernel, other.us, selection.sizes)
 
     def _compile(self, kernel: Kernel) -> None:

@@ -167,19 +167,19 @@ class Dispatcher:
         framework = BY_TYPE.get(type(values[0])) or framework_of(values[0])
         slots, sizes, types = framework.read_all(values) or read_each(values, Asked._make(asked).names(), stream)
         digest = hash(key := (asked, framework, types, sizes))  # once, where a dictionary would do so at each step
-        known = self._plans.get(digest)
+        forgotten, known = self._forgotten, self._plans.get(digest)
         if known is None or known.key != key:
-            forgotten, known = self._forgotten, _Known(key, self._plan(key, values, stream))
+            known = _Known(key, self._plan(key, values, stream))
             if oldest := self._remember(self._plans, MAX_PLANS, digest, known):
                 oldest.next = {}  # or it would keep all that came after it alive
-            if forgotten != self._forgotten:  # its stand-in may be out of date already
-                self._forget(count=False)
-                return known, slots
         elif known is guess:
             known.guessed += 1
             if known.guessed in _RECOGNISE_AFTER:
                 known.recognise = framework.recogniser(values)
         self._last.next = {asked: known}
+        if forgotten != self._forgotten:  # meanwhile, so this plan's stand-in may be out of date
+            self._forget(count=False)
+            known.recognise = None
         return known, slots
 
     def _plan(self, key: Key, values: tuple[Any, ...], stream: int | None) -> Plan:

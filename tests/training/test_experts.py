@@ -64,6 +64,13 @@ def test_sorted_groups_have_them_in_either_layout(kernels, turned):
     assert_close(gradients(grouped, inputs), gradients(routed, inputs, torch.float64))
 
 
+@pytest.mark.parametrize(("op", "indices"), [("grouped_gemm", [2, 4]), ("moe_gemm", [0, 1, 0, 1, -1, 2])])
+def test_a_row_in_no_group_passes_no_gradient_to_its_residual(kernels, op, indices):
+    skip = half(6, N)
+    out = getattr(kernels, op)(half(6, K), half(2, K, N), torch.tensor(indices), epilogue="acc + c[m, n]", c=skip)
+    assert torch.autograd.grad(out.sum(), skip)[0].mean(1).tolist() == [1, 1, 1, 1, 0, 0]
+
+
 def test_the_custom_ops_pass_opcheck(kernels):
     x, w, indices = half(T, K), half(E, K, N), torch.arange(T) % E
     assert_opcheck_passes(lambda: (kernels.moe_gemm(x, w, indices), kernels.grouped_gemm(x, w, indices[:E])))

@@ -38,7 +38,7 @@ def conv2d(
         elif kind == "element":
             flat[name] = xp.broadcast_to(operands[name], (*pixels, shape[1])).reshape(shape)
     reference, per_image = Reference(types, flat, shape, w, indexed), math.prod(pixels[1:])
-    step = max(1, _ELEMENTS_AT_ONCE // (per_image * max(w.shape[0], x.shape[3] * w.shape[1] * w.shape[2], 1)))
+    step = max(1, _ELEMENTS_AT_ONCE // max(per_image * max(w.shape[0], x.shape[3] * w.shape[1] * w.shape[2]), 1))
     for start in range(0, x.shape[0], step):
         sums = _sums(wide(x[start : start + step]), w, axes, groups, types.format)
         reference.add(sums, start * per_image + xp.arange(len(sums.value), device=x.device))

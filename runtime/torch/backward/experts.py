@@ -36,6 +36,9 @@ def gradients(kernels: Any, record: Record) -> dict[str, Any]:
     for name in (name for name, kind in record.program.operands if kind in BY_GROUP and name in found):
         totals = rows.outer(like.new_ones((len(found[name]), _ONES)), rows.sorted(found[name]), "fp32")[:, 0]
         found[name] = totals.T if len(record.shapes[name].sizes) == 1 else totals
+    for name in (name for name in found if record.derivative.gradients[name] in record.derivative.incoming.values()):
+        if dict(record.program.operands)[name] == "element":  # no step has cleared the rows that are in no group
+            found[name] = found[name].where(rows.grouped().reshape(*rows.shape, 1), 0)
     dy = None if sums is None else sums.flatten(0, -2)
     if "_x" in wanted:
         weights = _dequantized(kernels, record, like) if packing else record.inputs["_w"]
@@ -66,6 +69,9 @@ class _Sorted:
 
     def outer(self, left: Any, right: Any, dtype: str | None = None) -> Any:
         return self._kernels.grouped_weight_grad(left, right, self._ends, out_dtype=dtype, sms=self._record.sms)
+
+    def grouped(self) -> Any:
+        return torch.arange(self.shape[0], device=self._ends.device) < self._ends.max()
 
     def sorted(self, rows: Any) -> Any:
         return rows
@@ -105,6 +111,9 @@ class _Routed(_Sorted):
 
     def multiply(self, a: Any, b: Any, **options: Any) -> Any:
         return self._kernels.moe_gemm(a, b, self._experts, **options)
+
+    def grouped(self) -> Any:
+        return (self._experts >= 0) & (self._experts < self._groups)
 
     def sorted(self, rows: Any) -> Any:
         return rows[self._sort.indices]

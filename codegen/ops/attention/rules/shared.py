@@ -19,7 +19,7 @@ _ROW_REGISTERS = 3  # a row's peak, sum and multiplier
 _SCORE_REGISTERS = 16  # more, for an expression
 _OPERAND_REGISTERS = 4
 _MASK_REGISTERS = 8
-_DROPOUT_REGISTERS = 24
+_DROPOUT_REGISTERS = 36
 
 Use = Literal["long", "causal", "short", "decode", "encoder"]
 
