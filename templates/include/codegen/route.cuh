@@ -81,7 +81,7 @@ __device__ __forceinline__ void run(const Indices& indices, int rows, int repeat
     scan(ends, add);
   } else {
     for (int i = 0; i < kPerThread; ++i)
-      ends[i] = first + i < groups ? max(0ll, min(indices[first + i], int64_t(rows))) : rows;
+      ends[i] = first + i < groups ? max(int64_t(0), min(indices[first + i], int64_t(rows))) : rows;
     scan(ends, [](int x, int y) { return max(x, y); });
   }
   for (int i = 0; i < kPerThread; ++i) cursors[first + i] = ends[i];
