@@ -9,6 +9,7 @@ import codegen
 import runtime
 from codegen.config import loader
 from codegen.errors import ConfigError
+from codegen.render import render
 from runtime.compile import cache
 
 from ..support.helpers import library_of
@@ -177,8 +178,8 @@ def test_a_bundle_with_backward_has_the_kernels_that_training_takes(device, tmp_
 @pytest.mark.slow
 def test_the_backward_kernel_calls_the_users_function(tmp_path):
     (tmp_path / "tiles.yaml").write_text(CONFIG)
-    program = codegen.render.render(loader.load(tmp_path / "tiles.yaml").designs[-1])
-    assert "tanhf" in program.source
+    program = render(loader.load(tmp_path / "tiles.yaml").designs[-1])
+    assert b"tanhf" in program.source
     assert not cache.compile_cached(program).serialized
 
 
