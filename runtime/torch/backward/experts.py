@@ -9,8 +9,8 @@ import torch
 
 from ...epilogue.derivative import BY_GROUP
 from ...ops import moe_gemm
-from ...product.derivatives import IDENTITY
 from . import steps
+from .quantized import dequantized
 from .record import Record
 
 NEEDS_16_BITS: tuple[str, ...] = ("_w",)
@@ -128,11 +128,7 @@ class _Routed(_Sorted):
 
 
 def _dequantized(kernels: Any, record: Record, like: Any) -> Any:
-    """As each expert's product with an identity matrix."""
+    """Each row of the identity goes through every expert."""
     groups, k, _ = record.options.packing.shape
-    empty, call = like.new_empty((k, 0)), kernels._call
-    identity = kernels.gemm(empty, empty.T, epilogue=IDENTITY, sms=record.sms)
-    arrays = identity, record.inputs["_w"], torch.arange(groups, device=like.device).expand(k, groups)
-    others = {name: x for name, x in record.inputs.items() if name in moe_gemm.OPERATION.optional_arrays}
-    options = record.options._replace(epilogue=None, out_dtype=None)
-    return call(moe_gemm.OPERATION, None, options, arrays, None, others, None, None, record.sms).transpose(0, 1)
+    every = torch.arange(groups, device=like.device).expand(k, groups)
+    return dequantized(kernels, moe_gemm.OPERATION, record, like, every).transpose(0, 1)

@@ -9,8 +9,8 @@ import torch
 
 from ...epilogue import ANY, parse
 from ...ops.gemm import OPERATION
-from ...product.derivatives import IDENTITY
 from . import steps
+from .quantized import dequantized
 from .record import Record, Shape
 
 NEEDS_16_BITS: tuple[str, ...] = ()
@@ -40,7 +40,7 @@ def gradients(kernels: Any, record: Record) -> dict[str, Any]:
 
     multiply = functools.partial(kernels.gemm, precision=record.options.precision, sms=record.sms)
     if "_a" in wanted:
-        right = _dequantized(kernels, record, like) if packing else record.inputs["_b"]
+        right = dequantized(kernels, OPERATION, record, like) if packing else record.inputs["_b"]
         gradient = _laid_out_as(a, multiply, sums, right[None] if "n" in lacking else right.mT)
         found["_a"] = gradient.squeeze(-2) if "m" in lacking else gradient
     if "_b" in wanted:
@@ -57,17 +57,6 @@ def _laid_out_as(array: Shape, multiply: Callable[..., Any], left: Any, right: A
     """So the gradient of `weight.T` is dense as `weight` is, and autograd need not copy it."""
     column_major = len(array.sizes) > 1 and array.strides[-2] == 1 and array.strides[-1] != 1
     return multiply(right.mT, left.mT).mT if column_major else multiply(left, right)
-
-
-def _dequantized(kernels: Any, record: Record, like: Any) -> Any:
-    """As its product with an identity matrix, which gives the very numbers that the forward pass multiplied by."""
-    empty = like.new_empty((record.options.packing.shape[-2], 0))
-    identity = kernels.gemm(empty, empty.T, epilogue=IDENTITY, sms=record.sms)
-    options = record.options._replace(epilogue=None, out_dtype=None)
-    others = {name: x for name, x in record.inputs.items() if name in OPERATION.optional_arrays}
-    return kernels._call(
-        OPERATION, None, options, (identity, record.inputs["_b"]), None, others, None, None, record.sms
-    )
 
 
 def _with_axes(array: Any, axes: str, lacking: str) -> Any:
