@@ -62,7 +62,7 @@ class Growing(NamedTuple):
 
 
 class Benchmarks(NamedTuple):
-    suites: Path
+    suites: Path | None
     kinds: Sequence[type[Workload]]  # the first is the default
     default_suite: str
     of_shape: Callable[[dict[str, int], ShapeOptions], Workload] | None = None
@@ -70,16 +70,16 @@ class Benchmarks(NamedTuple):
 
 
 def suite_names(benchmarks: Iterable[Benchmarks]) -> list[str]:
-    return list(dict.fromkeys(name for x in benchmarks for name in _read(x.suites)))
+    return list(dict.fromkeys(name for x in benchmarks if x.suites for name in _read(x.suites)))
 
 
 def read_suites(benchmarks: Iterable[Benchmarks], seed: int = 0) -> dict[str, list[Workload]]:
     """Several operations may add to one suite. `seed` is that of the random shapes."""
     suites: dict[str, list[Workload]] = {}
-    for x in benchmarks:
-        for name, listed in _read(x.suites).items():
-            for entry in _read(x.suites.with_name(listed)) if isinstance(listed, str) else listed:
-                suites.setdefault(name, []).extend(_expand(name, x.kinds, seed, **entry))
+    for path, kinds in ((x.suites, x.kinds) for x in benchmarks if x.suites):
+        for name, listed in _read(path).items():
+            for entry in _read(path.with_name(listed)) if isinstance(listed, str) else listed:
+                suites.setdefault(name, []).extend(_expand(name, kinds, seed, **entry))
     return suites
 
 

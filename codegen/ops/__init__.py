@@ -9,7 +9,10 @@ from . import (
     attention_backward,
     conv2d,
     conv2d_filter_grad,
+    conv3d,
+    conv3d_filter_grad,
     conv_transpose2d,
+    conv_transpose3d,
     gemm,
     grouped_gemm,
     grouped_weight_grad,
@@ -28,6 +31,9 @@ OPERATIONS = {
         conv_transpose2d.OPERATION,
         conv2d_filter_grad.OPERATION,
         grouped_weight_grad.OPERATION,
+        conv3d.OPERATION,
+        conv_transpose3d.OPERATION,
+        conv3d_filter_grad.OPERATION,
     )
 }
 ALIASES = {alias: name for name, operation in OPERATIONS.items() for alias in operation.aliases}

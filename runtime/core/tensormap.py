@@ -28,7 +28,7 @@ _uint64 = functools.lru_cache(4096)(cuda.cuuint64_t)
 
 
 class Im2col(NamedTuple):
-    """The pixels that TMA walks. Each pair is along the width, and then along the height."""
+    """The pixels that TMA walks. Each tuple is along the width, the height, and any depth."""
 
     lower: tuple[int, ...]  # from the image's first pixel to the walk's
     upper: tuple[int, ...]  # and from its last to the furthest that the walk may reach
@@ -36,8 +36,9 @@ class Im2col(NamedTuple):
 
     def fits(self, spans: Sequence[int]) -> bool:
         """Whether a descriptor can hold this walk, for a filter that spans this many pixels."""
-        near = all(-128 <= x < 128 for x in (*self.lower, *self.upper))
-        return near and all(x <= 8 for x in self.strides) and all(x <= 256 for x in spans)
+        reach = 2 ** (16 // len(spans))  # the axes share 16 bits for each of their corners and offsets
+        near = all(-reach // 2 <= x < reach // 2 for x in (*self.lower, *self.upper))
+        return near and all(x <= 8 for x in self.strides) and all(x <= reach for x in spans)
 
 
 class Encoder:

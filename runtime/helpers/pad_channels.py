@@ -50,6 +50,11 @@ def copy(planner: Planner, source: View, target: View) -> None:
         if extent > 1:
             merges = axes and axes[-1][1:] == (extent * read, extent * write)
             axes.append((extent * axes.pop()[0] if merges else extent, read, write))
+    if len(axes) > AXES:  # the shortest axis is walked here, a launch at a time
+        axis = min((axis for axis, extent in enumerate(source.shape[:-1]) if extent > 1), key=source.shape.__getitem__)
+        for index in range(source.shape[axis]):
+            copy(planner, source.narrowed(axis, index, 1), target.narrowed(axis, index, 1))
+        return
     axes = [(1, 0, 0)] * (AXES - len(axes)) + axes
     kernel = planner.helper("pad_channels")
     planner.launch(

@@ -10,7 +10,10 @@ from . import (
     block_mask,
     conv2d,
     conv2d_filter_grad,
+    conv3d,
+    conv3d_filter_grad,
     conv_transpose2d,
+    conv_transpose3d,
     gemm,
     grouped_gemm,
     grouped_weight_grad,
@@ -36,6 +39,9 @@ class Operations(Caller):
     conv2d: Final = conv2d.conv2d
     conv_transpose2d: Final = conv_transpose2d.conv_transpose2d
     conv2d_filter_grad: Final = conv2d_filter_grad.conv2d_filter_grad
+    conv3d: Final = conv3d.conv3d
+    conv_transpose3d: Final = conv_transpose3d.conv_transpose3d
+    conv3d_filter_grad: Final = conv3d_filter_grad.conv3d_filter_grad
     pack_filter: Final = pack_filter.pack_filter
     attention: Final = attention.attention
     attention_backward: Final = attention_backward.attention_backward

@@ -5,7 +5,7 @@ import pytest
 import codegen
 from codegen.bench import plot, report
 from codegen.commands.bench import suites
-from codegen.ops.conv2d.calls import pair
+from codegen.ops.conv2d.calls import each
 
 from ..support.fake_gpu import Array
 
@@ -50,7 +50,7 @@ def test_the_jit_has_a_kernel_for_every_layer(fake_gpu):
         else:
             image, w = (
                 Array(x.batch, x.height, x.width, x.channels),
-                Array(x.filters, x.channels // x.groups, *pair(x.size)),
+                Array(x.filters, x.channels // x.groups, *each(x.size)),
             )
             planned = jit.plan("conv2d", image, jit.pack_filter(w), stride=x.stride, padding=x.padding, groups=x.groups)
         assert planned.estimated_us > 0, x.title

@@ -45,23 +45,29 @@ def product(dropped, a, b):
     return [without(a, dropped) @ b]
 
 
-def convolution(dropped, x, w):
-    """The block is some channels of one tap."""
-    w = w.copy()
-    w[:, 1, 1, :dropped] = 0
-    windows = numpy.lib.stride_tricks.sliding_window_view(
-        numpy.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), (3, 3), (1, 2)
+def windows(x):
+    """Each pixel's neighbours, in an image or a volume: [pixel, channel, tap]."""
+    axes = tuple(range(1, x.ndim - 1))
+    padded = numpy.pad(x, [(0, 0), *[(1, 1)] * len(axes), (0, 0)])
+    return numpy.lib.stride_tricks.sliding_window_view(padded, (3,) * len(axes), axes).reshape(
+        -1, x.shape[-1], 3 ** len(axes)
     )
-    return [numpy.einsum("nhwcrs,krsc->nhwk", windows, w)]
+
+
+def convolution(dropped, x, w):
+    """The block is some channels of the middle tap."""
+    taps = w.reshape(len(w), -1, w.shape[-1]).copy()
+    taps[:, taps.shape[1] // 2, :dropped] = 0
+    return [numpy.einsum("pct,ktc->pk", windows(x), taps).reshape(*x.shape[:-1], -1)]
 
 
 def transposed(dropped, x, w):
-    return convolution(dropped, x, w[:, ::-1, ::-1].swapaxes(0, 3))
+    return convolution(dropped, x, numpy.flip(w, tuple(range(1, w.ndim - 1))).swapaxes(0, -1))
 
 
 def filter_gradient(dropped, x, dy):
-    padded, dy = numpy.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), without(dy.swapaxes(2, 3), dropped)
-    return [numpy.einsum("nhwcrs,nhkw->krsc", numpy.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2)), dy)]
+    sums = numpy.einsum("pct,kp->ktc", windows(x), without(dy.reshape(-1, dy.shape[-1]).T, dropped))
+    return [sums.reshape(len(sums), *(3,) * (x.ndim - 2), -1)]
 
 
 def weight_gradient(dropped, x, dy, ends):
@@ -112,6 +118,14 @@ CASES = {
     "conv2d_filter_grad": (
         {"op": "conv2d_filter_grad"},
         IMAGE | {"height": 1, "width": 16_384, "channels": 8},
+        filter_gradient,
+        64,
+    ),
+    "conv3d": ({"op": "conv3d"}, IMAGE | {"depth": 2, "channels": 512}, convolution, 64),
+    "conv_transpose3d": ({"op": "conv_transpose3d"}, IMAGE | {"depth": 2, "channels": 512}, transposed, 64),
+    "conv3d_filter_grad": (
+        {"op": "conv3d_filter_grad"},
+        IMAGE | {"depth": 2, "height": 2, "width": 1024, "channels": 8},
         filter_gradient,
         64,
     ),

@@ -91,6 +91,8 @@ BACKWARD = [
 BACKWARD += [
     {"op": "conv_transpose2d", "epilogue": "kept[m, n] = acc; relu(acc + bias[n] + c[m, n]) * r[m]"},
     {"op": "conv2d_filter_grad"},
+    {"op": "conv3d", "epilogue": "relu(acc + bias[n])"},
+    {"op": "conv3d_filter_grad"},
     {"op": "conv2d_filter_grad", "dtype": {"a": "fp16", "out": "fp32"}, "tile": "64x64x64"},
     {"op": "grouped_weight_grad"},
     {"op": "grouped_weight_grad", "dtype": "fp16", "tile": "64x128x32", "epilogue": "t * acc + c[m, n]"},
@@ -174,6 +176,7 @@ CORNERS = [
     },
     {"op": "attention", "head_dim": 128, "dropout": True},
     *BACKWARD,
+    {"op": "conv_transpose3d", "dtype": "fp16", "tile": "128x64x64", "cluster": "1x2"},
     {"op": "conv2d_filter_grad", "tile": "128x192x64", "cluster": "1x2"},
     {"op": "grouped_weight_grad", "tile": "128x128x64", "cluster": "2x2", "pingpong": True},
     W4A8,

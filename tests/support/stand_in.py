@@ -97,17 +97,15 @@ def _store(expected, outputs, viewed):
 def _convolution(checked, viewed, options, arrays, named):
     values = _operands(checked, viewed, named)
     for key, kind in checked.formula.plain_arrays:
-        values[key] = values[key][{"row": (..., 0), "column": (0, 0, 0)}.get(kind, ...)]
+        values[key] = values[key][{"row": (..., 0), "column": (0,) * (1 + len(checked.axes))}.get(kind, ...)]
     x, w = (_to_numpy(viewed(view)) for view in (checked.x, checked.w))
-    convolve = conv2d if checked.op == "conv2d" else transposed
-    _store(
-        convolve(x, w, (checked.height, checked.width), checked.groups, checked.types, values), checked.outputs, viewed
-    )
+    convolve = transposed if "transpose" in checked.op else conv2d
+    _store(convolve(x, w, checked.axes, checked.groups, checked.types, values), checked.outputs, viewed)
 
 
 def _filter_gradient(checked, viewed, options, arrays, named):
     x, dy = (_to_numpy(viewed(view)) for view in (checked.x, checked.dy))
-    sums = filter_gradient.sums(x, dy, (checked.height, checked.width), checked.groups, checked.types.format)
+    sums = filter_gradient.sums(x, dy, checked.axes, checked.groups, checked.types.format)
     viewed(checked.out).copy_(torch.from_numpy(sums.value))
 
 
@@ -175,4 +173,5 @@ def _attention_backward(checked, viewed, options, arrays, named):
 
 _OPERATIONS = {"gemm": _gemm, "attention": _attention, "attention_backward": _attention_backward}
 _OPERATIONS |= {"conv2d": _convolution, "conv_transpose2d": _convolution, "conv2d_filter_grad": _filter_gradient}
+_OPERATIONS |= {"conv3d": _convolution, "conv_transpose3d": _convolution, "conv3d_filter_grad": _filter_gradient}
 _OPERATIONS |= {"grouped_gemm": _experts, "moe_gemm": _experts, "grouped_weight_grad": _weight_gradient}

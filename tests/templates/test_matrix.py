@@ -28,7 +28,7 @@ def slow_but_for_one_of_each_kind(cases):
     for case in cases:
         spec = case.kernel.spec
         kind = (
-            case.kernel.op,
+            case.kernel.op.replace("3d", "2d"),
             spec.get("depthwise"),
             "patch" in spec,
             case.kernel.skeleton,
@@ -75,7 +75,8 @@ def portable_cases():
     for index in range(len(matrix.specs()[1])):
         first = matrix.portable_design(index, "sm_89")
         spec = first.kernel.spec
-        kind = first.kernel.op, spec.get("depthwise"), "patch" in spec, "group_size" in spec, first.kernel.skeleton
+        op = first.kernel.op.replace("3d", "2d")
+        kind = op, spec.get("depthwise"), "patch" in spec, "group_size" in spec, first.kernel.skeleton
         archs = [PORTABLE_ARCHS[index % len(PORTABLE_ARCHS)]] if kind in seen else PORTABLE_ARCHS
         yield from (matrix.portable_design(index, arch) or first for arch in archs)
         seen.add(kind)

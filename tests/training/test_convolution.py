@@ -2,6 +2,7 @@
 
 import pytest
 
+import codegen
 import runtime
 from codegen.config import loader
 
@@ -16,6 +17,7 @@ from ..support.torch_programs import leaf  # noqa: E402
 from .compare import assert_close, assert_opcheck_passes, gradients  # noqa: E402
 
 functional = torch.nn.functional
+LAYOUTS = {3: "ncl", 4: "nchw", 5: "ncdhw"}
 
 # The image, the filters, and the options.
 GEOMETRIES = {
@@ -28,6 +30,9 @@ GEOMETRIES = {
     "depthwise": ((2, 16, 8, 8), (16, 1, 3, 3), {"stride": 2, "padding": 1, "groups": 16}),
     "same": ((8, 6, 7), (8, 8, 2, 4), {"padding": "same"}),
     "line": ((2, 8, 33), (16, 4, 5), {"stride": 2, "padding": 2, "groups": 2}),
+    "volume": ((2, 64, 4, 5, 6), (24, 64, 3, 3, 3), {"padding": 1}),
+    "tubes": ((1, 3, 7, 12, 11), (16, 3, 3, 5, 4), {"stride": (3, 2, 2), "padding": (1, 2, 0), "dilation": (2, 1, 1)}),
+    "grouped volume": ((2, 24, 5, 4, 6), (12, 8, 2, 3, 3), {"stride": 2, "padding": 1, "groups": 3}),
 }
 
 
@@ -39,14 +44,17 @@ def inputs_for(geometry, dtype=torch.bfloat16):
 
 def ours(kernels):
     def call(x, w, **options):
-        convolve, layout = (kernels.conv2d, "nchw") if w.ndim == 4 else (kernels.conv1d, "ncl")
-        return [convolve(x, w, layout=layout, epilogue="tanh(acc + bias[n])", **options)]
+        return [
+            getattr(kernels, f"conv{w.ndim - 2}d")(
+                x, w, layout=LAYOUTS[w.ndim], epilogue="tanh(acc + bias[n])", **options
+            )
+        ]
 
     return call
 
 
 def torchs(x, w, **options):
-    return [(functional.conv2d if w.ndim == 4 else functional.conv1d)(x, w, **options).tanh()]
+    return [getattr(functional, f"conv{w.ndim - 2}d")(x, w, **options).tanh()]
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -62,10 +70,11 @@ def test_a_gradient_is_within_twice_torchs_own_error(kernels, geometry):
 @pytest.mark.parametrize("geometry", [x for x in GEOMETRIES if x not in ("same", "line")])
 def test_a_transposed_convolution_is_torchs_and_has_its_gradients(kernels, geometry):
     def fused(x, w, **options):
-        return [kernels.conv_transpose2d(x, w, layout="nchw", epilogue="tanh(acc + bias[n]) * c[m, n]", **options)]
+        convolve = getattr(kernels, f"conv_transpose{w.ndim - 2}d")
+        return [convolve(x, w, layout=LAYOUTS[w.ndim], epilogue="tanh(acc + bias[n]) * c[m, n]", **options)]
 
     def plain(x, w, c=1, **options):
-        return [functional.conv_transpose2d(x, w, **options).tanh() * c]
+        return [getattr(functional, f"conv_transpose{w.ndim - 2}d")(x, w, **options).tanh() * c]
 
     inputs, (image, filters, options) = inputs_for(geometry), GEOMETRIES[geometry]
     inputs["x"], inputs["output_padding"] = (
@@ -114,10 +123,11 @@ def test_in_fp32_only_the_image_has_a_gradient(kernels):
     assert_close(gradients(ours(kernels), inputs), gradients(torchs, inputs, torch.float64))
 
 
-@pytest.mark.parametrize("geometry", ["plain", "shortcut", "depthwise"])
+@pytest.mark.parametrize("geometry", ["plain", "shortcut", "depthwise", "tubes", "grouped volume"])
 def test_a_bundle_with_backward_has_the_kernels_that_training_takes(device, tmp_path, geometry):
-    keys = f"depthwise: {geometry == 'depthwise'}, epilogue: 'tanh(acc + bias[n])', backward: true"
-    (tmp_path / "tiles.yaml").write_text(f"kernels: [{{name: layer, op: conv, dtype: bf16, {keys}}}]")
+    op = f"conv{len(GEOMETRIES[geometry][1]) - 2}d"
+    keys = f"op: {op}, depthwise: {geometry == 'depthwise'}, epilogue: 'tanh(acc + bias[n])', backward: true"
+    (tmp_path / "tiles.yaml").write_text(f"kernels: [{{name: layer, dtype: bf16, {keys}}}]")
     library = library_of(tmp_path / "bundle", *loader.load(tmp_path / "tiles.yaml").designs)
     kernels = runtime.torch.wrap(stand_in.library(library, plans=True) if device == "cpu" else library)
     inputs = inputs_for(geometry)
@@ -147,3 +157,28 @@ def test_a_filters_gradient_checks_the_shape_of_the_outputs():
     x = torch.ones(1, 8, 8, 8, dtype=torch.float16)
     with pytest.raises(runtime.ArgumentError, match=r"this convolution gives \[1, 6, 6, 8\]"):
         stand_in.library().conv2d_filter_grad(x, x, 3)
+
+
+@pytest.mark.gpu
+def test_a_volumes_filter_can_be_packed():
+    kernels, x, w = codegen.jit(), torch.randn(2, 5, 6, 7, 20).half().cuda(), torch.randn(24, 20, 3, 2, 3).cuda() / 16
+    got = kernels.conv3d(x, packed := kernels.pack_filter(w, layout="oidhw", dtype="fp16"), padding=((2, 0), 0, 1))
+    exact = functional.conv3d(functional.pad(x.double().movedim(-1, 1), (1, 1, 0, 0, 2, 0)), w.half().double())
+    assert_close({"out": got.movedim(-1, 1)}, {"out": exact})
+    with pytest.raises(runtime.ArgumentError, match="packed for conv3d"):
+        kernels.conv2d(x[0], packed)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "message"),
+    [
+        ((1, 4, 4, 4, 8), {"stride": (1, 2)}, "or three of them"),
+        ((1, 4, 4, 4, 8), {"layout": "nhwc"}, "'ndhwc' or 'ncdhw'"),
+        ((1, 2, 4, 4, 8), {}, "filter's depth is 3"),
+        ((4, 4, 8), {}, r"must be \[N, D, H, W, C\]"),
+        ((1, 4, 4, 4, 8), {"padding": (0, 2**14, 0)}, r"less than 2\^15"),
+    ],
+)
+def test_a_convolution_of_volumes_says_what_is_wrong(shape, options, message):
+    with torch.device("meta"), pytest.raises(runtime.ArgumentError, match=message):
+        stand_in.library(plans=True).conv3d(torch.ones(shape), torch.ones(8, 3, 3, 3, 8), **options)

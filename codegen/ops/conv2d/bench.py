@@ -32,8 +32,10 @@ class ConvContest(Contest):
             raise UsageError(f"{w.label}: the groups must divide the channels and the filters.")
         plain = call(plain_spec(w.dtype, self.epilogue), vars(w))
         flops = 2 * math.prod(plain.outputs["out"].shape) * math.prod(plain.arrays["w"].shape[1:])
-        super().__init__("conv2d", plain, flops)
-        self._packed, self.runs = library.pack_filter(self.inputs.arrays[1], layout="ohwi"), [self._convolve]
+        volume = len(plain.arrays["x"].shape) == 5
+        super().__init__("conv3d" if volume else "conv2d", plain, flops)
+        self._packed = library.pack_filter(self.inputs.arrays[1], layout="odhwi" if volume else "ohwi")
+        self.runs = [self._convolve]
 
     def peers(self) -> Peers:
         arrays, options = [x.permute(0, 3, 1, 2) for x in self.inputs.arrays], self.inputs.call.options
@@ -60,13 +62,13 @@ class PlainContest(ConvContest):
         (x, w), options = self.inputs.arrays, self.inputs.call.options
 
         def cudnn() -> Any:  # conv2d would take torch's own kernel for some depthwise convolutions
-            arrays = x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2)
-            geometry = options["padding"], [options["stride"]] * 2, [1, 1], options["groups"]
+            arrays, axes = (x.movedim(-1, 1), w.movedim(-1, 1)), x.ndim - 2
+            geometry = options["padding"], [options["stride"]] * axes, [1] * axes, options["groups"]
             return torch.cudnn_convolution(*arrays, *geometry, benchmark=True, deterministic=False, allow_tf32=False)
 
         peers: Peers = {"cudnn": cudnn}
-        if (*w.shape[1:3], options["stride"], options["groups"], *options["padding"]) == (1, 1, 1, 1, 0, 0):
-            peers["cublas"] = functools.partial(torch.mm, x.flatten(0, 2), w.flatten(1).T)
+        if {*w.shape[1:-1], options["stride"], options["groups"]} == {1} and not any(options["padding"]):
+            peers["cublas"] = functools.partial(torch.mm, x.flatten(0, -2), w.flatten(1).T)
         return peers
 
 

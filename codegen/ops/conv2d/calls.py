@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from cutlass_codegen.runtime.integers import ceil_div, round_up
-from cutlass_codegen.runtime.ops.conv2d.infer import Axis
+from cutlass_codegen.runtime.ops.conv2d.infer import AXIS_NAMES, Axis
 
 from ...checks.calls import Call, Case, shape_text
 from ...checks.inputs import Inputs
@@ -14,30 +14,35 @@ from ...product import calls as product
 
 KEYS = ("batch", "height", "width", "channels", "filters", "size", "stride", "groups")
 
-Extents = int | Sequence[int]  # one for the height and the width, or one for each
+Extents = int | Sequence[int]  # one for all the axes, or one for each
 
 
-def pair(extents: Extents) -> tuple[int, ...]:
-    return (extents, extents) if isinstance(extents, int) else tuple(extents)
+def each(extents: Extents, axes: int = 2) -> tuple[int, ...]:
+    return (extents,) * axes if isinstance(extents, int) else tuple(extents)
+
+
+def image_in(shape: dict[str, Any]) -> tuple[int, ...]:
+    return tuple(shape[key] for key in AXIS_NAMES if shape.get(key) is not None)
 
 
 def axes_of(
     image: Sequence[int], size: Extents, stride: int, padding: Extents | None = None, dilation: int = 1
 ) -> list[Axis]:
-    """The height and the width. By default, the image is padded by half the filter."""
-    margins = [taps // 2 * dilation for taps in pair(size)] if padding is None else pair(padding)
-    return [Axis(x, taps, stride, dilation, by, by) for x, taps, by in zip(image, pair(size), margins, strict=True)]
+    """By default, the image is padded by half the filter."""
+    sizes = each(size, len(image))
+    margins = [taps // 2 * dilation for taps in sizes] if padding is None else each(padding, len(image))
+    return [Axis(x, taps, stride, dilation, by, by) for x, taps, by in zip(image, sizes, margins, strict=True)]
 
 
 def call(spec: dict[str, Any], shape: dict[str, Any]) -> Call:
-    batch, height, width, channels, filters, size, stride, groups = (shape[key] for key in KEYS)
-    dilation = spec.get("patch", {}).get("dilation", 1)
-    axes = axes_of((height, width), size, stride, shape.get("padding"), dilation)
+    batch, _, _, channels, filters, size, stride, groups = (shape[key] for key in KEYS)
+    dilation, image = spec.get("patch", {}).get("dilation", 1), image_in(shape)
+    axes = axes_of(image, size, stride, shape.get("padding"), dilation)
     pixels, padding = (batch, *(axis.out for axis in axes)), tuple(axis.padding for axis in axes)
-    out, taps = (*pixels, filters // product.formula_of(spec).sums), (*pair(size), channels // groups)
+    out, taps = (*pixels, filters // product.formula_of(spec).sums), (*(axis.taps for axis in axes), channels // groups)
     # A kernel's layouts are those of its product, and not of these arrays.
-    x, w = product.inputs(spec | {"layout": {}}, (batch, height, width, channels), (filters, *taps), math.prod(taps))
-    extents = {"column": out[3:], "row": pixels, "element": out}
+    x, w = product.inputs(spec | {"layout": {}}, (batch, *image, channels), (filters, *taps), math.prod(taps))
+    extents = {"column": out[-1:], "row": pixels, "element": out}
     geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     return product.call(spec, {"x": x, "w": w}, out, extents, **geometry)
 
@@ -60,8 +65,9 @@ def awkward_shapes(spec: dict[str, Any], sms: int) -> Iterator[dict[str, Any]]:
 def peer(inputs: Inputs) -> Callable[[], Any]:
     import torch
 
-    arrays = (array.permute(0, 3, 1, 2) for array in inputs.arrays)
-    return functools.partial(torch.nn.functional.conv2d, *arrays, **inputs.call.options)
+    x, w = (array.movedim(-1, 1) for array in inputs.arrays)
+    name = f"conv{'_transpose' * ('output_padding' in inputs.call.options)}{x.ndim - 2}d"
+    return functools.partial(getattr(torch.nn.functional, name), x, w, **inputs.call.options)
 
 
 def _patch_sizes(spec: dict[str, Any], sms: int) -> list[tuple[Any, ...]]:

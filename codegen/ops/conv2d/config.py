@@ -9,7 +9,7 @@ from cutlass_codegen.runtime.core import manifest
 from cutlass_codegen.runtime.core.archs import HOPPER_SKELETON, PORTABLE_SKELETON
 from cutlass_codegen.runtime.ops.conv2d import bind
 from cutlass_codegen.runtime.ops.conv2d.choose import POINTWISE
-from cutlass_codegen.runtime.ops.conv2d.infer import CONV, filters_fault
+from cutlass_codegen.runtime.ops.conv2d.infer import AXIS_NAMES, CONV, filters_fault
 from cutlass_codegen.runtime.ops.conv2d.patch import MAX_CHANNELS, MAX_FILTERS, Patch
 
 from ...abi import Signature
@@ -33,6 +33,14 @@ class ConvShapes(Section):
     """The filter's height and width."""
     stride: Counts = (1,)
     groups: Counts = (1,)
+
+
+class VolumeShapes(ConvShapes):
+    """Every combination of these sizes, padded by half the filter."""
+
+    depth: Counts
+    size: Counts
+    """The filter's depth, height and width."""
 
 
 def _size(value: object) -> tuple[int, ...]:
@@ -98,12 +106,12 @@ class Config(SkeletonConfig):
 
     @classmethod
     def prefix_for(cls, op: str) -> str:
-        return "convt" if op == "conv_transpose2d" else cls.PREFIX
+        return cls.PREFIX + "t" * ("transpose" in op) + "3d" * ("3d" in op)
 
     @property
     def operation(self) -> str:
         """Its name, and not an alias."""
-        return self.op if self.op == "conv_transpose2d" else "conv2d"
+        return "conv2d" if self.op == "conv" else self.op
 
     def template_name(self) -> str:
         return SkeletonConfig.TEMPLATE if self.pointwise else self.TEMPLATE
@@ -113,16 +121,21 @@ class Config(SkeletonConfig):
 
     def add_loads(self, signature: Signature, geometry: Geometry) -> None:
         if geometry.gather and geometry.skeleton == HOPPER_SKELETON:  # the portable kernel always gathers
-            signature.add(bind.Loading, bind.StageStep)
+            add_loading(signature, self.op)
 
     def add_mainloop(self, signature: Signature, geometry: Geometry) -> None:
         if geometry.gather:
-            add_image(signature, geometry.elements[0])
+            add_image(signature, self.op, geometry.elements[0])
 
 
-def add_image(signature: Signature, dtype: str) -> None:
+def add_loading(signature: Signature, op: str) -> None:
+    signature.add(bind.Loading, bind.StageStep, *[bind.StagePlane] * ("3d" in op))
+
+
+def add_image(signature: Signature, op: str, dtype: str) -> None:
     signature.add(bind.Image, element=CPP_TYPES[dtype])
-    signature.add(bind.ImageAxis, prefix="height").add(bind.ImageAxis, prefix="width")
+    for axis in AXIS_NAMES["3d" not in op :]:
+        signature.add(bind.ImageAxis, prefix=axis)
 
 
 def fault(spec: dict[str, Any], shape: dict[str, int]) -> str:

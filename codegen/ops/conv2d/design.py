@@ -110,7 +110,7 @@ def _depthwise(config: Config, family: str, keys: dict[str, Any]) -> Design:
     if types.sums > 1:
         raise RuleError("epilogue", "a depthwise kernel has one sum for each channel, so it has no 'gate' and 'up'.")
     direct.refuse_keys(config, "depthwise", [*config.TILING, "pointwise"])
-    add_image(signature := Signature(), types.format.a.dtype)
+    add_image(signature := Signature(), config.op, types.format.a.dtype)
     signature.add(bind.DepthwiseFilter, element=CPP_TYPES[types.format.a.dtype])
     in_strips = not direct.is_pointwise(types)
     own, shared_bytes, template, context = (_in_strips if in_strips else _pointwise)(types, signature)

@@ -12,7 +12,7 @@ from cutlass_codegen.runtime.ops.conv2d.patch import PIXELS, Patch
 from ...product import drawing
 from ...product import explain as product
 from ...render import Design
-from .calls import axes_of
+from .calls import axes_of, image_in
 from .design import DEPTHWISE_THREADS
 
 
@@ -23,12 +23,9 @@ def explain(design: Design, shape: dict[str, int] | None, device: Device) -> dic
     if design.kernel.spec["depthwise"]:
         return {"schedule": None}
     if shape:
-        pixels = shape["batch"] * math.prod(
-            axis.out for axis in axes_of((shape["height"], shape["width"]), shape["size"], shape["stride"])
-        )
-        depth = shape["size"] ** 2 * padded(
-            shape["channels"] // shape["groups"], design.context["geometry"].format.size
-        )
+        axes = axes_of(image_in(shape), shape["size"], shape["stride"])
+        pixels, size = shape["batch"] * math.prod(axis.out for axis in axes), design.context["geometry"].format.size
+        depth = shape["size"] ** len(axes) * padded(shape["channels"] // shape["groups"], size)
         shape = {"m": pixels, "n": shape["filters"] // shape["groups"], "k": depth, "batch": shape["groups"]}
     return product.explain(design, shape, device)
 

@@ -40,7 +40,7 @@ class Budget(NamedTuple):
 def design(config: Config, family: str, keys: dict[str, Any]) -> Design:
     tiling, budget = _fit(config)
     types, signature = types_of(config), Signature()
-    add_image(signature, types.format.a.dtype)
+    add_image(signature, config.op, types.format.a.dtype)
     signature.add(bind.StridedFilter, element=CPP_TYPES[types.format.a.dtype])
     context = direct.add_pointwise(signature, types)
     own = {"patch": keys_of(tiling), "tile": tile_of(tiling)}

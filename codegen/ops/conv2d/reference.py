@@ -1,5 +1,6 @@
 """A convolution and its epilogue, as a product with the image's patches written out."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -29,7 +30,7 @@ def conv2d(
     operands: Mapping[str, Any],
     indexed: Mapping[str, Sequence[int]] | None = None,
 ) -> Reference:
-    """`x [N, H, W, C]` by `w [K, R, S, C / groups]`, a few images at a time. Operands have the axes of the output."""
+    """`x [N, H, W, C]` by `w [K, R, S, C / groups]`, or the same for volumes. Operands have the axes of the output."""
     xp, w, pixels = namespace(x), wide(w), (x.shape[0], *(axis.out for axis in axes))
     shape, flat = (math.prod(pixels), w.shape[0] // types.sums), dict(operands)
     for name, kind in types.formula.plain_arrays:
@@ -38,7 +39,7 @@ def conv2d(
         elif kind == "element":
             flat[name] = xp.broadcast_to(operands[name], (*pixels, shape[1])).reshape(shape)
     reference, per_image = Reference(types, flat, shape, w, indexed), math.prod(pixels[1:])
-    step = max(1, _ELEMENTS_AT_ONCE // max(per_image * max(w.shape[0], x.shape[3] * w.shape[1] * w.shape[2]), 1))
+    step = max(1, _ELEMENTS_AT_ONCE // max(per_image * max(w.shape[0], x.shape[-1] * math.prod(w.shape[1:-1])), 1))
     for start in range(0, x.shape[0], step):
         sums = _sums(wide(x[start : start + step]), w, axes, groups, types.format)
         reference.add(sums, start * per_image + xp.arange(len(sums.value), device=x.device))
@@ -47,7 +48,7 @@ def conv2d(
 
 def compare(values: Values) -> tuple[Mismatch, str]:
     (x, w), call = values.arrays, values.call
-    axes = axes_of(x.shape[1:3], w.shape[1:3], *(call.options[key] for key in ("stride", "padding", "dilation")))
+    axes = axes_of(x.shape[1:-1], w.shape[1:-1], *(call.options[key] for key in ("stride", "padding", "dilation")))
     reference = conv2d(x, w, axes, call.options["groups"], types_in(call.spec), values.operands, indexed_shapes(call))
     mismatch, name = reference.worst(values.outputs)
     if name == MAIN:
@@ -65,13 +66,12 @@ def _sums(x: Array, w: Array, axes: Sequence[Axis], groups: int, form: Format) -
 
 def windows(x: Array, axes: Sequence[Axis], groups: int) -> Iterator[Array]:
     """What each tap multiplies, as `[group, pixel of the output, channel]`."""
-    xp, (height, width), (batch, _, _, channels) = namespace(x), axes, x.shape
-    padded = xp.zeros((batch, height.padded, width.padded, channels), dtype=x.dtype, device=x.device)
-    padded[:, height.padding : height.padding + height.size, width.padding : width.padding + width.size] = x
-    rows, columns = (
+    xp, batch, channels = namespace(x), x.shape[0], x.shape[-1]
+    padded = xp.zeros((batch, *(a.padded for a in axes), channels), dtype=x.dtype, device=x.device)
+    padded[:, *(slice(a.padding, a.padding + a.size) for a in axes)] = x
+    along = (
         [slice(tap * a.dilation, tap * a.dilation + (a.out - 1) * a.stride + 1, a.stride) for tap in range(a.taps)]
         for a in axes
     )
-    count = batch * height.out * width.out
-    taps = (padded[:, row, column].reshape(count, groups, channels // groups) for row in rows for column in columns)
-    return (tap.swapaxes(0, 1) for tap in taps)
+    shape = batch * math.prod(a.out for a in axes), groups, channels // groups
+    return (padded[:, *window].reshape(shape).swapaxes(0, 1) for window in itertools.product(*along))

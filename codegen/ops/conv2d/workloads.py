@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 from cutlass_codegen.runtime.library import Library
 
 from ...bench.workloads import Benchmarks, ShapeOptions, Workload
-from .calls import Extents, pair
+from ...targets.product import times
+from .calls import Extents, each, image_in
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,8 @@ class ConvWorkload(Workload):
 
     @property
     def label(self) -> str:
-        image = f"{self.batch}x{self.height}x{self.width}x{self.channels}"
-        size = "{}x{}".format(*pair(self.size))
+        sizes = image_in(vars(self))
+        image, size = times((self.batch, *sizes, self.channels)), times(each(self.size, len(sizes)))
         words = [image, f"to {self.filters}", size, f"stride {self.stride}" * (self.stride > 1)]
         return " ".join(filter(None, [*words, f"{self.groups} groups" * (self.groups > 1), self.dtype]))
 

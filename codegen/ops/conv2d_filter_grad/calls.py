@@ -19,9 +19,9 @@ from ..conv2d.reference import windows
 def call(spec: dict[str, Any], shape: dict[str, Any]) -> Call:
     plain = forward.call(spec, shape)
     (x, w), out = plain.arrays.values(), plain.outputs["out"]
-    x, dy = products.inputs(spec | {"layout": {}}, x.shape, out.shape, math.prod(out.shape[:3]))
+    x, dy = products.inputs(spec | {"layout": {}}, x.shape, out.shape, math.prod(out.shape[:-1]))
     return Call(
-        spec, {"x": x, "dy": dy}, {}, {"out": Described(w.shape, out.dtype)}, plain.options | {"size": w.shape[1:3]}
+        spec, {"x": x, "dy": dy}, {}, {"out": Described(w.shape, out.dtype)}, plain.options | {"size": w.shape[1:-1]}
     )
 
 
@@ -43,15 +43,15 @@ def awkward_cases(spec: dict[str, Any], sms: int) -> Iterator[Case]:
 
 def sums(x: Array, dy: Array, axes: Sequence[Axis], groups: int, form: Format) -> Estimate:
     """`[K, R, S, C / groups]`, a tap at a time so that it fits in memory."""
-    xp, (height, width) = namespace(x), axes
-    left = xp.moveaxis(wide(dy).reshape(math.prod(dy.shape[:3]), groups, dy.shape[3] // groups), 0, 2)
+    xp = namespace(x)
+    left = xp.moveaxis(wide(dy).reshape(math.prod(dy.shape[:-1]), groups, dy.shape[-1] // groups), 0, 2)
     taps = [product(left, tap, form) for tap in windows(wide(x), axes, groups)]
-    shape = (dy.shape[3], height.taps, width.taps, x.shape[3] // groups)
+    shape = (dy.shape[-1], *(axis.taps for axis in axes), x.shape[-1] // groups)
     return Estimate(*(xp.concatenate(parts, -1).reshape(shape) for parts in zip(*taps, strict=True)))
 
 
 def compare(values: Values) -> tuple[Mismatch, str]:
     (x, dy), options, types = values.arrays, values.call.options, products.types_in(values.call.spec)
-    axes = forward.axes_of(x.shape[1:3], *(options[key] for key in ("size", "stride", "padding", "dilation")))
+    axes = forward.axes_of(x.shape[1:-1], *(options[key] for key in ("size", "stride", "padding", "dilation")))
     expected = rounded(sums(x, dy, axes, options["groups"], types.format), types.out)
     return worst(wide(values.outputs[0]), expected, types.out), ""

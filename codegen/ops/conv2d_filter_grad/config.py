@@ -8,7 +8,6 @@ from pydantic import PlainValidator
 from cutlass_codegen.runtime.core.archs import HOPPER_SKELETON, PORTABLE_SKELETON
 from cutlass_codegen.runtime.core.driver import Device
 from cutlass_codegen.runtime.integers import round_up
-from cutlass_codegen.runtime.ops.conv2d import bind
 from cutlass_codegen.runtime.ops.conv2d_filter_grad.plan import RUN
 
 from ...abi import Signature
@@ -18,8 +17,8 @@ from ...product import along_rows
 from ...product import explain as product
 from ...render import Design
 from ...targets.product import Choices, Gather, Geometry
-from ..conv2d.calls import axes_of
-from ..conv2d.config import ConvShapes, add_image
+from ..conv2d.calls import axes_of, image_in
+from ..conv2d.config import ConvShapes, add_image, add_loading
 
 _SLAB = 64
 
@@ -47,9 +46,9 @@ class Config(along_rows.AlongRowsConfig):
     """The convolutions whose gradients `codegen verify` runs."""
 
     def add_mainloop(self, signature: Signature, geometry: Geometry) -> None:
-        add_image(signature, geometry.elements[0])
+        add_image(signature, self.op, geometry.elements[0])
         if geometry.skeleton == HOPPER_SKELETON:
-            signature.add(bind.Loading, bind.StageStep)
+            add_loading(signature, self.op)
 
 
 def design(config: Config, family: str) -> Design:
@@ -66,7 +65,7 @@ def design(config: Config, family: str) -> Design:
 
 def explain(design: Design, shape: dict[str, int] | None, device: Device) -> dict[str, Any]:
     if shape:
-        axes, groups = axes_of((shape["height"], shape["width"]), shape["size"], shape["stride"]), shape["groups"]
-        n, k = shape["size"] ** 2 * round_up(shape["channels"] // groups, RUN), math.prod(x.out for x in axes)
+        axes, groups = axes_of(image_in(shape), shape["size"], shape["stride"]), shape["groups"]
+        n, k = shape["size"] ** len(axes) * round_up(shape["channels"] // groups, RUN), math.prod(x.out for x in axes)
         shape = {"m": shape["filters"] // groups, "n": n, "k": shape["batch"] * k, "batch": groups}
     return product.explain(design, shape, device)

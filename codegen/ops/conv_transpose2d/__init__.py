@@ -5,7 +5,7 @@ from typing import Any
 
 from cutlass_codegen.runtime.core.driver import Device
 from cutlass_codegen.runtime.integers import ceil_div
-from cutlass_codegen.runtime.ops.conv_transpose2d.infer import NAME, epilogue_fault
+from cutlass_codegen.runtime.ops.conv_transpose2d.infer import epilogue_fault
 
 from ...errors import RuleError
 from ...product.design import types_of
@@ -31,10 +31,9 @@ def _explain(design: Design, shape: dict[str, int] | None, device: Device) -> di
 
 OPERATION = dataclasses.replace(
     conv2d.OPERATION,
-    name=NAME,
+    name="conv_transpose2d",
     aliases=(),
     design=_design,
-    peer=calls.peer,
     call=calls.call,
     awkward_cases=calls.awkward_cases,
     compare=calls.compare,

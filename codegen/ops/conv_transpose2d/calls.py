@@ -1,8 +1,7 @@
 """The calls on which it is checked and timed, and their reference: a convolution of the image with zeros put in."""
 
-import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from cutlass_codegen.runtime.ops.conv2d.infer import Axis
@@ -10,7 +9,7 @@ from cutlass_codegen.runtime.product.spec import Types
 
 from ...checks.calls import Call, Case, shape_text
 from ...checks.estimate import Array, Mismatch, namespace
-from ...checks.inputs import Inputs, Values
+from ...checks.inputs import Values
 from ...product import calls as products
 from ...product.reference import Reference, described
 from ..conv2d import calls as forward
@@ -19,14 +18,14 @@ from ..conv2d.reference import conv2d
 
 def call(spec: dict[str, Any], shape: dict[str, Any]) -> Call:
     """The shape's image is its input. It is padded by half the filter, and its output by the stride less one."""
-    batch, height, width, channels, filters, size, stride, groups = (shape[key] for key in forward.KEYS)
-    dilation = spec.get("patch", {}).get("dilation", 1)
-    axes = forward.axes_of((height, width), size, stride, None, dilation)
+    batch, _, _, channels, filters, size, stride, groups = (shape[key] for key in forward.KEYS)
+    dilation, image = spec.get("patch", {}).get("dilation", 1), forward.image_in(shape)
+    axes = forward.axes_of(image, size, stride, None, dilation)
     out = (batch, *(x.size * stride + x.span - 1 - 2 * x.padding for x in axes), filters)
-    w = (channels, *forward.pair(size), filters // groups)
-    arrays = products.inputs(spec | {"layout": {}}, (batch, height, width, channels), w, math.prod(w[:3]) // groups)
+    w = (channels, *(x.taps for x in axes), filters // groups)
+    arrays = products.inputs(spec | {"layout": {}}, (batch, *image, channels), w, math.prod(w[:-1]) // groups)
     options = {"stride": stride, "padding": tuple(x.padding for x in axes), "dilation": dilation, "groups": groups}
-    extents = {"column": out[3:], "row": out[:3], "element": out}
+    extents = {"column": out[-1:], "row": out[:-1], "element": out}
     return products.call(spec, dict(zip("xw", arrays, strict=True)), out, extents, **options, output_padding=stride - 1)
 
 
@@ -38,13 +37,6 @@ def awkward_cases(spec: dict[str, Any], sms: int) -> Iterator[Case]:
         yield Case(shape_text(shape), call(spec, shape))
 
 
-def peer(inputs: Inputs) -> Callable[[], Any]:
-    import torch
-
-    arrays = (array.permute(0, 3, 1, 2) for array in inputs.arrays)
-    return functools.partial(torch.nn.functional.conv_transpose2d, *arrays, **inputs.call.options)
-
-
 def transposed(
     x: Array, w: Array, axes: Sequence[Axis], groups: int, types: Types, operands: Mapping[str, Any]
 ) -> Reference:
@@ -52,20 +44,18 @@ def transposed(
     xp, (inputs, *taps, outputs) = namespace(x), w.shape
     sizes = [axis.padded + axis.span + axis.stride for axis in axes]
     spread = xp.zeros((len(x), *sizes, inputs), dtype=x.dtype, device=x.device)
-    places = (
-        slice(y.span - 1, y.span - 1 + size * y.stride, y.stride) for y, size in zip(axes, x.shape[1:3], strict=True)
-    )
-    spread[:, next(places), next(places)] = x
-    rows, columns = (slice(y.padding, y.padding + y.size + y.span - 1) for y in axes)
-    turned = xp.flip(w, (1, 2)).reshape(groups, inputs // groups, *taps, outputs).swapaxes(1, 4)
+    pairs = zip(axes, x.shape[1:-1], strict=True)
+    spread[:, *(slice(y.span - 1, y.span - 1 + size * y.stride, y.stride) for y, size in pairs)] = x
+    window = (slice(y.padding, y.padding + y.size + y.span - 1) for y in axes)
+    turned = xp.flip(w, (1, 2, 3)[: len(axes)]).reshape(groups, inputs // groups, *taps, outputs).swapaxes(1, -1)
     plain = [Axis(y.size + y.span - 1, y.taps, 1, y.dilation, 0, 0) for y in axes]
     filters = turned.reshape(groups * outputs, *taps, inputs // groups)
-    return conv2d(spread[:, rows, columns], filters, plain, groups, types, operands)
+    return conv2d(spread[:, *window], filters, plain, groups, types, operands)
 
 
 def compare(values: Values) -> tuple[Mismatch, str]:
     (x, w), options = values.arrays, values.call.options
-    sizes = values.outputs[0].shape[1:3], w.shape[1:3]
+    sizes = values.outputs[0].shape[1:-1], w.shape[1:-1]
     axes = forward.axes_of(*sizes, *(options[key] for key in ("stride", "padding", "dilation")))
     reference = transposed(x, w, axes, options["groups"], products.types_in(values.call.spec), values.operands)
     return described(reference.worst(values.outputs))

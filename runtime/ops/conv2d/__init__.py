@@ -9,7 +9,7 @@ from ...product.infer import checked_out_dtype
 from ...product.schedule import checked_splits
 from ..pack_filter import PackedFilter
 from . import bind, choose, infer
-from .infer import OF_LINES, Options, checked_groups, checked_layout, checked_padding, checked_pair
+from .infer import OF_LINES, Options, checked_each, checked_geometry, checked_groups, checked_layout, checked_padding
 
 OPERATION = Operation(
     name="conv2d",
@@ -48,10 +48,7 @@ def conv2d(
     """The epilogue of `x [N, H, W, C]` convolved with `w [K, R, S, C / groups]`, or with a packed filter."""
     w, packing = (w.data, w.packing) if isinstance(w, PackedFilter) else (w, None)
     options = Options(
-        checked_pair("stride", stride, 1),
-        checked_padding(padding),
-        checked_pair("dilation", dilation, 1),
-        checked_groups(groups),
+        *checked_geometry(2, stride, padding, dilation, groups),
         checked_layout(layout),
         epilogue,
         out_dtype if out_dtype is None else checked_out_dtype(out_dtype),
@@ -87,9 +84,9 @@ def conv1d(
 ) -> Any:
     """`conv2d`, on its kernels, for `x [N, L, C]` and `w [K, S, C / groups]`. `padding` may be `(before, after)`."""
     options = Options(
-        (1, checked_pair("stride", _alone(stride), 1)[1]),
+        (1, checked_each("stride", _alone(stride), 1)[1]),
         checked_padding(padding if isinstance(padding, str) else (0, _alone(padding))),
-        (1, checked_pair("dilation", _alone(dilation), 1)[1]),
+        (1, checked_each("dilation", _alone(dilation), 1)[1]),
         checked_groups(groups),
         checked_layout(layout, OF_LINES),
         epilogue,

@@ -1,6 +1,7 @@
 """The arguments of a convolution's kernels, and how they are worked out."""
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
 from ...core.errors import ArgumentError
@@ -23,7 +24,7 @@ from ...product.spec import strip_of
 from ...tracing import opaque, where
 from ..pack_filter.packing import Packing, by_taps
 from .choose import STAGE_BYTES, WIDE, Chosen, Gemm, Loader, filters_fit, loadable, pointwise_filters
-from .infer import Axis, Checked
+from .infer import AXIS_NAMES, Axis, Checked
 from .patch import VECTOR, Images, PatchTiling, patch_tiling
 
 _DEPTHWISE_PIXELS, _DEPTHWISE_CHANNELS = 4, 8  # of one thread
@@ -41,7 +42,7 @@ class Image(NamedTuple):
 
 
 class ImageAxis(NamedTuple):
-    """The height or the width."""
+    """The depth, the height or the width."""
 
     size: Annotated[Int32, Named("{}")]
     out: Int32
@@ -62,6 +63,12 @@ class StageStep(NamedTuple):
     stage_row: Int32
     stage_column: Int32
     stage_channel: Int32
+
+
+class StagePlane(NamedTuple):
+    """More of a `StageStep`, in a volume."""
+
+    stage_plane: Int32
 
 
 class DepthwiseFilter(NamedTuple):
@@ -107,7 +114,7 @@ def _bind_gemm(planner: Planner, checked: Checked, gemm: Gemm, selection: Select
         arrays = product.Product(a, halves, checked.outputs, checked.formula, operands)
         return product.launch(planner, arrays, gemm.problem, selection, checked.asked, {})
     x, b = filled(planner, checked.x, gemm.image, checked.groups), _filters(planner, checked)
-    own = image_values(checked.height, checked.width, x, checked.groups) | named(Loading(int(gemm.loader)))
+    own = image_values(checked.axes, x, checked.groups) | named(Loading(int(gemm.loader)))
     if gemm.loader is Loader.TILED:
         x = ports.by_groups(repack.as_rows(planner, x), checked.groups)
     else:
@@ -131,7 +138,7 @@ def _bind_patch(
     planner.launch(
         kernel,
         blocks,
-        image_values(checked.height, checked.width, x, 1),
+        image_values(checked.axes, x, 1),
         filters,
         _pointwise(planner, checked, targets, operands),
     )
@@ -140,9 +147,9 @@ def _bind_patch(
 
 
 def _bind_depthwise(planner: Planner, checked: Checked, kernel: Kernel, operands: Operands) -> Outcome:
-    packing, lines = Packing.of(checked.w.shape, "ohwi", checked.w.dtype), math.prod(checked.outputs.shape[:2])
+    packing, lines = Packing.like(checked.w), math.prod(checked.outputs.shape[:2])
     vectors = ceil_div(packing.outputs, _DEPTHWISE_CHANNELS)
-    if (threads := lines * ceil_div(checked.width.out, _DEPTHWISE_PIXELS) * vectors) >= 2**31:
+    if (threads := lines * ceil_div(checked.axes[-1].out, _DEPTHWISE_PIXELS) * vectors) >= 2**31:
         raise ArgumentError("the output is too large for a depthwise kernel. Split the batch.")
     x = filled(planner, checked.x, loadable(checked.x, 1, vectors * _DEPTHWISE_CHANNELS), 1)
     taps = by_taps(checked.w)
@@ -153,7 +160,7 @@ def _bind_depthwise(planner: Planner, checked: Checked, kernel: Kernel, operands
         source, taps = taps, packing.taps(planner.scratch(taps.name, (packing.tap_elements,), (1,), taps.dtype))
         pad_channels.copy(planner, source, taps)
 
-    values = image_values(checked.height, checked.width, x, 1) | named(
+    values = image_values(checked.axes, x, 1) | named(
         DepthwiseFilter(taps, merged_stride(taps.shape[:2], taps.strides[:2]) or 0)
     )
     targets = ports.Targets(planner, checked.formula, checked.outputs)
@@ -212,18 +219,18 @@ def filled(planner: Planner, x: View, image: View, groups: int) -> View:
         return image
     planner.repacks.append(x.name)
     image = planner.allocate(image)
-    if image.shape[3] == x.shape[3] >= WIDE:
+    if image.shape[-1] == x.shape[-1] >= WIDE:
         repack.copy(planner, x, image)
     else:
-        have, shape = x.shape[3] // groups, (*x.shape[:3], groups, image.shape[3] // groups)
-        source = x.reshaped((*shape[:4], have), (*x.strides[:3], have * x.strides[3], x.strides[3]))
+        have, shape = x.shape[-1] // groups, (*x.shape[:-1], groups, image.shape[-1] // groups)
+        source = x.reshaped((*shape[:-1], have), (*x.strides[:-1], have * x.strides[-1], x.strides[-1]))
         pad_channels.copy(planner, source, image.reshaped(shape, dense_strides(shape)))
     return image
 
 
 def _filters(planner: Planner, checked: Checked) -> View:
     """B, as `[group, filter, element]`."""
-    w, packing = checked.w, Packing.of(checked.w.shape, "ohwi", checked.w.dtype)
+    w, packing = checked.w, Packing.like(checked.w)
     if not filters_fit(checked):
         planner.repacks.append(w.name)
         target = packing.filters(planner.scratch(w.name, (packing.filter_elements,), (1,), w.dtype), padded=True)
@@ -233,12 +240,15 @@ def _filters(planner: Planner, checked: Checked) -> View:
     return w.reshaped(shape, (shape[1] * w.strides[0], w.strides[0], 1)).broadcast(shape)
 
 
-def image_values(height: Axis, width: Axis, x: View, groups: int) -> Values:
-    channels, image = x.shape[3] // groups, x if x.elements else None
+def image_values(axes: Sequence[Axis], x: View, groups: int) -> Values:
+    channels, image = x.shape[-1] // groups, x if x.elements else None
     if not image:  # nothing is read, but a gather still divides by the channels and aligns its addresses
-        channels, x = channels or ALIGNMENT, x._replace(strides=(0,) * 4)
+        channels, x = channels or ALIGNMENT, x._replace(strides=(0,) * len(x.shape))
     values = named(Image(image, channels, x.strides[0], channels))
-    for name, axis, step in (("height", height, x.strides[1]), ("width", width, x.strides[2])):
+    for name, axis, step in zip(AXIS_NAMES[-len(axes) :], axes, x.strides[1:-1], strict=True):
         values |= named(ImageAxis(axis.size, axis.out, axis.taps, axis.stride, axis.dilation, axis.padding, step), name)
-    stage, row_taps = STAGE_BYTES // x.size, width.taps
-    return values | named(StageStep(stage // channels // row_taps, stage // channels % row_taps, stage % channels))
+    stage, (*depth, height, width) = STAGE_BYTES // x.size, axes
+    rows = stage // channels // width.taps
+    if depth:
+        values, rows = values | named(StagePlane(rows // height.taps)), rows % height.taps
+    return values | named(StageStep(rows, stage // channels % width.taps, stage % channels))

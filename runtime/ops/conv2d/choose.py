@@ -108,7 +108,7 @@ def is_pointwise(kernel: Kernel) -> bool:
 def choose(planner: Planner, checked: Checked) -> Chosen | None:
     checked = _broadcast(checked)
     x, w, out = checked.x, checked.w, checked.outputs
-    depthwise = bool(checked.groups > 1 and checked.groups == x.shape[3] == w.shape[0] == out.shape[3])
+    depthwise = len(checked.axes) == 2 and bool(1 < checked.groups == x.shape[3] == w.shape[0] == out.shape[3])
     matrices = _matrices(checked)
     kinds = depthwise, Patch.of(checked), matrices and Usable.of(*matrices)
     selector = planner.selector(ConvRequest(checked.op, checked.types, (), checked.asked, *kinds))
@@ -120,28 +120,28 @@ def choose(planner: Planner, checked: Checked) -> Chosen | None:
     if patch_tiling(selector.kernels[0]):
         return Chosen(checked, selector.select(Images(*out.shape), out.shape), None)
     if matrices and is_pointwise(selector.kernels[0]):
-        (a, (b, *_)), n = matrices, out.shape[3]
+        (a, (b, *_)), n = matrices, out.shape[-1]
         pitches = row_bytes(a), row_bytes(b), _out_pitch(checked)
         gemm = Gemm(x, None, None, Problem.of(a.shape[0], n, a.shape[1], 1, checked.types.out_bytes, pitches))
     else:
         image, loader, walk = _loading(checked)
         gemm = Gemm(image, loader, walk, _problem(checked, image, loader))
-    return Chosen(checked, selector.select(gemm.problem.bucket(), (*gemm.problem[:4], w.shape[3])), gemm)
+    return Chosen(checked, selector.select(gemm.problem.bucket(), (*gemm.problem[:4], w.shape[-1])), gemm)
 
 
 def pointwise_filters(checked: Checked) -> tuple[View, ...]:
     """B, or its gate and up halves."""
     w = checked.w
-    return b_parts(w.reshaped((w.shape[0], w.shape[3]), (w.strides[0], w.strides[3])), checked.formula)
+    return b_parts(w.reshaped((w.shape[0], w.shape[-1]), (w.strides[0], w.strides[-1])), checked.formula)
 
 
 def _matrices(checked: Checked) -> tuple[View, tuple[View, ...]] | None:
     """A and B, if the convolution is a plain product. An image whose pixels are not rows will be copied."""
-    x, axes = checked.x, (checked.height, checked.width)
+    x, axes = checked.x, checked.axes
     if checked.groups > 1 or not all(axis.taps == 1 and axis.stride == 1 and axis.padded == axis.size for axis in axes):
         return None
-    shape, stride = (math.prod(x.shape[:3]), x.shape[3]), merged_stride(x.shape[:3], x.strides[:3])
-    a = repack.aligned_rows(x.name, shape, x.dtype) if stride is None else x.reshaped(shape, (stride, x.strides[3]))
+    shape, stride = (math.prod(x.shape[:-1]), x.shape[-1]), merged_stride(x.shape[:-1], x.strides[:-1])
+    a = repack.aligned_rows(x.name, shape, x.dtype) if stride is None else x.reshaped(shape, (stride, x.strides[-1]))
     return a, pointwise_filters(checked)
 
 
@@ -150,27 +150,29 @@ def loadable(x: View, groups: int, channels: int) -> View:
 
     Where `x` is not like that, the result is scratch for a copy of it.
     """
-    shape, unpadded = (*x.shape[:3], groups * channels), x.shape[3] == groups * channels
+    shape, unpadded = (*x.shape[:-1], groups * channels), x.shape[-1] == groups * channels
     if not x.elements or (unpadded and x.aligned(ALIGNMENT if channels * x.size >= ALIGNMENT else ALIGNMENT // 2)):
         return x._replace(shape=shape)
-    if unpadded and x.shape[3] >= WIDE:
+    if unpadded and x.shape[-1] >= WIDE:
         return repack.aligned_rows(x.name, shape, x.dtype)
     return View.scratch(x.name, shape, dense_strides(shape), x.dtype).broadcast(shape)
 
 
 def filters_fit(checked: Checked) -> bool:
     """Whether the filters are the rows of B as they lie."""
-    w, depth = checked.w, Packing.of(checked.w.shape, "ohwi", checked.w.dtype).depth
+    w, depth = checked.w, Packing.like(checked.w).depth
     if not depth or checked.flat:
         return True
     contiguous = depth == math.prod(w.shape[1:]) and merged_stride(w.shape[1:], w.strides[1:]) == 1
     return bool(contiguous and w.reshaped((1, 1), (w.strides[0], 1)).aligned(ALIGNMENT))
 
 
-def check_limits(x: View, w: View, height: Axis, width: Axis) -> None:
-    if any(axis.padded > MAX_REACH for axis in (height, width)):
+def check_limits(x: View, w: View, axes: Sequence[Axis]) -> None:
+    if any(axis.padded > MAX_REACH for axis in axes):
         raise ArgumentError("x's height and width, with their padding, may each be at most 2^28.")
-    sizes = x.shape[0] * height.out * width.out, w.shape[0], x.shape[3], 8 * math.prod(w.shape[1:])
+    if len(axes) > 2 and any(axis.padded >= 2**15 for axis in axes[:2]):
+        raise ArgumentError("a volume's depth and height, with their padding, must each be less than 2^15.")
+    sizes = x.shape[0] * math.prod(axis.out for axis in axes), w.shape[0], x.shape[-1], 8 * math.prod(w.shape[1:])
     if any(size > MAX_EXTENT for size in sizes):
         raise ArgumentError(
             f"the pixels and channels may each number {MAX_EXTENT:,}, and a filter's elements an eighth of that."
@@ -179,7 +181,7 @@ def check_limits(x: View, w: View, height: Axis, width: Axis) -> None:
 
 def _broadcast(checked: Checked) -> Checked:
     (x, w), out = (view.broadcast(view.shape) for view in (checked.x, checked.w)), checked.outputs
-    check_limits(x, w, checked.height, checked.width)
+    check_limits(x, w, checked.axes)
     operands = dict(checked.operands)
     for name, _ in checked.formula.plain_arrays:
         if isinstance(operand := operands[name], View):
@@ -188,9 +190,9 @@ def _broadcast(checked: Checked) -> Checked:
 
 
 def _loading(checked: Checked) -> tuple[View, Loader, Im2col | None]:
-    channels, axes = pad_channels.padded(checked.w.shape[3], checked.w.size), (checked.width, checked.height)
+    channels, axes = pad_channels.padded(checked.w.shape[-1], checked.w.size), checked.axes
     if not channels:  # K is 0, so nothing is read
-        return checked.x.reshaped((*checked.outputs.shape[:3], 0), (0,) * 4), Loader.TILED, None
+        return checked.x.reshaped((*checked.outputs.shape[:-1], 0), (0,) * len(checked.x.shape)), Loader.TILED, None
     x = loadable(checked.x, checked.groups, channels)
     if channels * x.size % ALIGNMENT or only_gathers(x):
         return x, Loader.GATHER, None
@@ -199,7 +201,7 @@ def _loading(checked: Checked) -> tuple[View, Loader, Im2col | None]:
         return x, Loader.TILED, None
     # A stage is some channels of one tap. A lone tap may end sooner, where the tensor map does.
     whole = channels * x.size % STAGE_BYTES == 0 or (pointwise and checked.groups == 1 and channels >= WIDE)
-    return (x, Loader.IM2COL, walk) if whole and (walk := walk_of(*axes)) else (x, Loader.GATHER, None)
+    return (x, Loader.IM2COL, walk) if whole and (walk := walk_of(axes)) else (x, Loader.GATHER, None)
 
 
 def only_gathers(x: View) -> bool:
@@ -207,9 +209,9 @@ def only_gathers(x: View) -> bool:
     return repeats or not x.elements or not x.addressable()
 
 
-def walk_of(width: Axis, height: Axis) -> Im2col | None:
+def walk_of(axes: Sequence[Axis]) -> Im2col | None:
     """If a tensor map can hold it."""
-    axes = width, height
+    axes = axes[::-1]
     lower, upper = tuple(-axis.padding for axis in axes), tuple(axis.padding_after - axis.span + 1 for axis in axes)
     walk = Im2col(lower, upper, tuple(axis.stride for axis in axes))
     return walk if walk.fits([axis.span for axis in axes]) else None
@@ -217,13 +219,12 @@ def walk_of(width: Axis, height: Axis) -> Im2col | None:
 
 def _problem(checked: Checked, image: View, loader: Loader) -> Problem:
     """Each pixel of the output is a row, and each group a batch. A pitch of 0 stands for rows that start on lines."""
-    w, shape, height, width = checked.w, checked.outputs.shape, checked.height, checked.width
-    k = Packing.of(w.shape, "ohwi", w.dtype).depth
+    w, shape, k = checked.w, checked.outputs.shape, Packing.like(checked.w).depth
     filter_pitch = w.strides[0] if filters_fit(checked) and w.shape[0] > checked.groups else 0
-    pitches = gcd(*image.strides[:3]) * image.size, filter_pitch * w.size, _out_pitch(checked)
-    sizes = math.prod(shape[:3]), shape[3] // checked.groups, k, checked.groups
+    pitches = gcd(*image.strides[:-1]) * image.size, filter_pitch * w.size, _out_pitch(checked)
+    sizes = math.prod(shape[:-1]), shape[-1] // checked.groups, k, checked.groups
     problem = Problem.of(*sizes, checked.types.out_bytes, pitches)
-    reuse = _reuse(height.taps * width.taps, height.stride * width.stride)
+    reuse = _reuse(math.prod(x.taps for x in checked.axes), math.prod(x.stride for x in checked.axes))
     return problem._replace(a_share=reuse, gathered=loader is Loader.GATHER)
 
 
@@ -231,7 +232,7 @@ def _out_pitch(checked: Checked) -> int:
     out = checked.outputs.first_matrix(checked.formula)
     if not (out and repack.is_rows(out, contiguous=True)):
         return 0
-    return (merged_stride(checked.outputs.shape[:3], out.strides[:3]) or 0) * out.size
+    return (merged_stride(checked.outputs.shape[:-1], out.strides[:-1]) or 0) * out.size
 
 
 @opaque

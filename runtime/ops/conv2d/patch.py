@@ -38,8 +38,8 @@ class Patch:
     @staticmethod
     def of(checked: Checked) -> "Patch | None":
         """None for a call that no such kernel could serve."""
-        height, width, w, groups = checked.height, checked.width, checked.w, checked.groups
-        if groups == 1 or (height.stride, height.dilation) != (width.stride, width.dilation):
+        (*depth, height, width), w, groups = checked.axes, checked.w, checked.groups
+        if depth or groups == 1 or (height.stride, height.dilation) != (width.stride, width.dilation):
             return None
         if w.shape[3] > MAX_CHANNELS or w.shape[0] > MAX_FILTERS * groups:
             return None

@@ -6,11 +6,11 @@ from typing import Any
 from ...dtypes import ALL_DTYPES
 from ...planning.operation import Caller, Operation
 from ...product.schedule import checked_splits
-from ..conv2d.infer import checked_groups, checked_layout, checked_padding, checked_pair
-from .plan import NAME, Options, bind, choose, infer
+from ..conv2d.infer import checked_each, checked_geometry, checked_layout
+from .plan import Options, bind, choose, infer
 
 OPERATION = Operation(
-    name=NAME,
+    name="conv2d_filter_grad",
     arrays=("x", "dy"),
     options=Options,
     dtypes=ALL_DTYPES,
@@ -43,11 +43,8 @@ def conv2d_filter_grad(
 ) -> Any:
     """That of a filter of this height and width, if `conv2d` of `x` with the same options has the gradient `dy`."""
     options = Options(
-        checked_pair("size", size, 1),
-        checked_pair("stride", stride, 1),
-        checked_padding(padding),
-        checked_pair("dilation", dilation, 1),
-        checked_groups(groups),
+        checked_each("size", size, 1),
+        *checked_geometry(2, stride, padding, dilation, groups),
         checked_layout(layout),
         out_dtype,
         schedule,

@@ -22,9 +22,8 @@ from ...product.schedule import Choice, Problem
 from ...product.spec import Types
 from ..conv2d.bind import Loading, filled, image_values
 from ..conv2d.choose import STAGE_BYTES, Gemm, Loader, check_limits, loadable, only_gathers, walk_of
-from ..conv2d.infer import LAYOUTS, Axis, axis_of, filter_of, image_of
+from ..conv2d.infer import LAYOUTS, Axis, axes_of, filter_of, image_of
 
-NAME = "conv2d_filter_grad"
 RUN = 8  # channels, which a thread copies at once
 
 
@@ -46,8 +45,7 @@ class Checked(NamedTuple):
     x: View
     dy: View
     out: View
-    height: Axis
-    width: Axis
+    axes: tuple[Axis, ...]
     groups: int
     types: Types
     asked: Choice | None
@@ -63,41 +61,43 @@ def infer(call: Call[Options]) -> Checked:
     options, groups, order = call.options, call.options.groups, LAYOUTS[call.options.layout]
     (x, shown), (dy, _) = (image_of(call.arrays[name], options.layout) for name in ("x", "dy"))
     check_16_bits(x, dy)
-    height, width = (axis_of(index, x.shape[1 + index], options.size[index], options) for index in range(2))
-    if dy.shape != (shape := (x.shape[0], height.out, width.out, dy.shape[3])):
+    axes = axes_of(x.shape[1:-1], options.size, options)
+    if dy.shape != (shape := (x.shape[0], *(axis.out for axis in axes), dy.shape[-1])):
         wanted = [shape[axis] for axis in shown]
         raise ArgumentError(f"dy has shape {list(call.arrays['dy'].shape)}, and this convolution gives {wanted}.")
-    if x.shape[3] % groups or dy.shape[3] % groups:
-        raise ArgumentError(f"x has {x.shape[3]} channels and dy has {dy.shape[3]}, which do not make {groups} groups.")
+    if x.shape[-1] % groups or dy.shape[-1] % groups:
+        raise ArgumentError(
+            f"x has {x.shape[-1]} channels and dy has {dy.shape[-1]}, which do not make {groups} groups."
+        )
     types = infer_types(call, dy, x, read_epilogue(call, EPILOGUE, None), None, options.out_dtype)
-    sizes, in_memory = (dy.shape[3], *options.size, x.shape[3] // groups), [*map(order.index, sorted(order))]
+    sizes, in_memory = (dy.shape[-1], *options.size, x.shape[-1] // groups), [*map(order.index, sorted(order))]
     out = filter_of(call.output(tuple(sizes[axis] for axis in order), types.out, MAIN, in_memory), options.layout)
-    return Checked(x, dy, out, height, width, groups, types, asked_schedule(options.schedule, options.splits))
+    return Checked(x, dy, out, axes, groups, types, asked_schedule(options.schedule, options.splits))
 
 
 def choose(planner: Planner, checked: Checked) -> Chosen | None:
-    x, dy, out, height, width, groups, types, asked = checked
-    check_limits(x, out, height, width)
-    selector = planner.selector(ProductRequest(NAME, types, ALONG_ROWS, asked))
+    x, dy, out, axes, groups, types, asked = checked
+    check_limits(x, out, axes)
+    selector = planner.selector(ProductRequest(f"conv{len(axes)}d_filter_grad", types, ALONG_ROWS, asked))
     if not out.elements:
         return None
-    image = loadable(x.broadcast(x.shape), groups, channels := round_up(out.shape[3], RUN))
-    walk = None if channels * x.size % STAGE_BYTES or only_gathers(image) else walk_of(width, height)
-    n = height.taps * width.taps * channels
-    pitches = gcd(*dy.strides[:3]) * dy.size, gcd(*image.strides[:3]) * x.size, n * types.out_bytes
-    problem = Problem.of(out.shape[0] // groups, n, math.prod(dy.shape[:3]), groups, types.out_bytes, pitches)
+    image = loadable(x.broadcast(x.shape), groups, channels := round_up(out.shape[-1], RUN))
+    walk = None if channels * x.size % STAGE_BYTES or only_gathers(image) else walk_of(axes)
+    n = math.prod(axis.taps for axis in axes) * channels
+    pitches = gcd(*dy.strides[:-1]) * dy.size, gcd(*image.strides[:-1]) * x.size, n * types.out_bytes
+    problem = Problem.of(out.shape[0] // groups, n, math.prod(dy.shape[:-1]), groups, types.out_bytes, pitches)
     gemm = Gemm(image, Loader.IM2COL if walk else Loader.GATHER, walk, problem)
     return Chosen(checked, gemm, selector.select(problem.bucket(), problem[:4]))
 
 
 def bind(planner: Planner, chosen: Chosen) -> Outcome:
-    (x, dy, out, height, width, groups, types, asked), gemm, selection = chosen
+    (x, dy, out, axes, groups, types, asked), gemm, selection = chosen
     x, out = filled(planner, x.broadcast(x.shape), gemm.image, groups), out.broadcast(out.shape)
-    own = image_values(height, width, x, groups) | named(Loading(int(Loader.IM2COL if gemm.walk else Loader.GATHER)))
+    own = image_values(axes, x, groups) | named(Loading(int(Loader.IM2COL if gemm.walk else Loader.GATHER)))
     own |= named(product.MappedMatrix(Mapped(x, walk=gemm.walk) if gemm.walk else None, None, 0), "b")
     own |= named(product.StridedMatrix.of(x), "b")
 
-    padded, target = (*out.shape[:3], x.shape[3] // groups), out
+    padded, target = (*out.shape[:-1], x.shape[-1] // groups), out
     if padded != out.shape or merged_stride(out.shape[1:], out.strides[1:]) != 1:
         target = planner.scratch(out.name, padded, dense_strides(padded), out.dtype)
     shape = (groups, gemm.problem.m, gemm.problem.n)
@@ -106,5 +106,5 @@ def bind(planner: Planner, chosen: Chosen) -> Outcome:
     arrays = product.Product(a, (x,), Outputs(shape, 1, {MAIN: rows}), types.formula, {})
     outcome = product.launch(planner, arrays, gemm.problem, selection, asked, own)
     if target is not out:
-        repack.copy(planner, target.narrowed(3, 0, out.shape[3]), out)
+        repack.copy(planner, target.narrowed(-1, 0, out.shape[-1]), out)
     return outcome

@@ -7,12 +7,12 @@ from ...core.errors import ArgumentError
 from ...dtypes import ALL_DTYPES
 from ...planning.operation import Caller, Operation
 from ...product.infer import checked_out_dtype
-from ..conv2d.infer import checked_groups, checked_layout, checked_padding, checked_pair
-from .infer import NAME, Options, infer
+from ..conv2d.infer import checked_each, checked_groups, checked_layout, checked_padding
+from .infer import Options, infer
 from .phases import bind, choose
 
 OPERATION = Operation(
-    name=NAME,
+    name="conv_transpose2d",
     arrays=("x", "w"),
     options=Options,
     dtypes=ALL_DTYPES,
@@ -45,17 +45,33 @@ def conv_transpose2d(
     **named: Any,
 ) -> Any:
     """The epilogue of `x [N, H, W, K]` spread by `w [K, R, S, C / groups]`, which gives C channels."""
-    if (margins := checked_padding(padding)) is None:
+    geometry = stride, padding, output_padding, dilation, groups
+    options = checked_options(2, *geometry, checked_layout(layout), epilogue, out_dtype, precision)
+    return self._call(OPERATION, self._name, options, (x, w), operands, named, out, stream, sms)
+
+
+def checked_options(
+    axes: int,
+    stride: Any,
+    padding: Any,
+    output_padding: Any,
+    dilation: Any,
+    groups: int,
+    layout: str,
+    epilogue: str | None,
+    out_dtype: object,
+    precision: str | None,
+) -> Options:
+    if (margins := checked_padding(padding, axes)) is None:
         raise ArgumentError("a transposed convolution has no padding='same'. Give the pixels to leave out.")
-    options = Options(
-        checked_pair("stride", stride, 1),
+    return Options(
+        checked_each("stride", stride, 1, axes),
         margins,
-        checked_pair("output_padding", output_padding, 0),
-        checked_pair("dilation", dilation, 1),
+        checked_each("output_padding", output_padding, 0, axes),
+        checked_each("dilation", dilation, 1, axes),
         checked_groups(groups),
-        checked_layout(layout),
+        layout,
         epilogue,
         out_dtype if out_dtype is None else checked_out_dtype(out_dtype),
         precision,
     )
-    return self._call(OPERATION, self._name, options, (x, w), operands, named, out, stream, sms)

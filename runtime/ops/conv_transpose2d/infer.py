@@ -1,5 +1,6 @@
 """Checks a transposed convolution, and declares its result."""
 
+import math
 from typing import NamedTuple
 
 from ...core.errors import ArgumentError
@@ -7,15 +8,14 @@ from ...epilogue import Epilogue
 from ...planning.call import Call
 from ...planning.operation import DTypeLike
 from ..conv2d import infer as forward
-from ..conv2d.infer import Axis, Checked
+from ..conv2d.infer import AXIS_NAMES, Axis, Checked
 
-NAME = "conv_transpose2d"
 MAX_PHASES = 1024
 
 
 class Options(NamedTuple):
     stride: tuple[int, ...]
-    padding: tuple[int, ...]  # above, below, left and right
+    padding: tuple[int, ...]  # before and after each axis
     output_padding: tuple[int, ...]
     dilation: tuple[int, ...]
     groups: int
@@ -26,23 +26,23 @@ class Options(NamedTuple):
 
 
 def infer(call: Call[Options]) -> Checked:
-    """Its height and width are those of the convolution that would take the output to the size of `x`."""
+    """Its axes are those of the convolution that would take the output to the size of `x`."""
     options, (formula, types) = call.options, forward.program_of(call)
     if reason := epilogue_fault(formula):
         raise ArgumentError(reason)
     x, shown = forward.image_of(call.arrays["x"], options.layout)
     w = forward.filter_of(call.arrays["w"], options.layout)
-    if x.shape[3] != w.shape[0] or w.shape[0] % options.groups:
+    if x.shape[-1] != w.shape[0] or w.shape[0] % options.groups:
         raise ArgumentError(
-            f"x has {x.shape[3]} channels, and the first axis of w has {w.shape[0]}. They must agree, and make"
+            f"x has {x.shape[-1]} channels, and the first axis of w has {w.shape[0]}. They must agree, and make"
             f" {options.groups} group(s). Check layout= if these are not the channels."
         )
-    if options.stride[0] * options.stride[1] > MAX_PHASES:
-        raise ArgumentError(f"stride is {options.stride}, and the two may multiply to at most {MAX_PHASES:,}.")
-    height, width = (_axis(index, x.shape[1 + index], w.shape[1 + index], options) for index in range(2))
-    sizes = height.size, width.size, w.shape[3] * options.groups
+    if math.prod(options.stride) > MAX_PHASES:
+        raise ArgumentError(f"stride is {options.stride}, and those may multiply to at most {MAX_PHASES:,}.")
+    axes = tuple(_axis(index, x.shape[1 + index], w.shape[1 + index], options) for index in range(len(options.stride)))
+    sizes, op = (*(axis.size for axis in axes), w.shape[-1] * options.groups), f"conv_transpose{len(axes)}d"
     outputs, operands = forward.declare(call, formula, types, x, shown, sizes)
-    return Checked(x, w, None, outputs, height, width, options.groups, formula, operands, types, None, NAME)
+    return Checked(x, w, None, outputs, axes, options.groups, formula, operands, types, None, op)
 
 
 def epilogue_fault(formula: Epilogue) -> str:
@@ -63,7 +63,7 @@ def _axis(index: int, size: int, taps: int, options: Options) -> Axis:
     out = (size - 1) * stride + axis.span + extra - axis.padded
     if not (size and taps) or out < 0:
         raise ArgumentError(
-            f"the {('height', 'width')[index]} is {size} in x and {taps} in w, and would be {out} in the output. The"
-            " first two must be 1 or more, and the padding must not exceed the output."
+            f"the {AXIS_NAMES[index - len(options.stride)]} is {size} in x and {taps} in w, and would be {out} in the"
+            " output. The first two must be 1 or more, and the padding must not exceed the output."
         )
     return axis._replace(size=out)

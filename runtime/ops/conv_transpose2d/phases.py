@@ -6,6 +6,7 @@ Only every few taps reach a phase, so nothing is multiplied by the zeros that wo
 import dataclasses
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...helpers import pad_channels
@@ -37,8 +38,8 @@ class Chosen(NamedTuple):
 def choose(planner: Planner, checked: Checked) -> Chosen | None:
     x, w = (view.broadcast(view.shape) for view in (checked.x, checked.w))
     checked, parts = dataclasses.replace(checked, x=x, w=w), []
-    for phases in itertools.product(_phases(checked.height, x.shape[1]), _phases(checked.width, x.shape[2])):
-        part, filters = _part(checked, *phases)
+    for phases in itertools.product(*map(_phases, checked.axes, x.shape[1:-1])):
+        part, filters = _part(checked, phases)
         if chosen := forward.choose(planner, part):
             parts.append((chosen, filters))
     return Chosen(checked, parts) if parts else None
@@ -48,14 +49,14 @@ def bind(planner: Planner, chosen: Chosen) -> Outcome:
     """No layout would save the copies of the filters, or those from and to a phase's pixels, so they are no repacks."""
     whole, outcomes = chosen.whole, []
     for part, filters in chosen.parts:
-        packing = Packing.of(part.checked.w.shape, "ohwi", filters.dtype)
+        packing = Packing.like(part.checked.w)
         flat = planner.scratch(filters.name, (packing.filter_elements,), (1,), filters.dtype)
         padded, w = packing.filters(flat, padded=True), packing.filters(flat)
         by_groups = (*filters.shape[:2], *padded.shape[1:]), (filters.shape[1] * padded.strides[0], *padded.strides)
         pad_channels.copy(planner, filters, padded.reshaped(*by_groups))
         checked = dataclasses.replace(part.checked, w=w.broadcast(w.shape), flat=part.checked.flat and flat)
         outcomes.append(forward_bind.bind(planner, part._replace(checked=checked)))
-    strided = whole.height.stride * whole.width.stride > 1
+    strided = any(axis.stride > 1 for axis in whole.axes)
     planner.repacks[:] = [x for x in planner.repacks if x == whole.x.name or not (strided or x == whole.w.name)]
     return outcomes[0]._replace(estimated_us=sum(x.estimated_us for x in outcomes))
 
@@ -79,31 +80,36 @@ def _phases(axis: Axis, size: int) -> list[Phase]:
     return phases
 
 
-def _part(whole: Checked, height: Phase, width: Phase) -> tuple[Checked, View]:
+def _part(whole: Checked, phases: Sequence[Phase]) -> tuple[Checked, View]:
     def of_pixels(view: View | HostScalar) -> View | HostScalar:
         if isinstance(view, HostScalar):
             return view
         view = view.broadcast(whole.outputs.shape)
-        return _every(_every(view, 1, height.pixels, height.axis.out), 2, width.pixels, width.axis.out)
+        for axis, phase in enumerate(phases, 1):
+            view = _every(view, axis, phase.pixels, phase.axis.out)
+        return view
 
-    x, w, groups, axes = whole.x, whole.w, whole.groups, (height.axis, width.axis)
-    if height.taps and width.taps:
-        x = x.narrowed(1, height.first, height.axis.size).narrowed(2, width.first, width.axis.size)
-        w = _every(_every(w, 1, height.taps, len(height.taps)), 2, width.taps, len(width.taps))
+    x, w, groups, axes = whole.x, whole.w, whole.groups, tuple(phase.axis for phase in phases)
+    if all(phase.taps for phase in phases):
+        for axis, phase in enumerate(phases, 1):
+            x, w = x.narrowed(axis, phase.first, phase.axis.size), _every(w, axis, phase.taps, len(phase.taps))
     else:  # it is only the epilogue
-        axes, groups = (Axis(height.axis.out, 1, 1, 1, 0, 0), Axis(width.axis.out, 1, 1, 1, 0, 0)), 1
-        x, w = x.reshaped((x.shape[0], *(y.out for y in axes), 0), (0,) * 4), w.reshaped((0, 1, 1, 0), (0,) * 4)
-    inputs, outputs = w.shape[0] // groups, whole.outputs.shape[3]
-    turned = (groups, outputs // groups, *w.shape[1:3], inputs)
-    filters = w.reshaped(turned, (inputs * w.strides[0], w.strides[3], *w.strides[1:3], w.strides[0]))
-    packing = Packing(outputs, w.shape[1], w.shape[2], inputs, w.dtype)
+        axes, groups, nowhere = tuple(Axis(y.out, 1, 1, 1, 0, 0) for y in axes), 1, (0,) * len(x.shape)
+        x, w = (
+            x.reshaped((x.shape[0], *(y.out for y in axes), 0), nowhere),
+            w.reshaped((0, *(1,) * len(axes), 0), nowhere),
+        )
+    inputs, outputs = w.shape[0] // groups, whole.outputs.shape[-1]
+    turned = (groups, outputs // groups, *w.shape[1:-1], inputs)
+    filters = w.reshaped(turned, (inputs * w.strides[0], w.strides[-1], *w.strides[1:-1], w.strides[0]))
+    packing = Packing.like(w._replace(shape=(outputs, *turned[2:])))
     w = packing.filters(flat := View.scratch(w.name, (packing.filter_elements,), (1,), w.dtype))
 
     views = {name: view for name, x in whole.outputs.views.items() if isinstance(view := of_pixels(x), View)}
     operands = whole.operands | {name: of_pixels(whole.operands[name]) for name, _ in whole.formula.plain_arrays}
     outs = whole.outputs._replace(shape=next(iter(views.values())).shape, views=views)
     packed = flat if inputs > 1 else None  # which for one channel would have to hold a depthwise kernel's copy too
-    return Checked(x, w, packed, outs, *axes, groups, whole.formula, operands, whole.types, None, whole.op), filters
+    return Checked(x, w, packed, outs, axes, groups, whole.formula, operands, whole.types, None, whole.op), filters
 
 
 def _every(view: View, axis: int, places: range, count: int) -> View:

@@ -28,12 +28,12 @@ class Checked(NamedTuple):
 
 def infer(call: Call[Options]) -> Checked:
     w, (layout, dtype) = call.arrays["w"], call.options
-    if len(w.shape) != 4:
-        raise ArgumentError("w must be an array with 4 axes.")
-    w, wanted = w.permuted(*axes_of(layout)), w.dtype if dtype is None else dtype_name(dtype)
+    if len(w.shape) != len(order := axes_of(layout)):
+        raise ArgumentError(f"w must be an array with {len(order)} axes. A volume's filter takes layout='oidhw'.")
+    w, wanted = w.permuted(*order), w.dtype if dtype is None else dtype_name(dtype)
     if wanted not in FLOATS:
         raise ArgumentTypeError(f"a packed filter is fp16, bf16 or fp32, not {wanted}.")
-    packing = Packing.of(w.shape, "ohwi", wanted)
+    packing = Packing.like(w._replace(dtype=wanted))
     return Checked(w, packing, call.output((maximum(packing.filter_elements + packing.tap_elements, 1),), wanted))
 
 
@@ -68,6 +68,6 @@ def pack_filter(
     stream: object = None,
     sms: int | None = None,
 ) -> PackedFilter:
-    """Converts and pads a filter once, for any number of calls of `conv2d`."""
+    """Converts and pads a filter once, for any number of calls of `conv2d` or `conv3d`."""
     data = self._call(OPERATION, None, Options(layout, dtype), (w,), None, {}, out, stream, sms)
     return PackedFilter(data, Packing.of(self._describe(w)[0], layout, self._describe(data)[1]))

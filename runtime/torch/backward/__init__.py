@@ -12,6 +12,8 @@ BACKWARD: dict[str, Callable[..., Training]] = {
     "gemm": functools.partial(ProductTraining, gemm),
     "conv2d": functools.partial(ProductTraining, conv2d),
     "conv_transpose2d": functools.partial(ProductTraining, conv_transpose2d),
+    "conv3d": functools.partial(ProductTraining, conv2d),
+    "conv_transpose3d": functools.partial(ProductTraining, conv_transpose2d),
     "grouped_gemm": functools.partial(ProductTraining, experts),
     "moe_gemm": functools.partial(ProductTraining, experts),
     "attention": AttentionTraining,

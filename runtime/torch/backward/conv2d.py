@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
-from ...ops import conv2d_filter_grad, conv_transpose2d
-from ...ops.conv2d.infer import LAYOUTS, axis_of
+from ...ops import OPERATIONS
+from ...ops.conv2d.infer import LAYOUTS, axes_of
 from ...planning.views import View
 from . import steps
 from .record import Record
@@ -21,27 +21,32 @@ def gradients(kernels: Any, record: Record) -> dict[str, Any]:
     order = LAYOUTS[options.layout]
     shown = order[len(order) - len(x.sizes) :]
     image = {0: 1, 1: 1} | dict(zip(shown, x.sizes, strict=True))
-    sizes = enumerate(options.packing[:4]) if options.packing else zip(order, record.shapes["_w"].sizes, strict=True)
+    last, packing = max(order), options.packing
+    sizes = (
+        enumerate((packing.outputs, *packing.size)) if packing else zip(order, record.shapes["_w"].sizes, strict=True)
+    )
     filters = {1: 1} | dict(sizes)
-    height, width = axes = [axis_of(index, image[1 + index], filters[1 + index], options) for index in range(2)]
-    out = image[0], height.out, width.out, filters[0] // record.program.sums
+    axes = axes_of([image[y] for y in range(1, last)], [filters[y] for y in range(1, last)], options)
+    out = image[0], *(axis.out for axis in axes), filters[0] // record.program.sums
 
-    like, channels = next(iter(record.results.values()))[1].new_empty(0, dtype=x.dtype), shown.index(3) - len(shown)
+    like = next(iter(record.results.values()))[1].new_empty(0, dtype=x.dtype)
+    channels = shown.index(last) - len(shown)
     sums, found = steps.over_rows(kernels, record, [out[y] for y in shown], channels, like, bool(wanted & {"_x", "_w"}))
     dy = None if sums is None else sums.movedim(-1, channels)
-    padding = (height.padding, height.padding_after, width.padding, width.padding_after)
+    padding = tuple(y for axis in axes for y in (axis.padding, axis.padding_after))
     geometry = options.dilation, options.groups, options.layout
 
-    def call(op: Any, own: Any, *arrays: Any) -> Any:
-        return kernels._call(op.OPERATION, None, op.Options(*own), arrays, None, {}, None, None, record.sms)
+    def call(name: str, own: Any, *arrays: Any) -> Any:
+        op = OPERATIONS[name.format(len(axes))]
+        return kernels._call(op, None, op.options(*own), arrays, None, {}, None, None, record.sms)
 
     if "_x" in wanted:
         unread = tuple((axis.padded - axis.span) % axis.stride for axis in axes)
         own = options.stride, padding, unread, *geometry, None, None, options.precision
-        found["_x"] = call(conv_transpose2d, own, dy, _filters(record, order))
+        found["_x"] = call("conv_transpose{}d", own, dy, _filters(record, order))
     if "_w" in wanted:
-        own = (height.taps, width.taps), options.stride, padding, *geometry, None, None, None
-        found["_w"] = call(conv2d_filter_grad, own, record.inputs["_x"], dy)
+        own = tuple(axis.taps for axis in axes), options.stride, padding, *geometry, None, None, None
+        found["_w"] = call("conv{}d_filter_grad", own, record.inputs["_x"], dy)
     return found
 
 

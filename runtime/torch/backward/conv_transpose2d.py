@@ -11,15 +11,16 @@ NEEDS_16_BITS, inputs_read = conv2d.NEEDS_16_BITS, conv2d.inputs_read
 
 def gradients(kernels: Any, record: Record) -> dict[str, Any]:
     options, x, wanted, order = record.options, record.shapes["_x"], record.wanted, LAYOUTS[record.options.layout]
-    arrived, channels = next(iter(record.results.values()))[1], order.index(3) - 4
+    arrived, channels = next(iter(record.results.values()))[1], order.index(max(order)) - len(order)
     like = arrived.new_empty(0, dtype=x.dtype)
     sums, found = steps.over_rows(kernels, record, arrived.shape, channels, like, bool(wanted & {"_x", "_w"}))
     dy = None if sums is None else sums.movedim(-1, channels)
     geometry = {key: getattr(options, key) for key in ("stride", "dilation", "groups", "layout")}
-    geometry |= {"padding": (options.padding[:2], options.padding[2:]), "sms": record.sms}
+    geometry |= {"padding": [*zip(options.padding[::2], options.padding[1::2], strict=True)], "sms": record.sms}
+    plain = f"conv{len(options.stride)}d"
     if "_x" in wanted:
-        found["_x"] = kernels.conv2d(dy, record.inputs["_w"], precision=options.precision, **geometry)
+        found["_x"] = getattr(kernels, plain)(dy, record.inputs["_w"], precision=options.precision, **geometry)
     if "_w" in wanted:
-        size = [record.shapes["_w"].sizes[order.index(axis)] for axis in (1, 2)]
-        found["_w"] = kernels.conv2d_filter_grad(dy, record.inputs["_x"], size, **geometry)
+        size = [record.shapes["_w"].sizes[order.index(axis)] for axis in range(1, max(order))]
+        found["_w"] = getattr(kernels, f"{plain}_filter_grad")(dy, record.inputs["_x"], size, **geometry)
     return found

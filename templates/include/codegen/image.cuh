@@ -31,6 +31,9 @@ struct alignas(16) Pixel {
 
 template <class Element>
 struct Image {
+  using Tap = codegen::Tap;
+  using Pixel = codegen::Pixel;
+
   const Element* data;
   Axis height, width;
   int channels;  // of one group
@@ -52,16 +55,18 @@ struct Image {
   }
 
   __device__ bool holds(int y, int x) const { return unsigned(y) < height.size && unsigned(x) < width.size; }
+  __device__ bool holds(const Pixel& pixel, const Pixel& by) const { return holds(pixel.y + by.y, pixel.x + by.x); }
 
   __device__ Tap tap(unsigned element) const {
     const unsigned index = element / channels, row = index / width.taps;
     return {int(row), int(index - row * width.taps), int(element - index * channels)};
   }
 
-  // From a pixel's corner to this element of its window. Beyond the filter, that is outside any image.
+  // From a pixel's corner to this element of its window. Off either end of the filter, that is outside any image.
   __device__ Pixel distance(const Tap& tap) const {
     const Corner by{0, tap.row * height.dilation, tap.column * width.dilation};
-    return {(offset(by) + tap.channel) * int(sizeof(Element)), tap.row < height.taps ? by.y : Pixel::kFarAway, by.x};
+    const int down = unsigned(tap.row) < height.taps ? by.y : Pixel::kFarAway;
+    return {(offset({0, down, by.x}) + tap.channel) * int(sizeof(Element)), down, by.x};
   }
 
   // Adds with carries, so that a mainloop need not divide.
@@ -70,6 +75,13 @@ struct Image {
     if (tap.channel >= channels) tap.channel -= channels, ++tap.column;
     if (tap.column >= width.taps) tap.column -= width.taps, ++tap.row;
   }
+
+  // What `advance` takes to go back by `step`: up a row or more, and then forward.
+  __device__ Tap reversed(const Tap& step) const {
+    return {-step.row - 1, width.taps - 1 - step.column, channels - step.channel};
+  }
+
+  static __device__ void leave_filter(Tap& tap) { tap.row = -1; }
 };
 
 }  // namespace codegen

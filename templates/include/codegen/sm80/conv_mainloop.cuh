@@ -2,14 +2,16 @@
 // channels. The filter is an ordinary B, and a group is a batch. A is always gathered, through L1.
 #pragma once
 
-#include <codegen/image.cuh>
 #include <codegen/sm80/tiled_mainloop.cuh>
+#include <codegen/volume.cuh>
 
 namespace codegen::sm80 {
 
-template <class Product>
+template <class Product, template <class> class Input = Image>
 struct ConvMainloop : Product {
   using Element = typename Product::A::Element;
+  using Pixel = typename Input<Element>::Pixel;
+  using Tap = typename Input<Element>::Tap;
 
   struct Storage {
     typename Product::Storage stages;
@@ -17,7 +19,7 @@ struct ConvMainloop : Product {
   };
 
   struct Arguments : TiledMainloop<Product>::Arguments {
-    Image<Element> image;
+    Input<Element> image;
   };
 
   static __device__ void run(const Arguments& in, const TileWork& work, Storage& storage,
@@ -43,10 +45,9 @@ struct ConvMainloop : Product {
     static constexpr int kBytes = 16 / Taps;
 
    public:
-    __device__ Cursor(const Image<Element>& image, const TileWork& work, const Pixel* pixels)
+    __device__ Cursor(const Input<Element>& image, const TileWork& work, const Pixel* pixels)
         : image_(image), pixels_(pixels + Own::first().position), group_(image.data + work.batch * image.group_step) {
-      const Tap stage = image.tap(Product::kTileK);
-      back_ = {-stage.row - 1, image.width.taps - 1 - stage.column, image.channels - stage.channel};
+      back_ = image.reversed(image.tap(Product::kTileK));
       CUTE_UNROLL
       for (int i = 0; i < Taps; ++i)
         taps_[i] = image.tap(last_iteration(work) * Product::kTileK + Own::first().k + 4 * i);
@@ -58,14 +59,11 @@ struct ConvMainloop : Product {
       const Pixel pixel = pixels_[Own::from_first(access).position];
       CUTE_UNROLL
       for (int i = 0; i < Taps; ++i) {
-        const Tap& tap = taps_[i];
-        const int down = unsigned(tap.row) < image_.height.taps ? tap.row * image_.height.dilation : Pixel::kFarAway;
-        const int across = tap.column * image_.width.dilation;
-        const char* origin = reinterpret_cast<const char*>(group_ + image_.offset({0, down, across}) + tap.channel);
+        const Pixel by = image_.distance(taps_[i]);
+        const char* origin = reinterpret_cast<const char*>(group_) + by.offset;
         asm("" : "+l"(origin));  // or the compiler takes the sum apart, and repeats it for every pixel
         cutlass::arch::cp_async_zfill<kBytes, cutlass::arch::CacheOperation::Always>(
-            static_cast<char*>(target) + i * kBytes, origin + pixel.offset,
-            image_.holds(pixel.y + down, pixel.x + across));
+            static_cast<char*>(target) + i * kBytes, origin + pixel.offset, image_.holds(pixel, by));
       }
     }
 
@@ -76,14 +74,14 @@ struct ConvMainloop : Product {
 
     __device__ void stop() {
       CUTE_UNROLL
-      for (Tap& tap : taps_) tap.row = -1;
+      for (Tap& tap : taps_) image_.leave_filter(tap);
     }
 
    private:
-    const Image<Element>& image_;
+    const Input<Element>& image_;
     const Pixel* pixels_;
     const Element* group_;
-    Tap taps_[Taps], back_;  // going back a stage is going up a row or more, and then forward
+    Tap taps_[Taps], back_;
   };
 };
 

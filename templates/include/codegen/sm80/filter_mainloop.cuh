@@ -2,14 +2,15 @@
 // for each filter. B has a column for each element of a filter, and is gathered through L1. A group is a batch.
 #pragma once
 
-#include <codegen/image.cuh>
 #include <codegen/sm80/tiled_mainloop.cuh>
+#include <codegen/volume.cuh>
 
 namespace codegen::sm80 {
 
-template <class Product>
+template <class Product, template <class> class Input = Image>
 struct FilterMainloop : Product {
   using Element = typename Product::B::Element;
+  using Pixel = typename Input<Element>::Pixel;
   static constexpr int kRun = 16 / sizeof(Element);
   static_assert(!Product::B::kKMajor && Product::kTileN / kRun <= Product::kTileM);
 
@@ -19,7 +20,7 @@ struct FilterMainloop : Product {
   };
 
   struct Arguments : TiledMainloop<Product>::Arguments {
-    Image<Element> image;
+    Input<Element> image;
   };
 
   static __device__ void run(const Arguments& in, const TileWork& work, Storage& storage,
@@ -53,7 +54,7 @@ struct FilterMainloop : Product {
       const Pixel pixel = in_.image.pixel(first_ + at.k, first_ < 0 ? first_ : in_.k);
       const Pixel by = distances_[at.position / kRun];
       cutlass::arch::cp_async_zfill<16, cutlass::arch::CacheOperation::Always>(
-          target, group_ + pixel.offset + by.offset, in_.image.holds(pixel.y + by.y, pixel.x + by.x));
+          target, group_ + pixel.offset + by.offset, in_.image.holds(pixel, by));
     }
 
     __device__ void retreat() { first_ -= Product::kTileK; }

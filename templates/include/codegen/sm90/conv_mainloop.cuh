@@ -2,7 +2,7 @@
 // channels. The filter is an ordinary B, and a group is a batch. The host chooses one of three ways to load A.
 #pragma once
 
-#include <codegen/image.cuh>
+#include <codegen/sm90/im2col.cuh>
 #include <codegen/sm90/tiled_mainloop.cuh>
 //
 #include <cutlass/arch/memory_sm80.h>
@@ -15,11 +15,13 @@ enum class Loader {
   kGather,  // the producer's 128 threads copy 16 bytes each, so a stage may hold several thin taps
 };
 
-template <class Product, class ClusterShape>
+template <class Product, class ClusterShape, template <class> class Input = Image>
 struct ConvMainloop : TiledMainloop<Product, ClusterShape> {
   using Tiled = TiledMainloop<Product, ClusterShape>;
   using A = typename Product::A;
   using Element = typename A::Element;
+  using Pixel = typename Input<Element>::Pixel;
+  using Tap = typename Input<Element>::Tap;
   using Pipeline = typename Tiled::Pipeline;
   using PipelineState = typename Tiled::PipelineState;
   static constexpr int kTileM = Tiled::kTileM, kTileK = Tiled::kTileK, kClusterN = Tiled::kClusterN;
@@ -32,7 +34,7 @@ struct ConvMainloop : TiledMainloop<Product, ClusterShape> {
   };
 
   struct Arguments : Tiled::Arguments {
-    Image<Element> image;
+    Input<Element> image;
     Loader loader;
     Tap stage;  // one stage's elements, as a distance along the filter
 
@@ -51,19 +53,17 @@ struct ConvMainloop : TiledMainloop<Product, ClusterShape> {
     if (in.loader == Loader::kTiled) return Tiled::load(in, pipeline, state, storage, work);
     const auto& image = in.image;
     const int first = Tiled::block_n() * A::kOuter, rows = ::max(0, ::min(in.m - work.row, kTileM));
-    const Corner at = image.corner(work.row + first);
+    const auto at = image.corner(work.row + first);
     Tap tap = image.tap(work.k_begin * kTileK);
     const int bytes = (rows + A::kOuter - 1) / A::kOuter * A::kOuter * kTileK * sizeof(Element);
     Tiled::fill_stages(in, pipeline, state, storage, work, bytes, true, [&](Element* stage, uint64_t* full, int) {
-      const int channel = work.batch * image.channels + tap.channel;
-      const uint16_t across = tap.column * image.width.dilation, down = tap.row * image.height.dilation;
+      const Tap now = tap;
       image.advance(tap, in.stage);
       if (first >= rows) return;
       if constexpr (kClusterN > 1) {
-        cute::SM90_TMA_LOAD_IM2COL_MULTICAST_4D::copy(in.a.map, full, Tiled::same_row(), stage + first * kTileK,
-                                                      channel, at.x, at.y, at.image, across, down);
+        load_pixels<true>(image, work.batch, at, now, in.a.map, full, Tiled::same_row(), stage + first * kTileK);
       } else {
-        cute::SM90_TMA_LOAD_IM2COL_4D::copy(in.a.map, full, stage, channel, at.x, at.y, at.image, across, down);
+        load_pixels<false>(image, work.batch, at, now, in.a.map, full, stage);
       }
     });
   }
@@ -102,10 +102,8 @@ struct ConvMainloop : TiledMainloop<Product, ClusterShape> {
     Tap tap = image.tap(work.k_begin * kTileK + run * Channels);
     const bool leads = threadIdx.x == 0;
     Tiled::fill_stages(in, pipeline, state, storage, work, 0, leads, [&](Element* stage, uint64_t* full, int) {
-      const int down = tap.row < image.height.taps ? tap.row * image.height.dilation : Pixel::kFarAway;
-      const int across = tap.column * image.width.dilation;
-      const int64_t elements = work.batch * image.group_step + image.offset({0, down, across}) + tap.channel;
-      const char* origin = reinterpret_cast<const char*>(image.data + elements);
+      const Pixel by = image.distance(tap);
+      const char* origin = reinterpret_cast<const char*>(image.data + work.batch * image.group_step) + by.offset;
       asm("" : "+l"(origin));  // or the compiler takes the sum apart, and repeats it for every pixel
       CUTE_NO_UNROLL
       for (int step = 0; step < kWarpRows; step += kHeld * kDown) {
@@ -118,8 +116,8 @@ struct ConvMainloop : TiledMainloop<Product, ClusterShape> {
           const Pixel& pixel = reinterpret_cast<const Pixel&>(words[i]);
           auto& target =
               swizzled<Element, kTileK * sizeof(Element)>(stage + step * kTileK, first + i * kDown, run * kBytes);
-          cutlass::arch::cp_async_zfill<kBytes, cutlass::arch::CacheOperation::Always>(
-              &target, origin + pixel.offset, image.holds(pixel.y + down, pixel.x + across));
+          cutlass::arch::cp_async_zfill<kBytes, cutlass::arch::CacheOperation::Always>(&target, origin + pixel.offset,
+                                                                                       image.holds(pixel, by));
         }
       }
       Tiled::arrive_when_copied(full);  // which says why there is no proxy fence

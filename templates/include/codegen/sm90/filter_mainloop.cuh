@@ -7,12 +7,14 @@
 
 namespace codegen::sm90 {
 
-template <class Product, class ClusterShape>
+template <class Product, class ClusterShape, template <class> class Input = Image>
 struct FilterMainloop : TiledMainloop<Product, ClusterShape> {
   using Tiled = TiledMainloop<Product, ClusterShape>;
   using A = typename Product::A;
   using B = typename Product::B;
   using Element = typename B::Element;
+  using Pixel = typename Input<Element>::Pixel;
+  using Tap = typename Input<Element>::Tap;
   using Pipeline = typename Tiled::Pipeline;
   using PipelineState = typename Tiled::PipelineState;
   using Storage = typename Tiled::Storage;
@@ -21,7 +23,7 @@ struct FilterMainloop : TiledMainloop<Product, ClusterShape> {
   static_assert(!A::kKMajor && !B::kKMajor && B::kInner == kSlab && B::kOuter == kTileK && Tiled::kClusterM == 1);
 
   struct Arguments : Tiled::Arguments {
-    Image<Element> image;
+    Input<Element> image;
     Loader loader;  // which is not kTiled
     Tap slab;       // its elements, as a distance along the filter
 
@@ -40,11 +42,9 @@ struct FilterMainloop : TiledMainloop<Product, ClusterShape> {
     const Tap first = image.tap(work.column);
     const int bytes = B::template loaded_bytes<kTileN, kTileK>(in.n - work.column);
     fill(in, pipeline, state, storage, work, bytes, true, [&](Element* stage, uint64_t* full, int k) {
-      const Corner at = image.corner(k * kTileK);
+      const auto at = image.corner(k * kTileK);
       for_each_slab(in, work, first, [&](int slab, const Tap& tap) {
-        cute::SM90_TMA_LOAD_IM2COL_4D::copy(in.b.map, full, stage + slab * kSlab * kTileK,
-                                            work.batch * image.channels + tap.channel, at.x, at.y, at.image,
-                                            tap.column * image.width.dilation, tap.row * image.height.dilation);
+        load_pixels<false>(image, work.batch, at, tap, in.b.map, full, stage + slab * kSlab * kTileK);
       });
     });
   }
@@ -64,7 +64,7 @@ struct FilterMainloop : TiledMainloop<Product, ClusterShape> {
           const Pixel by = image.distance(tap);
           cutlass::arch::cp_async_zfill<16, cutlass::arch::CacheOperation::Always>(
               &swizzled<Element, 128>(stage + slab * kSlab * kTileK, row, 16 * run), corner + by.offset,
-              image.holds(pixel.y + by.y, pixel.x + by.x));
+              image.holds(pixel, by));
         });
       }
       Tiled::arrive_when_copied(full);  // which says why there is no proxy fence
