@@ -78,9 +78,10 @@ def _sum_groups() -> Signature:
 
 def _query_totals() -> Signature:
     signature = Signature()
-    for name in ("out", "dout", "lse", "dlse"):
+    for name in ("out", "dout", "lse", "dlse", "dq"):
         signature.add(backward.Rows, prefix=name)
     signature.add(backward.Queries).add(attention.Sinks, backward.SinkGradients)
+    signature.add(backward.ClearedWords, backward.ClearedColumns)
     return signature.add(attention.IndexArray, prefix="cu_seqlens_q")
 
 

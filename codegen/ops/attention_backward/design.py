@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 from pydantic import PlainValidator
 
 from cutlass_codegen.runtime import epilogue
-from cutlass_codegen.runtime.core.archs import skeleton_for
+from cutlass_codegen.runtime.core.archs import HOPPER_SKELETON, skeleton_for
 from cutlass_codegen.runtime.core.errors import ArgumentError, suggestion
 from cutlass_codegen.runtime.core.manifest import Entry, Kernel
 from cutlass_codegen.runtime.dtypes import FLOATS
@@ -20,21 +20,21 @@ from cutlass_codegen.runtime.ops.attention import bind as forward
 from cutlass_codegen.runtime.ops.attention.infer import MAX_HEAD_DIM
 from cutlass_codegen.runtime.ops.attention.schedule import Window
 from cutlass_codegen.runtime.ops.attention.spec import SCORE
-from cutlass_codegen.runtime.ops.attention_backward import bind
+from cutlass_codegen.runtime.ops.attention_backward import bind, chains
 from cutlass_codegen.runtime.ops.attention_backward.choose import Request
 from cutlass_codegen.runtime.ops.attention_backward.infer import SEQUENCE_ARRAYS
 
 from ... import designing
 from ...abi import Signature
 from ...config import fields
-from ...config.fields import Name
+from ...config.fields import Flag, Name
 from ...errors import RuleError
 from ...language import cpp
 from ...render import CPP_TYPES, Design
 from ...targets.product import times
 from ..attention import design as forward_design
 from ..attention.config import SharedConfig
-from .rules import MAX_STAGES, RULES, Budget, Geometry
+from .rules import MAX_STAGES, RULES, Budget, Chained, Geometry
 
 OP = "attention_backward"
 
@@ -42,11 +42,13 @@ OP = "attention_backward"
 class Config(SharedConfig):
     """The gradients of attention. `backward: true` on an attention kernel makes one of these."""
 
-    TILING: ClassVar = ("tile", "stages", "programmatic_launch")
+    TILING: ClassVar = ("tile", "stages", "chained", "programmatic_launch")
     SWEEPABLE: ClassVar = ("dtype", "mask", "dropout", "head_dim", "head_dim_v", *TILING, "causal", "arch")
 
     tile: Annotated[tuple[int, ...], PlainValidator(fields.extents((128, 64))), fields.extents_schema(2)] = ()
     """The queries or keys that a block sums for, and those of the other side that it takes at a time."""
+    chained: Flag | None = None
+    """On sm_90a, tiles of keys also give Q's gradient, which saves two products. By default they do if they can."""
     gradients: tuple[Name, ...] = ()
     """The arrays of the score that it also gives gradients for."""
 
@@ -66,6 +68,7 @@ def design(config: Config, family: str) -> Design:
         raise RuleError("gradients", f"'{name}' is no floating-point array of the score. {suggestion(name, floats)}")
     spec = keys | {"layout": {"v": "row"}, "tile": geometry.tile, "warps": (geometry.tile[0] // 16, 1)}
     spec |= {"stages": budget.stages, "gradients": gradients, "together": budget.together}
+    spec["chained"] = isinstance(geometry, Chained)
     signature = _signature(geometry, score, spec)
     sizes = budget.threads, 1, budget.shared_bytes
     context = {
@@ -91,7 +94,8 @@ def advice(config: Config, key: str) -> str:
 
 
 def tunings(config: Config) -> list[dict[str, Any]]:
-    return [{"tile": tile} for tile in _geometry(config).tiles()]
+    kinds = {x: _geometry(config.model_copy(update={"chained": x, "tile": ()})) for x in (None, False)}
+    return [{"tile": tile, "chained": chained} for chained, x in kinds.items() for tile in x.tiles()]
 
 
 def candidates(request: Request, arch: str, sms: int) -> Sequence[Design]:
@@ -99,11 +103,16 @@ def candidates(request: Request, arch: str, sms: int) -> Sequence[Design]:
         x: getattr(request, x) for x in ("dtype", "mask", "dropout", "head_dim", "head_dim_v", "score", "gradients")
     }
     words = ["d", *forward_design.words_for(request, dict(request.operands) | dict.fromkeys(request.gradients, "d"))]
-    config = Config.model_construct(name="", op=OP, arch=arch, operands=dict(request.operands), **keys)
-    with contextlib.suppress(RuleError):
-        name = "_".join(filter(None, [*words, times(_fit(config)[0].tile), designing.arch_tag(arch)]))
-        return [design(config.model_copy(update={"name": name}), name)]
-    return []
+    plain = Config.model_construct(name="", op=OP, arch=arch, operands=dict(request.operands), **keys)
+    found = []
+    for config in (
+        plain.model_copy(update={"chained": chained}) for chained in (True, False)[not request.both_sides :]
+    ):
+        with contextlib.suppress(RuleError):
+            own = times(_fit(config)[0].tile), "chained" * bool(config.chained), designing.arch_tag(arch)
+            name = "_".join(filter(None, [*words, *own]))
+            found.append(design(config.model_copy(update={"name": name}), name))
+    return found
 
 
 def _geometry(config: Config) -> Geometry:
@@ -112,17 +121,16 @@ def _geometry(config: Config) -> Geometry:
     if max(config.head_dim, config.head_dim_v or 0) > MAX_HEAD_DIM:
         raise RuleError("head_dim", f"the backward pass takes head sizes up to {MAX_HEAD_DIM}.")
     score = epilogue.parse(config.score, SCORE)
-    return RULES[skeleton_for(config.target)](
-        config.target,
-        config.tile,
-        config.stages,
-        config.dtype,
-        config.head_dim,
-        config.head_dim_v or config.head_dim,
-        None if score.text == "s" else len(score.arrays) + len(config.gradients),
-        config.mask,
-        config.dropout,
-    )
+    kind, sizes = skeleton_for(config.target), (config.head_dim, config.head_dim_v or config.head_dim)
+    operands = None if score.text == "s" else len(score.arrays) + len(config.gradients)
+    keys = config.target, config.tile, config.stages, config.dtype, *sizes, operands, config.mask, config.dropout
+    if config.chained and kind != HOPPER_SKELETON:
+        raise RuleError("chained", "only sm_90a has chained kernels.")
+    if config.chained is None and kind == HOPPER_SKELETON:
+        with contextlib.suppress(RuleError):
+            dataclasses.replace(chained := Chained(*keys), tile=config.tile or chained.tiles()[0]).budget()
+            return chained
+    return (Chained if config.chained else RULES[kind])(*keys)
 
 
 def _fit(config: Config) -> tuple[Geometry, Budget]:
@@ -166,4 +174,4 @@ def _signature(geometry: Geometry, score: Epilogue, spec: dict[str, Any]) -> Sig
     for index in range(bind.SHARES):
         signature.add(bind.Share, prefix=str(index), same_line=index > 0)
     forward_design.add_options(signature, score, spec, SEQUENCE_ARRAYS)
-    return signature
+    return signature.add(chains.Chains) if spec["chained"] else signature

@@ -35,7 +35,7 @@ def describe(kernel: dict[str, Any]) -> Iterator[str]:
     spec, budget, schedule = kernel["spec"], kernel["budget"], kernel["schedule"]
     sizes = f"head size {spec['head_dim']}, and {spec['head_dim_v']} for V"
     yield f"{kernel['name']}: the gradients of {spec['dtype']} attention, {sizes}; the score is {spec['score']}"
-    sides = "K and V together" if spec["together"] else "K and V apart"
+    sides = "chained" if spec["chained"] else "K and V together" if spec["together"] else "K and V apart"
     yield f"  tile       {spec['tile'][0]} queries or keys, by {spec['tile'][1]} of the other at a time; {sides}"
     yield f"  {kernel['mma']:10} {threads_text(budget)}"
     yield f"  registers  {budget['accumulators']} of a thread's {budget['registers']} hold the products"

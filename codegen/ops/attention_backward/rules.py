@@ -2,6 +2,7 @@
 
 import abc
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
@@ -128,10 +129,7 @@ class Hopper(Geometry):
         self._check_shape()
         groups = self.tile[0] // 64
         accumulators, together = self._registers(limit := REGISTERS[groups][1])
-
-        def needed(stages: int) -> int:
-            return round_up(self._shared_bytes(stages) + self._NOTE_BYTES, 1024)
-
+        needed = self._all_shared_bytes
         self._check_shared(needed(2))
         room = facts(self.arch).shared_bytes
         stages = max(x for x in range(2, MAX_STAGES + 1) if needed(x) <= room) if self.stages == "auto" else self.stages
@@ -139,6 +137,34 @@ class Hopper(Geometry):
             raise RuleError("stages", f"the pipeline takes 2 to {MAX_STAGES} stages, not {stages}.")
         self._check_shared(needed(stages), "stages")
         return Budget(stages, needed(stages), 128 * (1 + groups), None, limit, accumulators, together)
+
+    def _all_shared_bytes(self, stages: int) -> int:
+        return round_up(self._shared_bytes(stages) + self._NOTE_BYTES, 1024)
+
+
+@dataclass(frozen=True)
+class Chained(Hopper):
+    """It has one tile for each head size, at which each warpgroup's part of a term is 64 by 64."""
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        return round_up(max(self.head_dim, self.head_dim_v), 64), round_up(self.head_dim_v, 32)
+
+    def tiles(self) -> list[Extents]:
+        return [(128, 128 if self.widths[0] == 64 else 64)]
+
+    def _check_shape(self) -> None:
+        if self.score_operands is not None or self.masked or self.drops or self.widths[0] > 128:
+            raise RuleError("chained", "a chained kernel has no score, mask or dropout, and head sizes up to 128.")
+        if self.tile not in self.tiles():
+            raise RuleError("tile", f"a chained kernel's tile is {times(self.tiles()[0])} at this head size.")
+
+    def _registers(self, limit: int) -> tuple[int, bool]:
+        return sum(self.widths) // 2 + self.tile[1], True
+
+    def _all_shared_bytes(self, stages: int) -> int:
+        """With two buffers of slopes, the warpgroups' terms, and more notes."""
+        return super()._all_shared_bytes(stages) + 2 * 2 * math.prod(self.tile) + 2 * 4 * 64 * 64 + 1024
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ class Spec:
 
     gradients: tuple[str, ...]  # the score's arrays that it gives them for
     together: bool  # one tile gives those of both K and V
+    chained: bool = False  # and its term of Q's
 
 
 @functools.lru_cache(maxsize=4096)
@@ -40,6 +41,7 @@ def own_spec(kernel: Kernel) -> Spec:
 @dataclass(frozen=True)
 class Request(forward.AttentionRequest):
     gradients: tuple[str, ...] = ()
+    both_sides: bool = True  # it wants Q's gradient, and K's or V's
 
     def config(self) -> dict[str, object]:
         return super().config() | {"name": f"{self.op}_{self.dtype}_d{self.head_dim}", "gradients": [*self.gradients]}
@@ -53,7 +55,8 @@ class Request(forward.AttentionRequest):
         return [x for x in found if len(own_spec(x).gradients) == min(len(own_spec(y).gradients) for y in found)]
 
     def estimate(self, kernel: Kernel, problem: Problem, device: Device, sms: int) -> Estimate:
-        return Estimate(estimate_us(kernel, problem, device, sms))
+        wasteful = own_spec(kernel).chained and not self.both_sides
+        return Estimate(estimate_us(kernel, problem, device, sms) * (1 + wasteful))
 
 
 def estimate_us(kernel: Kernel, problem: Problem, device: Device, sms: int) -> float:
@@ -65,7 +68,9 @@ def estimate_us(kernel: Kernel, problem: Problem, device: Device, sms: int) -> f
     heads = problem.batches * problem.heads
     of_q = heads * ceil_div(queries, rows), 3 * ceil_div(keys, block)
     products = (5 - own_spec(kernel).together) * problem.group * ceil_div(queries, block)
-    tiles = of_q, (heads // problem.group * ceil_div(keys, rows), products)
+    tiles: tuple[tuple[int, int], ...] = of_q, (heads // problem.group * ceil_div(keys, rows), products)
+    if own_spec(kernel).chained:
+        tiles = ((tiles[1][0], 5 * problem.group * ceil_div(queries, block)),)
     times = [(count, _TILE_US + seen * each * block_us) for count, each in tiles]
     return _LAUNCHES_US + max(sum(count * us for count, us in times) / sms, *(us for _, us in times))
 
@@ -81,7 +86,8 @@ def choose(planner: Planner, checked: Checked) -> Chosen | None:
     forward.check_limits(call)
     keys = dataclasses.asdict(forward.request_of(call, hopper=False))
     keys |= {"op": "attention_backward", "v_layout": "row", "v_layouts": ("row",), "usable_v": ("row",), "sinks": False}
-    selector = planner.selector(Request(**keys, gradients=tuple(sorted(checked.of_operands))))
+    both_sides = "q" in checked.gradients and bool({"k", "v"} & checked.gradients.keys())
+    selector = planner.selector(Request(**keys, gradients=tuple(sorted(checked.of_operands)), both_sides=both_sides))
     if not any(x.elements for x in (*checked.gradients.values(), *checked.of_operands.values())):
         return None
     problem = forward.problem_of(call)

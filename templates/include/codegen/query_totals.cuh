@@ -35,9 +35,20 @@ struct Sinks {
   int sequences;  // of a packed batch
 };
 
-// The rows of `out` and `dout` start on 16 bytes. `dlse` may be absent.
+// What a chained kernel needs cleared. Either may be absent.
+struct Clearing {
+  int* words;
+  int count;
+  Rows dq;  // in which some query may see no key
+  int columns;
+};
+
+// The rows of `out`, `dq` and `dout` start on 16 bytes. `dlse` may be absent.
 __device__ __forceinline__ void find_totals(const Rows& out, const Rows& dout, const Rows& lse, const Rows& dlse,
-                                            const Queries& in) {
+                                            const Queries& in, const Clearing& clearing) {
+  for (unsigned i = blockIdx.x * kThreads + threadIdx.x; i < clearing.count; i += gridDim.x * kThreads) {
+    clearing.words[i] = 0;
+  }
   const unsigned count = in.batches * in.heads * in.queries, lane = threadIdx.x % kTeam;
   for (unsigned first = blockIdx.x * (kThreads / kTeam); first < count; first += gridDim.x * (kThreads / kTeam)) {
     const unsigned index = min(first + threadIdx.x / kTeam, count - 1);
@@ -48,6 +59,10 @@ __device__ __forceinline__ void find_totals(const Rows& out, const Rows& dout, c
       const Run x = in.type.read_run(out.data, out.at(batch, head, query) + column);
       const Run y = in.type.read_run(dout.data, dout.at(batch, head, query) + column);
       for (int i = 0; i < kRun; ++i) mean = fmaf(x.values[i], y.values[i], mean);
+    }
+    for (int column = lane * 8; column < clearing.columns; column += kTeam * 8) {
+      const short* row = static_cast<const short*>(clearing.dq.data) + clearing.dq.at(batch, head, query);
+      *reinterpret_cast<uint4*>(const_cast<short*>(row) + column) = {};
     }
     for (int step = 1; step < kTeam; step *= 2) mean += __shfl_xor_sync(~0u, mean, step);
     if (lane != 0) continue;

@@ -127,39 +127,11 @@ struct Output {
     return Arrivals(partials.counters + piece.slot * Warps + rows.first / 16);
   }
 
-  // Lane q of a quad gives its word j to lane j, as that lane's word q.
-  static __device__ void transpose_in_quad(uint32_t (&words)[4]) {
-    CUTE_UNROLL
-    for (int bit = 1; bit <= 2; bit *= 2) {
-      const bool upper = lane_index() & bit;
-      CUTE_UNROLL
-      for (int low = 0; low < 4; ++low) {
-        if (low & bit) continue;
-        const uint32_t received = __shfl_xor_sync(~0u, upper ? words[low] : words[low + bit], bit);
-        words[low] = upper ? received : words[low];
-        words[low + bit] = upper ? words[low + bit] : received;
-      }
-    }
-  }
-
-  // Each lane writes the 16 bytes of one fragment's row.
   template <class Sums>
   __device__ void write_row(const Piece& piece, Row row, Sums& sums, int r, Total total) const {
     const bool live = row.query < piece.queries;
-    const int lane_column = lane_index() % 4 * 8;
-    Element* target = values.at(piece, row) + lane_column;
-    CUTE_UNROLL
-    for (int column = 0; column < Columns; column += 32) {
-      uint32_t words[4];
-      CUTE_UNROLL
-      for (int i = 0; i < 4; ++i)
-        words[i] = narrow_pair<Element>(sums(r, column / 4 + 2 * i), sums(r, column / 4 + 2 * i + 1));
-      transpose_in_quad(words);
-      if (live && column + lane_column < Columns) {
-        *reinterpret_cast<uint4*>(target + column) = {words[0], words[1], words[2], words[3]};
-      }
-    }
-    if (log_sums.data && live && lane_column == 0) *log_sums.at(piece, row) = kLn2 * total.log2_sum();
+    store_row(values.at(piece, row), live, Columns, sums, r, [](float x) { return x; });
+    if (log_sums.data && live && fragment_column() == 0) *log_sums.at(piece, row) = kLn2 * total.log2_sum();
   }
 
   template <class Sums>

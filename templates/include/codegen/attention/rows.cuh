@@ -59,4 +59,38 @@ struct Accumulators {
   }
 };
 
+// Word i of a quad's lane j becomes word j of its lane i.
+__device__ __forceinline__ void transpose_in_quad(uint32_t (&words)[4]) {
+  CUTE_UNROLL
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = lane_index() & bit;
+    CUTE_UNROLL
+    for (int low = 0; low < 4; ++low) {
+      if (low & bit) continue;
+      const uint32_t received = __shfl_xor_sync(~0u, upper ? words[low] : words[low + bit], bit);
+      words[low] = upper ? received : words[low];
+      words[low + bit] = upper ? words[low + bit] : received;
+    }
+  }
+}
+
+// Writes the first `columns` of a thread's row `r`, if it is `live`. Each lane takes the 16 bytes of one fragment.
+template <class Element, class Sums, class Finish>
+__device__ void store_row(Element* row, bool live, int columns, Sums& sums, int r, Finish finish) {
+  const int lane_column = lane_index() % 4 * 8;
+  CUTE_UNROLL
+  for (int column = 0; column < 4 * Sums::kPerRow; column += 32) {
+    uint32_t words[4];
+    CUTE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int c = cute::min(column / 4 + 2 * i, Sums::kPerRow - 2);
+      words[i] = narrow_pair<Element>(finish(sums(r, c)), finish(sums(r, c + 1)));
+    }
+    transpose_in_quad(words);
+    if (live && column + lane_column < columns) {
+      *reinterpret_cast<uint4*>(row + lane_column + column) = {words[0], words[1], words[2], words[3]};
+    }
+  }
+}
+
 }  // namespace codegen::attention

@@ -44,6 +44,19 @@ struct Call {
   }
 };
 
+// A warp's 16 rows of one of the tile's gradients, unless that is absent.
+template <class Element, class Sums>
+__device__ void write_tile(const Heads<Element>& target, const Tile& tile, int warp, int columns, Sums& sums,
+                           float scale) {
+  CUTE_UNROLL
+  for (int r = 0; r < 2; ++r) {
+    const int row = 16 * warp + 8 * r + fragment_row();
+    const bool live = row < tile.live;
+    store_row(target.row(tile.batch, tile.head, tile.own().begin + tile.first + row), target.data && row < tile.rows,
+              columns, sums, r, [&](float x) { return live ? scale * x : 0.0f; });
+  }
+}
+
 struct PlainSlopes {
   static constexpr int kOperands = 0, kByKey = 0;  // the second has a bit for each operand
 };
@@ -79,8 +92,9 @@ class Gradients {
   }
 
   __device__ void write() {
-    if constexpr (kOfScores) write_rows<Kernel::kHeadDim>(kByQueries ? call_.dq : call_.dk, first, call_.scale);
-    if constexpr (kOfValues) write_rows<Kernel::kHeadDimV>(call_.dv, second, call_.dropout.gain);
+    if constexpr (kOfScores)
+      write_tile(kByQueries ? call_.dq : call_.dk, tile_, warp_, Kernel::kHeadDim, first, call_.scale);
+    if constexpr (kOfValues) write_tile(call_.dv, tile_, warp_, Kernel::kHeadDimV, second, call_.dropout.gain);
     CUTE_UNROLL
     for (int i = 0; i < 2 * kOperands; ++i) {
       if (Slopes::kByKey >> i / 2 & 1 || !call_.of_operands[i / 2].data) continue;
@@ -142,21 +156,6 @@ class Gradients {
       of_operands_[operand][r] += gradient;
     } else if (call_.of_operands[operand].data && row(r) < tile_.rows && key < call_.problem.keys.extent) {
       of_operand(operand, r)[key] = gradient;
-    }
-  }
-
-  template <int Columns, class Sums>
-  __device__ void write_rows(const Heads<Element>& target, Sums& sums, float scale) const {
-    CUTE_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      if (!target.data || row(r) >= tile_.rows) continue;
-      Element* start = target.row(tile_.batch, tile_.head, tile_.own().begin + tile_.first + row(r));
-      const bool live = row(r) < tile_.live;
-      CUTE_UNROLL
-      for (int c = 0; c < Columns / 4; c += 2) {
-        const uint32_t pair = narrow_pair<Element>(scale * sums(r, c), scale * sums(r, c + 1));
-        reinterpret_cast<uint32_t&>(start[fragment_column() + Sums::column(c)]) = live ? pair : 0;
-      }
     }
   }
 

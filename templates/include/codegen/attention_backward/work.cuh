@@ -2,7 +2,7 @@
 //
 // A block owns a tile of queries, or one of keys, and streams the other side past it. So each gradient is summed in
 // registers by one block, in one order, and no block waits for another. The price is that the weights are computed
-// once for each side: seven products in place of five.
+// once for each side: seven products in place of five. `chain.cuh` has the other way.
 #pragma once
 
 #include <codegen/attention/scheduler.hpp>
@@ -82,6 +82,12 @@ class Tiles {
     return tile;
   }
 
+  // Whether the place before this tile's holds its sequence's previous tile. Only unordered `starts` make that false.
+  static __device__ bool follows(const Problem& problem, const Tile& tile, int place) {
+    const Sequences& keys = problem.keys;
+    return tile.first > 0 && (!keys.starts.data || sequence_at(keys, problem.batches, place - 1) == tile.batch);
+  }
+
  private:
   // In a packed batch, the rows before the first sequence and after the last count as two more, which get zeros.
   static __device__ int start_of(const Sequences& sequences, int batches, int batch) {
@@ -131,41 +137,53 @@ struct Mask {
   }
 };
 
+// The blocks that the window lets some rows of a tile's sequence see.
+template <int BlockRows>
+struct Reach {
+  int begin, end;
+  int first_clear, last_clear;  // every row sees the whole of a block that starts between these
+
+  __device__ Reach(const Window& window, const Tile& tile, int first, int rows) {
+    const bool of_q = tile.role == kOfQ;
+    const int before = of_q ? window.left : window.right, after = of_q ? window.right : window.left;
+    const int level = first + (of_q ? tile.shift : -tile.shift), length = tile.other().length;
+    begin = clamped(level - before, 0, length) / BlockRows * BlockRows;
+    end = rows > 0 ? clamped(level + rows + after, 0, length) : 0;
+    first_clear = level + rows - 1 - before, last_clear = least(level + after + 1, length) - BlockRows;
+  }
+
+  __device__ bool hides_some(int first) const { return first < first_clear || first > last_clear; }
+};
+
 // Goes through the blocks that a tile sees. With Everything, a tile of queries goes through all that there could be.
 template <int BlockRows, bool Everything>
 class Walk {
  public:
-  __device__ Walk(const Problem& problem, const Tile& tile) {
+  __device__ Walk(const Problem& problem, const Tile& tile) : reach_(problem.window, tile, tile.first, tile.live) {
     const bool of_q = tile.role == kOfQ;
-    const int before = of_q ? problem.window.left : problem.window.right;
-    const int after = of_q ? problem.window.right : problem.window.left;
-    const int level = tile.first + (of_q ? tile.shift : -tile.shift), length = tile.other().length;
-    begin_ = clamped(level - before, 0, length) / BlockRows * BlockRows;
-    end_ = tile.live ? clamped(level + tile.live + after, 0, length) : 0;
-    first_clear_ = level + tile.live - 1 - before, last_clear_ = least(level + after + 1, length) - BlockRows;
-    if (Everything && of_q) begin_ = 0, end_ = tile.live ? problem.keys.extent : 0;
+    if (Everything && of_q) reach_.begin = 0, reach_.end = tile.live ? problem.keys.extent : 0;
     head_ = of_q ? tile.head : tile.head * problem.group;
-    last_head_ = begin_ >= end_ ? -1 : of_q ? head_ : head_ + problem.group - 1;
-    next_ = begin_;
+    last_head_ = reach_.begin >= reach_.end ? -1 : of_q ? head_ : head_ + problem.group - 1;
+    next_ = reach_.begin;
   }
 
   template <class Mask>
   __device__ Block next(const Tile& tile, const Mask& mask) {
     while (head_ <= last_head_) {
       const Block block{head_, next_};
-      if ((next_ += BlockRows) >= end_) next_ = begin_, ++head_;
+      if ((next_ += BlockRows) >= reach_.end) next_ = reach_.begin, ++head_;
       const Span own{tile.first, tile.live}, other{block.first, least(BlockRows, tile.other().length - block.first)};
       const bool of_q = tile.role == kOfQ;
       const Sight sight = mask.sight(tile.batch, block.head, of_q ? own : other, of_q ? other : own);
       if (sight == kNone && !(Everything && of_q)) continue;
-      return {block.head, block.first, sight != kAll || block.first < first_clear_ || block.first > last_clear_};
+      return {block.head, block.first, sight != kAll || reach_.hides_some(block.first)};
     }
     return {-1};
   }
 
  private:
-  int begin_, end_, next_, head_, last_head_;
-  int first_clear_, last_clear_;  // every row sees the whole of a block that starts between these
+  Reach<BlockRows> reach_;
+  int next_, head_, last_head_;
 };
 
 }  // namespace codegen::attention::backward
