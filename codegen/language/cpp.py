@@ -44,14 +44,17 @@ class Writer:
         self._exact = {node for root in roots for node in root.walk(False)}
         self._exact |= {node for node in program.nodes(False) if node.op == "local" and self._integers.holds(node)}
 
-    def function(self, output_types: Mapping[str, str], integer_sums: bool) -> Function:
+    def function(self, output_types: Mapping[str, str], integer_sums: bool, addends: int = 0) -> Function:
         program = self._program
         sums = ("gate", "up") if program.b_parts > 1 else INTERLEAVED if program.interleaved else ("acc",)
         names = [_TERMS.get(x, x) for x in sums]
         # A bare sum of integers is stored exactly.
-        as_bits = integer_sums and (output_types.get(MAIN), program.text) == ("int32", "acc")
+        as_bits = integer_sums and not addends and (output_types.get(MAIN), program.text) == ("int32", "acc")
         statements = [f"{x} = __float_as_int({x});  // integer sums arrive as their bits" for x in names]
         statements = statements * (integer_sums and not as_bits)
+        added = [(x, f"{x}_addend{index + 1}") for index in range(addends) for x in names]
+        statements += [f"{x} += {addend};" for x, addend in added]
+        names += [addend for _, addend in added]
         for statement in program.statements:
             statements += [f"// {statement}"] * (len(program.statements) > 1 and _has_indices(statement))
             if statement is not program.outputs.get(MAIN):

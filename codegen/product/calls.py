@@ -34,8 +34,8 @@ def types_in(spec: dict[str, Any]) -> Types:
         spec.get("group_size"),
         scales=scales_in(spec.get("scales", {})),
     )
-    named = (tuple(spec.get(key, {}).items()) for key in ("operands", "outputs"))
-    return Types(form, spec["dtype"]["out"], spec["epilogue"], *named)
+    operands, outputs = (tuple(spec.get(key, {}).items()) for key in ("operands", "outputs"))
+    return Types(form, spec["dtype"]["out"], spec["epilogue"], operands, outputs, tuple(spec.get("addends", ())))
 
 
 def inputs(spec: dict[str, Any], a: tuple[int, ...], b: tuple[int, ...], depth: int) -> tuple[Array, Array]:

@@ -136,5 +136,6 @@ def kernel_name(prefix: str, types: Types, arch: str, *choices: str) -> str:
     """Reads well in a profiler. The epilogue, which could be long, appears as a hash."""
     words = [prefix, types.format.name, *choices]
     words += [f"to_{types.out}"] if types.out != types.format.default_out else []
+    words += [f"plus_{dtype}" for dtype in types.addends]
     words += [formula_tag(types.epilogue, dict(types.operands + types.outputs))] if types.epilogue != "acc" else []
     return "_".join(filter(None, [*words, arch_tag(arch)]))

@@ -105,6 +105,10 @@ class SkeletonConfig(KernelConfig):
         """The layouts of A and B."""
         return {"a": "row", "b": "col"}
 
+    def further_products(self) -> tuple[str, ...]:
+        """The dtype of each that is added to the sums."""
+        return ()
+
     def template_name(self) -> str:
         return self.TEMPLATE
 

@@ -83,7 +83,8 @@ def helpers(spec: dict[str, Any]) -> list[str]:
     reduces = any(x.reduction and x.kind != "block" for x in formula_of(spec).statements)
     integers = "group_size" in spec and spec["dtype"]["b"] not in FLOAT4_GROUPS
     preparing = "sum_groups" if spec["dtype"]["a"] in FP8 else "reorder"
-    return ["repack", *("quantize", preparing) * integers, *["to_scaled"] * ("scales" in spec), *["total"] * reduces]
+    optional = {"to_scaled": "scales" in spec, "total": reduces, "pad_channels": "addends" in spec}
+    return ["repack", *("quantize", preparing) * integers, *(name for name, needed in optional.items() if needed)]
 
 
 def tunings(config: SkeletonConfig) -> list[dict[str, Any]]:
@@ -154,12 +155,12 @@ def types_of(config: SkeletonConfig) -> Types:
         raise RuleError("dtype", f"only b can be {out}.")
     operands, outputs = _operand_types(config, formula, out), _output_types(config, formula, out)
     out = out if MAIN in formula.outputs else form.default_out
-    return Types(form, out, formula.text, tuple(operands.items()), tuple(outputs.items()))
+    return Types(form, out, formula.text, tuple(operands.items()), tuple(outputs.items()), config.further_products())
 
 
 def type_keys(types: Types) -> dict[str, Any]:
     """For a spec, which leaves out those that the kernel has no use for."""
-    return {key: x for key, x in types.keys().items() if x or key not in ("group_size", "scales", "outputs")}
+    return {key: x for key, x in types.keys().items() if x or key not in ("group_size", "scales", "outputs", "addends")}
 
 
 def _operand_types(config: SkeletonConfig, formula: Epilogue, out: str) -> dict[str, str]:

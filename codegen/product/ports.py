@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from cutlass_codegen.runtime.dtypes import DTYPES
 from cutlass_codegen.runtime.epilogue import MAIN, SCALARS, Epilogue, Node, Statement, contiguous_run, rotation_of
 from cutlass_codegen.runtime.planning.views import ALIGNMENT
-from cutlass_codegen.runtime.product import ports, reductions
+from cutlass_codegen.runtime.product import addends, ports, reductions
 from cutlass_codegen.runtime.product.spec import Types
 
 from ..abi import Signature
@@ -21,6 +21,7 @@ from ..targets.product import output_box
 _PLAIN = ports.OperandStride, ports.OperandBatches
 # The header in `epilogue/` that has each port, for those that not every kernel includes.
 _HEADERS = {
+    "addend": ("Addend<",),
     "column_totals": ("ColumnTotals<", "ColumnTerms<"),
     "gather": ("gather_",),
     "indices": ("Index{",),
@@ -79,6 +80,10 @@ def add_operands(signature: Signature, formula: Epilogue, dtypes: Mapping[str, s
 def add_ports(signature: Signature, joining: Joining) -> None:
     """The parameters of all but the main output."""
     types, formula = joining.types, joining.types.formula
+    for index, dtype in enumerate(types.addends):
+        signature.add(addends.AddendRows, prefix=addends.prefix_of(index, 0), element=CPP_TYPES[dtype])
+        for part in range(types.sums):
+            signature.add(addends.AddendColumns, prefix=addends.prefix_of(index, part), element=CPP_TYPES[dtype])
     add_operands(signature, formula, dict(types.operands), *_PLAIN)
     for statement in formula.named_outputs:
         name, kind, element = statement.name, statement.kind, stored_type(types.dtype_of(statement.name))
@@ -107,7 +112,8 @@ def _add_indexed(signature: Signature, use: Node, data: type, element: str) -> N
 def function_context(types: Types, program: Epilogue) -> dict[str, Any]:
     """What a template needs to write the function. `program` may call functions that `types` has replaced."""
     writer = cpp.Writer(program, dict(types.operands))
-    function = writer.function({name: types.dtype_of(name) for name in program.outputs}, types.format.integer_sums)
+    dtypes = {name: types.dtype_of(name) for name in program.outputs}
+    function = writer.function(dtypes, types.format.integer_sums, len(types.addends))
     return {"formula": program, "function": function, "expression": function.expression, "needed": writer.needed}
 
 
@@ -131,6 +137,11 @@ class _Wirer:
         main = self._stored(MAIN) if MAIN in self._program.outputs else "NotStored{}"
         arguments = [
             _in_pass(main, found.last_pass),
+            *(
+                self._addend(index, part)
+                for index in range(len(self._types.addends))
+                for part in range(self._types.sums)
+            ),
             *(_in_pass(self._port(x), x.in_pass) for x in found.by_node.values()),
         ]
         declarations = self._declarations()
@@ -209,6 +220,12 @@ class _Wirer:
         if all(x.whole_number() is not None for x in node.args):  # or C++ would compute it, in 32 bits
             args[0] = f"ConstantIndex{{{args[0]}}}"
         return cpp.applied(node, args, {}).replace(" // ", " / ")
+
+    def _addend(self, index: int, part: int) -> str:
+        rows = self._args("AddendRows", addends.prefix_of(index, 0))
+        columns = self._args("AddendColumns", addends.prefix_of(index, part))
+        options = f"{CPP_TYPES[self._types.addends[index]]}, /* lookahead */ {self._joining.lookahead}"
+        return f"Addend<{options}>{{\n          {rows},\n          {columns}}}"
 
     def _output(self, statement: Statement) -> str:
         name, kind, dtype = statement.name, statement.kind, self._types.dtype_of(statement.name)

@@ -43,6 +43,12 @@ def port_registers(
     return registers + 2 * fragment + kept_registers(program, operands, strip) * keeps_periods, fragment
 
 
+def addend_registers(ports: int, strip: Strip) -> int:
+    """Each holds its A, two fragments of its B and a batch of its sums. They take turns at the rest of K."""
+    batch = min(strip.columns // 8, 4)
+    return ports * (4 * strip.slices + 4 + 4 * batch) + 24 * bool(ports)
+
+
 def kept_registers(program: Epilogue, operands: Mapping[str, str], strip: Strip) -> int:
     """Those that hold one period of each operand that has one."""
     periods = (

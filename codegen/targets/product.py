@@ -16,7 +16,7 @@ from cutlass_codegen.runtime.quantized.layout import STAGE, TERMS
 
 from ..abi import Signature
 from ..errors import RuleError
-from .epilogue import kept_registers, port_registers
+from .epilogue import addend_registers, kept_registers, port_registers
 
 MAX_STAGES = 100  # more than the smallest tile has room for
 STORE_ROWS = 16
@@ -239,7 +239,9 @@ class Geometry(abc.ABC):
         return count + (ceil_div(columns, 32) * (4 if b[1] > 0 else 1) if b else 0)
 
     def port_registers(self) -> tuple[int, int]:
-        return port_registers(self.epilogue, dict(self.types.operands), self.strip, self.keeps_periods)
+        registers, fragment = port_registers(self.epilogue, dict(self.types.operands), self.strip, self.keeps_periods)
+        addends = len(self.types.addends) * self.sums
+        return registers + addend_registers(addends, self.strip), fragment + 2 * addends
 
     def late_bytes(self, lookahead: int) -> int:
         """Of the operands that a tile must wait for: all that is not loaded ahead, or that a mainloop cannot hide."""

@@ -15,6 +15,7 @@ from ..planning.tuning import Win
 from ..planning.views import ALIGNMENT, View
 from ..tracing import opaque
 from . import cost
+from .addends import Addend, bind_addends
 from .choose import batched, merges, reads_any_strides, usable
 from .outputs import Outputs
 from .ports import Targets, operands_of
@@ -99,6 +100,7 @@ class Product:
     operands: Operands  # vectors and matrices are [..., M, N]
     groups: int = 1  # of a convolution. They are the batches of A and B, and lie side by side in the outputs.
     scales: tuple[Blocks | None, ...] = (None, None)  # of A and of B
+    addends: tuple[Addend, ...] = ()
 
 
 def launch(
@@ -122,7 +124,7 @@ def launch(
         if prefix not in own:
             values |= matrix(planner, kernel, prefix, part, k_major=spec.layout["b"] == "col")
     values |= operands_of(planner, formula, product.operands, product.outputs)
-    values |= bind_scales(planner, product.scales, problem.k)
+    values |= bind_scales(planner, product.scales, problem.k) | bind_addends(planner, product.addends, formula)
 
     blocks = schedule.workers * kernel.launch.cluster
     planner.launch(kernel, blocks, values)

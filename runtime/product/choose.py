@@ -145,6 +145,8 @@ def _refusal(wanted: Types, name: str, named: Sequence[Types]) -> Error:
     needs = wanted.keys()
     if has["epilogue"] != needs["epilogue"]:
         return ArgumentError(f"kernel '{name}' has the epilogue '{has['epilogue']}', not '{needs['epilogue']}'.")
+    if has["addends"] != needs["addends"]:
+        return ArgumentError(f"kernel '{name}' has the addends {has['addends']}, and this call has {needs['addends']}.")
     if has["dtype"] == needs["dtype"] and has["precision"] != needs["precision"]:
         return ArgumentError(f"kernel '{name}' has the precision '{has['precision']}', not '{needs['precision']}'.")
     if has["dtype"] == needs["dtype"] and has["group_size"] != needs["group_size"]:

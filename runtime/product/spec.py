@@ -21,6 +21,7 @@ class Types(NamedTuple):
     epilogue: str
     operands: tuple[tuple[str, str], ...]  # the name and dtype of each of the epilogue's arrays, sorted
     outputs: tuple[tuple[str, str], ...] = ()  # the same for its named outputs
+    addends: tuple[str, ...] = ()  # the dtype of each further product of a sum
 
     @property
     def formula(self) -> Epilogue:
@@ -54,6 +55,7 @@ class Types(NamedTuple):
             "epilogue": self.epilogue,
             "operands": dict(self.operands),
             "outputs": dict(self.outputs),
+            "addends": list(self.addends),
         }
 
 
@@ -66,6 +68,7 @@ class _TypeKeys:
     operands: dict[str, str]
     outputs: dict[str, str] | None
     scales: dict[str, tuple[int, int]] | None
+    addends: tuple[str, ...] | None
 
 
 class Strip(NamedTuple):
@@ -124,7 +127,8 @@ def types_of(kernel: Kernel) -> Types:
         raise manifest.damaged(kernel) from None
     if form.b.block != keys.group_size:
         raise manifest.damaged(kernel)
-    return Types(form, keys.dtype["out"], keys.epilogue, *(tuple(sorted(x.items())) for x in (keys.operands, outputs)))
+    named = tuple(sorted(keys.operands.items())), tuple(sorted(outputs.items()))
+    return Types(form, keys.dtype["out"], keys.epilogue, *named, keys.addends or ())
 
 
 @functools.lru_cache(maxsize=65536)

@@ -76,6 +76,8 @@ def _gemm(checked, viewed, options, arrays, named):
     values = _operands(checked, viewed, named)
     for key in (key for key, kind in checked.formula.operands if kind == "element"):
         values[key] = numpy.atleast_2d(values[key])
+    for x in checked.addends:
+        values |= {x.a.name: _to_numpy(viewed(x.a)), x.b.name: _to_numpy(viewed(x.b)).mT}
     _store(products.gemm(_to_numpy(viewed(checked.a)), _to_numpy(b), checked.types, values), checked.outputs, viewed)
 
 

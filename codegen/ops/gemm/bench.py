@@ -17,7 +17,7 @@ from ...bench.workloads import Growing
 from ...checks.calls import Call
 from ...product.calls import IN_BLOCKS, plain_spec, with_weight
 from .calls import call
-from .workloads import GemmWorkload, ProgramWorkload, QuantizedWorkload
+from .workloads import AdapterWorkload, GemmWorkload, ProgramWorkload, QuantizedWorkload
 
 _INT4PACK_ROWS = 256  # beyond which torch's kernel takes too long to be worth timing
 _PADDED = 64  # elements, which make a line
@@ -90,6 +90,17 @@ class GemmContest(Contest):
         (a, b), out = self.inputs.arrays, torch.empty_like(self.inputs.outputs[0])
         multiply = importlib.import_module("deep_gemm").bf16_gemm_nt
         return lambda: (multiply(a, b.T, out), out)[1]
+
+
+class AdapterContest(Contest):
+    def __init__(self, library: Library, workload: AdapterWorkload) -> None:
+        w, self._library = workload, library
+        spec = plain_spec(w.dtype, layout={"b": "col"}, addends=[w.dtype])
+        spec = with_weight(spec, f"int{w.bits}", w.group_size) if w.bits else spec
+        super().__init__("gemm", call(spec, vars(w)), 2 * w.m * w.n * (w.k + w.rank))
+
+    def peers(self) -> Peers:
+        return {"plain": functools.partial(self._library.gemm, *self.inputs.arrays, out=self.inputs.outputs[0])}
 
 
 class QuantizedContest(GemmContest):

@@ -4,6 +4,8 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import PlainValidator, WithJsonSchema
 
+from cutlass_codegen.runtime.product import addends
+
 from ...config import fields
 from ...config.fields import Counts, Section
 from ...designing import problems
@@ -44,6 +46,13 @@ POOL = (
 )
 
 
+def _addends(value: object) -> tuple[str, ...]:
+    dtypes = tuple(map(fields.input_dtype, value if isinstance(value, list | tuple) else [value]))
+    if len(dtypes) > addends.MAX_ADDENDS or not {*dtypes} <= {*addends.DTYPES}:
+        raise ValueError(f"give up to {addends.MAX_ADDENDS} types, each fp16 or bf16.")
+    return dtypes
+
+
 class Shapes(Section):
     """Every combination of these sizes."""
 
@@ -64,11 +73,20 @@ class Config(SkeletonConfig):
         WithJsonSchema(fields.by_key_schema(_LAYOUT_KEYS, {"enum": ["row", "col"]})),
     ] = {}
     """The default, a: row and b: col, is x @ weight.T."""
+    addends: Annotated[
+        tuple[str, ...],
+        PlainValidator(_addends),
+        WithJsonSchema({"anyOf": [fields.DTYPE_SCHEMA, {"type": "array", "items": fields.DTYPE_SCHEMA}]}),
+    ] = ()
+    """For a sum of products, the type of each pair after the first: fp16 or bf16."""
     shapes: tuple[Shapes, ...] = ()
     """The problems that `codegen verify` runs."""
 
     def orders(self) -> dict[str, str]:
         return super().orders() | self.layout
+
+    def further_products(self) -> tuple[str, ...]:
+        return tuple(self.addends)
 
 
 def design(config: Config, family: str) -> Design:

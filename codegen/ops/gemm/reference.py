@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy
 
+from cutlass_codegen.runtime.product import addends
 from cutlass_codegen.runtime.product.spec import Types
 
-from ...checks.estimate import Array, Mismatch, namespace, product, wide
+from ...checks.estimate import FP32, Array, Estimate, Mismatch, namespace, product, wide
 from ...checks.inputs import Values
 from ...product.calls import indexed_shapes, types_in
 from ...product.reference import Reference, described
@@ -19,12 +20,18 @@ _ELEMENTS_AT_ONCE = 1 << 25
 def gemm(
     a: Array, b: Array, types: Types, operands: Mapping[str, Any], indexed: Mapping[str, Sequence[int]] | None = None
 ) -> Reference:
-    batch, m, b = numpy.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], wide(b)
+    """The further products of a sum are among the operands."""
+    pairs = [[wide(operands[name]) for name in pair] for pair in addends.NAMES if pair[0] in operands]
+    batch = numpy.broadcast_shapes(*(x.shape[:-2] for pair in ((a, b), *pairs) for x in pair))
+    m, b = a.shape[-2], wide(b)
     reference = Reference(types, operands, (*batch, m, b.shape[-1] // types.sums), b, indexed)
     step = max(1, _ELEMENTS_AT_ONCE // max(math.prod(batch) * b.shape[-1], 1))
     for start in range(0, m, step):
         rows = namespace(b).arange(start, min(start + step, m), device=b.device)
-        reference.add(product(wide(a[..., start : start + step, :]), b, types.format), rows)
+        sums = product(wide(a[..., start : start + step, :]), b, types.format)
+        for term in (product(left[..., start : start + step, :], right) for left, right in pairs):
+            sums = Estimate(sums.value + term.value, sums.error + term.error + 2 * FP32 * abs(sums.value))
+        reference.add(sums, rows)
     return reference
 
 

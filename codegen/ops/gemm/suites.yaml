@@ -75,3 +75,7 @@ programs:
   - {kind: program, program: head-norm, shapes: *qkv}
   - {kind: program, program: swiglu-to-fp8, shapes: [[4096, 28672, 4096]]}
   - {kind: program, program: loss, shapes: [[8192, 128256, 4096]]}
+adapters:
+  - &adapter {kind: adapter, shapes: [[16, 4096, 4096], [16, 14336, 4096], [4096, 4096, 4096], [4096, 14336, 4096]]}
+  - {<<: *adapter, bits: 4}
+  - {kind: adapter, rank: 128, shapes: [[16, 4096, 4096], [4096, 4096, 4096]]}

@@ -71,6 +71,27 @@ class ScaledWorkload(GemmWorkload):
 
 
 @dataclass(frozen=True)
+class AdapterWorkload(QuantizedWorkload):
+    """With a second, short product. The peer is our own first one alone."""
+
+    KIND: ClassVar = "adapter"
+
+    bits: int = 0
+    rank: int = 16
+
+    @property
+    def label(self) -> str:
+        return (
+            f"{shape_text(vars(self))} {self.dtype}"
+            + f" by int{self.bits}" * bool(self.bits)
+            + f" plus rank {self.rank}"
+        )
+
+    def contest(self, library: Library) -> Any:
+        return _bench().AdapterContest(library, self)
+
+
+@dataclass(frozen=True)
 class ProgramWorkload(GemmWorkload):
     """One of `bench/programs.py`."""
 
@@ -98,7 +119,7 @@ def _of_shape(sizes: dict[str, Any], options: ShapeOptions) -> Workload:
 _bench = functools.partial(importlib.import_module, ".bench", __package__)  # it imports torch
 BENCHMARKS = Benchmarks(
     Path(__file__).with_name("suites.yaml"),
-    (GemmWorkload, QuantizedWorkload, ScaledWorkload, ProgramWorkload),
+    (GemmWorkload, QuantizedWorkload, ScaledWorkload, AdapterWorkload, ProgramWorkload),
     "dense",
     _of_shape,
     lambda: _bench().growing(),

@@ -5,6 +5,7 @@ from typing import Any
 
 from ...dtypes import KNOWN_DTYPES
 from ...planning.operation import Caller, Operation
+from ...product import addends
 from ...product.infer import checked_out_dtype
 from ...product.schedule import checked_splits
 from ...product.weights import other_arrays, unwrap, unwrap_scaled
@@ -13,11 +14,11 @@ from ...scaled import Scaled
 from . import bind, choose, infer
 from .infer import Options
 
-_WRAPPED = (QuantizedWeight, Scaled)
+_WRAPPED, _SEVERAL = (QuantizedWeight, Scaled), (tuple, list)
 OPERATION = Operation(
     name="gemm",
     arrays=("a", "b"),
-    optional_arrays=other_arrays("a", "b"),
+    optional_arrays=(*other_arrays("a", "b"), *(name for pair in addends.NAMES for name in pair)),
     options=Options,
     dtypes=KNOWN_DTYPES,
     infer=infer.infer,
@@ -44,8 +45,13 @@ def gemm(
     operands: Mapping[str, Any] | None = None,
     **named: Any,
 ) -> Any:
-    """`epilogue(a @ b)` for `[..., M, K]` by `[..., K, N]`. Batch axes broadcast, and any strides will do."""
+    """`epilogue(a @ b)` for `[..., M, K]` by `[..., K, N]`. Batch axes broadcast, and any strides will do.
+
+    If `a` and `b` are tuples, `acc` is the sum of their pairs' products.
+    """
     packing = a_block = b_block = None
+    if type(a) in _SEVERAL or type(b) in _SEVERAL:
+        a, b = addends.unwrap_pairs(a, b, named)
     if isinstance(a, Scaled):
         a, a_block = unwrap_scaled(a, "a", named)
     if isinstance(b, _WRAPPED):

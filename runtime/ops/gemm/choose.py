@@ -12,6 +12,7 @@ from ...planning.arguments import HostScalar
 from ...planning.planner import Planner
 from ...planning.select import Estimate, Selection
 from ...planning.views import View, merged_stride
+from ...product.addends import Addend
 from ...product.bind import MAX_EXTENT, Product
 from ...product.choose import ProductRequest, Usable, b_parts, layout_for_b, layout_of, row_bytes
 from ...product.outputs import Outputs
@@ -63,7 +64,9 @@ def choose(planner: Planner, checked: Checked) -> Chosen | None:
 def broadcast(checked: Checked) -> Product:
     a, b, shape = checked.a, checked.b, checked.outputs.shape
     (*batch, m, _), k = shape, a.shape[-1]
-    if any(size > MAX_EXTENT for size in (m, b.shape[-1], k, math.prod(batch))):
+    if any(
+        size > MAX_EXTENT for size in (m, b.shape[-1], k, math.prod(batch), *(x.a.shape[-1] for x in checked.addends))
+    ):
         raise ArgumentError(f"M, N, K and the number of batches must each be at most {MAX_EXTENT:,}.")
     return Product(
         a.broadcast((*batch, m, k)),
@@ -72,6 +75,7 @@ def broadcast(checked: Checked) -> Product:
         checked.formula,
         {name: _spread(checked.operands[name], kind, shape) for name, kind in checked.formula.operands},
         scales=tuple(x and x.broadcast(tuple(batch)) for x in checked.scales),
+        addends=tuple(Addend(*(x.broadcast((*batch, *x.shape[-2:])) for x in pair)) for pair in checked.addends),
     )
 
 
@@ -87,7 +91,8 @@ def _spread(operand: View | HostScalar, kind: str, shape: tuple[int, ...]) -> Vi
 def _folded(product: Product) -> Product:
     """Batches that share B, and whose rows follow on from each other, are more rows of one product."""
     (*batch, m, n), formula = product.outputs.shape, product.formula
-    if not batch or batch[-1] * m > MAX_EXTENT or any(part.strides[-3] for part in product.b):
+    weights = *product.b, *(x.b for x in product.addends)
+    if not batch or batch[-1] * m > MAX_EXTENT or any(part.strides[-3] for part in weights):
         return product
     of_a, of_b = product.scales
     if (of_a and of_a.extent > 1) or (of_b and of_b.view.strides[-3]):
@@ -99,16 +104,22 @@ def _folded(product: Product) -> Product:
     if any(kind == "column" and named[name].strides[-3] for name, kind in kinds.items()):
         return product
     names, views = [*kinds, *(name for name in formula.outputs if name not in formula.indexed)], []
-    for view in (product.a, *(named[name] for name in names), *([of_a.view] if of_a else ())):
+    for view in (
+        product.a,
+        *(named[name] for name in names),
+        *([of_a.view] if of_a else ()),
+        *(x.a for x in product.addends),
+    ):
         if (stride := merged_stride(view.shape[-3:-1], view.strides[-3:-1])) is None:
             return product
         shape = (*batch[:-1], batch[-1] * m, view.shape[-1])
         views.append(view.reshaped(shape, (*view.strides[:-3], stride, view.strides[-1])))
+    addends = [Addend(views.pop(), _unrepeated(x.b)) for x in reversed(product.addends)]
     scales = of_a and of_a._replace(view=views.pop()), of_b and of_b._replace(view=_unrepeated(of_b.view))
     named |= zip(names, views[1:], strict=True)
     outputs = Outputs((*views[0].shape[:-1], n), len(batch) - 1, {name: named[name] for name in formula.outputs})
     b, operands = tuple(map(_unrepeated, product.b)), product.operands | {name: named[name] for name in kinds}
-    return _folded(Product(views[0], b, outputs, formula, operands, scales=scales))
+    return _folded(Product(views[0], b, outputs, formula, operands, scales=scales, addends=tuple(addends[::-1])))
 
 
 def _unrepeated(view: View) -> View:

@@ -9,23 +9,28 @@ import torch
 
 from ...epilogue import ANY, parse
 from ...ops.gemm import OPERATION
+from ...product import addends
+from ...product.weights import other_arrays
 from . import steps
 from .quantized import dequantized
 from .record import Record, Shape
 
 NEEDS_16_BITS: tuple[str, ...] = ()
 _AXES = {"element": "mn", "block": "mn", "row": "m", "column": "n", "device_scalar": ""}
+_PAIRS = ("_a", "_b"), *addends.NAMES
 
 
 def inputs_read(wanted: Collection[str]) -> Collection[str]:
-    return [*["_a"] * ("_b" in wanted), *["_b", *OPERATION.optional_arrays] * ("_a" in wanted)]
+    partners = [other for pair in _PAIRS for own, other in (pair, pair[::-1]) if own in wanted]
+    return [*partners, *other_arrays("a", "b") * ("_a" in wanted)]
 
 
 def gradients(kernels: Any, record: Record) -> dict[str, Any]:
     a, packing, wanted = record.shapes["_a"], record.options.packing, record.wanted
     b = record.shapes["_b"]._replace(sizes=packing.shape) if packing else record.shapes["_b"]
     lacking = "m" * (len(a.sizes) == 1) + "n" * (len(b.sizes) == 1)  # a vector leaves the outputs without its axis
-    batch = torch.broadcast_shapes(a.sizes[:-2], b.sizes[:-2])
+    factors = {name: record.shapes[name] for pair in _PAIRS for name in pair if name in record.shapes} | {"_b": b}
+    batch = torch.broadcast_shapes(*(x.sizes[:-2] for x in factors.values()))
     m, n = 1 if "m" in lacking else a.sizes[-2], 1 if "n" in lacking else b.sizes[-1] // record.program.sums
 
     kinds, arrays = dict(record.program.operands), dict(record.inputs)
@@ -35,21 +40,27 @@ def gradients(kernels: Any, record: Record) -> dict[str, Any]:
         statement = parse(record.derivative.forward, ANY).outputs[output]
         arrays[name] = steps.as_operand(_with_axes(array, _AXES[statement.kind], lacking), statement, n)
     like = next(iter(record.results.values()))[1].new_empty(0, dtype=a.dtype)
-    sums, found = steps.run(kernels, record, arrays, (*batch, m, n), like, of_sums=bool(wanted & {"_a", "_b"}))
+    sums, found = steps.run(kernels, record, arrays, (*batch, m, n), like, of_sums=bool(wanted & factors.keys()))
     found |= {name: _without_axes(found[name], lacking) for name in elements if name in found}
 
-    multiply = functools.partial(kernels.gemm, precision=record.options.precision, sms=record.sms)
-    if "_a" in wanted:
-        right = dequantized(kernels, OPERATION, record, like) if packing else record.inputs["_b"]
-        gradient = _laid_out_as(a, multiply, sums, right[None] if "n" in lacking else right.mT)
-        found["_a"] = gradient.squeeze(-2) if "m" in lacking else gradient
-    if "_b" in wanted:
-        left = record.inputs["_a"][None] if "m" in lacking else record.inputs["_a"]
-        if math.prod(b.sizes[:-2]) == 1:  # all the batches' rows make one sum
-            left, sums = left.flatten(0, -2), sums.flatten(0, -2)
-        gradient = _laid_out_as(b, multiply, left.mT, sums)
-        gradient = gradient[(None,) * (len(b.sizes) - gradient.ndim)]
-        found["_b"] = gradient.squeeze(-1) if "n" in lacking else gradient
+    for rows, columns in (pair for pair in _PAIRS if wanted & {*pair}):
+        own = sums.to(factors[rows].dtype)
+        multiply = functools.partial(
+            kernels.gemm, precision=record.options.precision if rows == "_a" else None, sms=record.sms
+        )
+        if rows in wanted:
+            right = (
+                dequantized(kernels, OPERATION, record, like) if packing and rows == "_a" else record.inputs[columns]
+            )
+            gradient = _laid_out_as(factors[rows], multiply, own, right[None] if "n" in lacking else right.mT)
+            found[rows] = gradient.squeeze(-2) if "m" in lacking else gradient
+        if columns in wanted:
+            left, weight = record.inputs[rows][None] if "m" in lacking else record.inputs[rows], factors[columns]
+            if math.prod(weight.sizes[:-2]) == 1:  # all the batches' rows make one sum
+                left, own = left.expand(*batch, -1, -1).flatten(0, -2), own.flatten(0, -2)
+            gradient = _laid_out_as(weight, multiply, left.mT, own)
+            gradient = gradient[(None,) * (len(weight.sizes) - gradient.ndim)]
+            found[columns] = gradient.squeeze(-1) if "n" in lacking else gradient
     return found
 
 

@@ -10,7 +10,7 @@ from ...dtypes import FLOATS
 from ...epilogue import ANY, MAIN, parse
 from ...epilogue.derivative import BY_GROUP, SUMS, Derivative, obstacle, terms_of
 from ...library import Library
-from ...product import derivatives
+from ...product import addends, derivatives
 from ...product.spec import Types
 from .. import registry
 from ..custom_ops import CustomOps, torch_dtype
@@ -88,9 +88,8 @@ class ProductTraining(Training):
         checked, keys = self.custom.infer(library, kernel, flat)[1], {*wanted.split()}
         types = getattr(checked, "product", checked).types
         operands = keys & {*types.formula.arrays}
-        for name in sorted(
-            keys - operands if types.format.a.dtype not in FLOATS else keys & {*self.custom.op.optional_arrays}
-        ):
+        parts = {*self.custom.op.optional_arrays} - {name for pair in addends.NAMES for name in pair}
+        for name in sorted(keys - operands if types.format.a.dtype not in FLOATS else keys & parts):
             raise ArgumentError(
                 f"{name.lstrip('_')} needs a gradient, which 8-bit factors and the scales of a weight cannot have."
             )

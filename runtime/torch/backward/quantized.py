@@ -4,6 +4,7 @@ from typing import Any
 
 from ...planning.operation import Operation
 from ...product.derivatives import IDENTITY
+from ...product.weights import other_arrays
 from .record import Record
 
 
@@ -12,5 +13,5 @@ def dequantized(kernels: Any, op: Operation, record: Record, like: Any, *routing
     empty = like.new_empty((record.options.packing.shape[-2], 0))
     arrays = kernels.gemm(empty, empty.T, epilogue=IDENTITY, sms=record.sms), record.inputs[f"_{op.arrays[1]}"]
     options = record.options._replace(epilogue=None, out_dtype=None)
-    others = {name: x for name, x in record.inputs.items() if name in op.optional_arrays}
+    others = {name: x for name, x in record.inputs.items() if name in other_arrays(*op.arrays[:2])}
     return kernels._call(op, None, options, (*arrays, *routing), None, others, None, None, record.sms)
