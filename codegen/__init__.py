@@ -18,10 +18,12 @@ def jit(
     cache_dir: str | os.PathLike[str] | None = None,
     repack: RepackPolicy = "allow",
     background: bool = False,
+    invariant: bool = False,
 ) -> runtime.Library:
     """A library that generates and compiles whichever kernel a call needs, for its device unless `arch` is given.
 
     With `background`, a call does not wait for its best kernel if one that has been compiled can serve it.
+    With `invariant`, a row's bits do not depend on the rest of its batch, nor a query's on whether it is decoded.
     """
     from .config import fields
     from .resolver import Resolver
@@ -30,4 +32,6 @@ def jit(
         resolver = Resolver(None if arch is None else fields.arch(arch))
     except ValueError as error:
         raise runtime.ArgumentError(f"arch: {error}") from None
-    return runtime.Library(resolver, compile=True, cache_dir=cache_dir, repack=repack, background=background)
+    return runtime.Library(
+        resolver, compile=True, cache_dir=cache_dir, repack=repack, background=background, invariant=invariant
+    )

@@ -38,11 +38,12 @@ class Library(Operations):
         cache_dir: str | os.PathLike[str] | None,
         repack: str,
         background: bool = False,
+        invariant: bool = False,
     ) -> None:
         if repack not in ("allow", "warn", "error"):
             raise ArgumentError(f"repack must be 'allow', 'warn' or 'error', not {repack!r}.")
         self._recipe = catalog, compile, None if cache_dir is None else Path(cache_dir).absolute(), repack
-        self._store = KernelStore(*self._recipe[:3])
+        self._store = KernelStore(*self._recipe[:3], bool(invariant))
         self._dispatcher = Dispatcher(self._store, repack, background)
         self._background = background
         self._call, self._describe, self._name = self._dispatcher.call, describe, None
@@ -63,7 +64,7 @@ class Library(Operations):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds a bundle's path, or a JIT's options, and no kernel."""
-        return _unpickled, (*self._recipe, self._name, self._background)
+        return _unpickled, (*self._recipe, self._name, self._background, self._store.invariant)
 
     def plan(self, op: str, /, *arrays: Any, **options: Any) -> Report:
         """What `op`, an operation or the name of a kernel, would do with these arguments. Nothing is compiled."""
@@ -107,9 +108,17 @@ class Library(Operations):
 
 
 def _unpickled(
-    catalog: Catalog, compile: bool, cache_dir: Path | None, repack: str, name: str | None, background: bool = False
+    catalog: Catalog,
+    compile: bool,
+    cache_dir: Path | None,
+    repack: str,
+    name: str | None,
+    background: bool = False,
+    invariant: bool = False,
 ) -> Library:
-    library = Library(catalog, compile=compile, cache_dir=cache_dir, repack=repack, background=background)
+    library = Library(
+        catalog, compile=compile, cache_dir=cache_dir, repack=repack, background=background, invariant=invariant
+    )
     return library._variant(name, library._call)
 
 
@@ -119,6 +128,12 @@ def load(
     compile: bool = True,
     cache_dir: str | os.PathLike[str] | None = None,
     repack: RepackPolicy = "allow",
+    invariant: bool = False,
 ) -> Library:
-    """Opens a bundle. Each kernel is compiled on first use, unless the bundle has its cubin."""
-    return Library(Bundle(Path(path).absolute()), compile=compile, cache_dir=cache_dir, repack=repack)
+    """Opens a bundle. Each kernel is compiled on first use, unless the bundle has its cubin.
+
+    With `invariant`, a row's bits do not depend on the rest of its batch, nor a query's on whether it is decoded.
+    """
+    return Library(
+        Bundle(Path(path).absolute()), compile=compile, cache_dir=cache_dir, repack=repack, invariant=invariant
+    )

@@ -11,6 +11,7 @@ from cutlass_codegen.runtime.core.errors import DeviceError
 from cutlass_codegen.runtime.core.manifest import Kernel
 from cutlass_codegen.runtime.product import cost
 from cutlass_codegen.runtime.product.choose import ProductRequest
+from cutlass_codegen.runtime.product.invariance import UNCUT
 from cutlass_codegen.runtime.product.schedule import Choice, Problem, Tiling
 from cutlass_codegen.runtime.product.spec import Types, spec_of, tiling_of
 
@@ -42,9 +43,12 @@ def candidates(
     `flags` are keys of the operation's own, which are set in each.
     """
     types, layout = request.types, dict(request.layout)
-    kind = _Kind(model, design, request.op, types, arch, flags)
+    kind = _Kind(
+        model, design, request.op, types, arch, flags + ("invariant",) * (request.invariant and types.reduces_rows)
+    )
     b_layout, pool = target_for(arch).pool(types.format, layout.get("b", "col"), types.formula.b_parts, usual)
     orders = tuple((layout | {"b": b_layout} if layout else {}).items())
+    pool = [*pool, *(x._replace(cluster_k=1) for x in pool if x.cluster_k > 1)] if request.invariant else pool
     designs = _legal(kind, orders, [x for x in pool if math.prod(x.cluster) * x.cluster_k <= sms])
     if not designs and arch == HOPPER and types.formula.span > 1:  # the portable tiles come in more widths
         return candidates(model, design, usual, request, arch.removesuffix("a"), sms, flags)
@@ -111,7 +115,9 @@ def shortlist(
     )  # near layers share the work
     pitches = problem.alignments[1], problem.alignments[1], problem.n * problem.out_bytes
     layer = Problem.of(0, problem.n, k, batch, problem.out_bytes, pitches)
-    choices = tuple((tiling_of(kernel), spec_of(kernel).choice(None)) for kernel in kernels)
+    choices = tuple(
+        (tiling_of(kernel), spec_of(kernel).choice(UNCUT if request.invariant else None)) for kernel in kernels
+    )
     return [kernels[index] for index in _shortlist(layer, device, sms, choices)]
 
 

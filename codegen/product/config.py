@@ -93,6 +93,8 @@ class SkeletonConfig(KernelConfig):
     """The types of the epilogue's arrays. The default is the output's, and int32 for an index."""
     outputs: OutputTypes = {}
     """The types of the epilogue's named outputs. The default is the main output's, and fp32 for a reduction."""
+    invariant: Flag = False
+    """A reduction into [m] gives the same bits with any tile, so that an invariant library may choose among them."""
     backward: Flag = False
     """Also emits the kernels that its gradients take, under runtime.torch.wrap."""
 

@@ -15,7 +15,7 @@ from cutlass_codegen.runtime.epilogue import MAIN, Epilogue
 from cutlass_codegen.runtime.formats import FLOAT4_GROUPS, Format, scales_in
 from cutlass_codegen.runtime.product import bind, nibbles, scales, weights
 from cutlass_codegen.runtime.product.schedule import choice_of
-from cutlass_codegen.runtime.product.spec import Types
+from cutlass_codegen.runtime.product.spec import INVARIANT_RUN, Types
 from cutlass_codegen.runtime.quantized.layout import GROUP_SIZES, STAGE
 
 from .. import designing
@@ -49,10 +49,17 @@ def design_product(config: SkeletonConfig, family: str, op: str, keys: dict[str,
         "raster": config.raster,
         **({"swizzle": config.swizzle} if config.swizzle else {}),
         **({"strip": tuple(strip)} if types.outputs else {}),
+        **({"invariant": True} if _has_fixed_runs(config, geometry) else {}),
         **({"late_bytes": late} if (late := geometry.late_bytes(budget.lookahead)) else {}),
         **keys,
     }
-    ways = budget.lookahead, geometry.keeps_periods, config.GROUPED, config.SIDE_BY_SIDE
+    ways = (
+        budget.lookahead,
+        geometry.keeps_periods,
+        config.GROUPED,
+        config.SIDE_BY_SIDE,
+        _has_fixed_runs(config, geometry),
+    )
     joining = ports.Joining(types, strip.columns, geometry.add_map, *ways)
     signature = _signature(config, geometry, joining)
     sizes = budget.threads, math.prod(geometry.cluster) * config.cluster_k, budget.shared_bytes
@@ -117,7 +124,20 @@ def _fit(config: SkeletonConfig) -> tuple[Geometry, Budget]:
         for warps in ([config.warps] if config.warps else x.default_warps())
         for variant in _variants(dataclasses.replace(x, warps=warps), sharing)
     )
-    return designing.first_legal(geometries, lambda x: x.budget(), bool(config.warps), curable)
+    return designing.first_legal(geometries, lambda x: _budget(config, x), bool(config.warps), curable)
+
+
+def _budget(config: SkeletonConfig, geometry: Geometry) -> Budget:
+    budget = geometry.budget()
+    if _has_fixed_runs(config, geometry) and (columns := geometry.strip.columns) % INVARIANT_RUN:
+        raise RuleError(
+            "tile", f"a warp would have {columns} columns, and invariant needs a multiple of {INVARIANT_RUN}."
+        )
+    return budget
+
+
+def _has_fixed_runs(config: SkeletonConfig, geometry: Geometry) -> bool:
+    return config.invariant and geometry.types.reduces_rows
 
 
 def _variants(geometry: Geometry, sharing: Sequence[bool]) -> Iterator[Geometry]:

@@ -9,7 +9,7 @@ from cutlass_codegen.runtime.dtypes import DTYPES
 from cutlass_codegen.runtime.epilogue import MAIN, SCALARS, Epilogue, Node, Statement, contiguous_run, rotation_of
 from cutlass_codegen.runtime.planning.views import ALIGNMENT
 from cutlass_codegen.runtime.product import addends, ports, reductions
-from cutlass_codegen.runtime.product.spec import Types
+from cutlass_codegen.runtime.product.spec import INVARIANT_RUN, Types
 
 from ..abi import Signature
 from ..language import cpp
@@ -50,6 +50,7 @@ class Joining:
     keeps_periods: bool = False
     grouped: bool = False  # its strips start at any row
     side_by_side: bool = False  # its batches are a convolution's groups of channels
+    invariant: bool = False
 
     def box_columns(self, dtype: str) -> int:
         return output_box(dtype, self.columns).inner
@@ -243,8 +244,10 @@ class _Wirer:
             if self._joining.grouped:
                 return f"ColumnTerms<{reducer}>{{{partials}}}"
             return f"ColumnTotals<{reducer}>{{{partials}, {{{self._args('Carrying')}}}}}"
+        run = INVARIANT_RUN if self._joining.invariant else self._joining.columns
         first = statement is next(x for x in self._program.statements if x.kind in ("row", "device_scalar"))
-        options = f"{'float' if kind != 'row' else CPP_TYPES[dtype]}, /* first */ {str(first).lower()}"
+        options = f"{'float' if kind != 'row' else CPP_TYPES[dtype]}, /* run */ {run}"
+        options += f", /* first */ {str(first).lower()}"
         options += ", /* partial */ true" * (kind != "row")
         fields = f"{{{args('Totals')}}}, {args('PartialResults')},\n          {{{self._args('RowSharers')}}}"
         return f"RowTotals<{reducer}, {options}>{{\n          {fields}}}"

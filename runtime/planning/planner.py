@@ -45,6 +45,10 @@ class Planner:
     scratch_bytes: int = 0
     review: Review | None = None
 
+    @property
+    def invariant(self) -> bool:
+        return self.store.invariant
+
     def selector(self, request: Request) -> Selector:
         """Raises if no kernel serves the request."""
         key = request, self.device, self.sms, self.name, self.avoid_repacks

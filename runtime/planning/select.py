@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from ..core.driver import Device
+from ..core.errors import ArgumentError
 from ..core.manifest import Kernel
 from ..tracing import fixed, opaque
 from .store import KernelStore
@@ -49,6 +50,16 @@ class Request(abc.ABC):
     def with_rows(self, problem: Any, rows: range) -> Iterable[Any] | None:
         """Its bucket for each count of rows. With None, any of the kernels may be needed."""
         return None
+
+
+def agreeing(kernels: Sequence[Kernel], order_of: Callable[[Kernel], Hashable | None]) -> list[Kernel]:
+    """For an invariant library: the largest set that adds in one order, or of several such the first."""
+    sets: dict[Hashable, list[Kernel]] = {}
+    for kernel in kernels:
+        sets.setdefault(order_of(kernel), []).append(kernel)
+    if not sets.keys() - {None}:
+        raise ArgumentError(f"kernel '{kernels[0].name}' has a cluster_k, which an invariant library cannot use.")
+    return max((found for order, found in sets.items() if order is not None), key=len)
 
 
 def by_brackets(

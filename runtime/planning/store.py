@@ -49,7 +49,8 @@ class Generator(abc.ABC):
 
 
 class KernelStore:
-    def __init__(self, catalog: Catalog, may_compile: bool, cache_dir: Path | None) -> None:
+    def __init__(self, catalog: Catalog, may_compile: bool, cache_dir: Path | None, invariant: bool = False) -> None:
+        self.invariant = invariant  # a row's bits must not depend on the rest of its batch
         self._catalog, self._may_compile, self._cache_dir = catalog, may_compile, cache_dir
         self._generator = catalog if isinstance(catalog, Generator) else None
         self._binaries: dict[Kernel, Binary] = {}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..core.archs import UNSTAGED_SKELETON
@@ -12,9 +12,10 @@ from ..core.manifest import Kernel
 from ..epilogue import Epilogue
 from ..integers import gcd
 from ..planning.planner import Planner
-from ..planning.select import Estimate, Request
+from ..planning.select import Estimate, Request, agreeing
 from ..planning.views import View, merged_stride
 from . import cost
+from .invariance import order_of
 from .schedule import Choice, Problem
 from .spec import Types, spec_of, tiling_of, types_of
 
@@ -27,6 +28,7 @@ class ProductRequest(Request):
     types: Types
     layout: tuple[tuple[str, str], ...]  # that the call's arrays have, for those where a kernel has a choice
     asked: Choice | None  # the schedule
+    invariant: bool = field(default=False, kw_only=True)
 
     def config(self) -> dict[str, object]:
         """The keys of a kernel that would serve it, without those that have their defaults."""
@@ -42,6 +44,8 @@ class ProductRequest(Request):
         raise _refusal(self.types, name, [*map(types_of, kernels)]) if name else no_kernel(self.config())
 
     def with_schedule(self, kernels: list[Kernel]) -> list[Kernel]:
+        if self.invariant:
+            return agreeing(kernels, order_of)
         if not self.asked or self.asked[0] not in ("split_k", "stream_k"):
             return kernels
         if sharing := [kernel for kernel in kernels if spec_of(kernel).schedule != "data_parallel"]:

@@ -15,7 +15,7 @@ from ..tracing import opaque, where
 from .outputs import Outputs
 from .ports import Targets
 from .schedule import Schedule, Tiling
-from .spec import Strip, strip_of
+from .spec import Strip, row_run_of, strip_of
 
 
 class Totals(NamedTuple):
@@ -36,6 +36,7 @@ class RowSharers(NamedTuple):
 
     row_counters: Counters
     row_sharers: Int32
+    row_strips: Int32
     row_pitch: Int64
     batch_rows: Int32
     batch_sharers: Int32
@@ -62,7 +63,7 @@ class Reductions:
         for statement in self._of("block"):
             values |= _totals(statement, self._targets.matrices[statement.name])
         if self._of("row", "device_scalar"):
-            values |= self._along_rows(strip_of(kernel), *shape, grouped=not walk)
+            values |= self._along_rows(kernel, *shape, grouped=not walk)
         if self._of("column"):
             values |= self._along_columns(strip_of(kernel), *shape, walk=walk)
         return values
@@ -72,14 +73,14 @@ class Reductions:
             targets = [self._targets.matrices[x.name] for x in statements]
             total.reduce_rows(self._planner, partials, [x.reduction for x in statements], targets)
 
-    def _along_rows(self, strip: Strip, batches: int, m: int, n: int, grouped: bool) -> Values:
+    def _along_rows(self, kernel: Kernel, batches: int, m: int, n: int, grouped: bool) -> Values:
         """The batches of a convolution are its groups of channels, and all of them share each row."""
-        groups, across = self._targets.groups, ceil_div(n, strip.columns)
+        groups, across = self._targets.groups, ceil_div(n, row_run_of(kernel))
         batches, sharers, batch_rows = batches // groups, across * groups, round_up(m, 16)
         rows = where(sharers > 1, batches * batch_rows, 0)
         counters = self._planner.scratch("counters", (rows // (1 if grouped else 16),), (1,), "int64")
         by_batch = (0, across) if groups > 1 else (batch_rows, 0)
-        values = named(RowSharers(counters, sharers, rows, *by_batch))
+        values = named(RowSharers(counters, sharers, ceil_div(n, strip_of(kernel).columns) * groups, rows, *by_batch))
         for statement in self._of("row"):
             values |= _totals(statement, self._targets.matrices[statement.name])
         if whole := self._of("device_scalar"):

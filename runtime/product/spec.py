@@ -14,6 +14,8 @@ from ..formats import Format, scales_in
 from ..integers import ceil_div
 from .schedule import Choice, Tiling
 
+INVARIANT_RUN = 32  # columns
+
 
 class Types(NamedTuple):
     format: Format
@@ -38,6 +40,10 @@ class Types(NamedTuple):
     @property
     def sums(self) -> int:
         return self.formula.sums
+
+    @property
+    def reduces_rows(self) -> bool:
+        return any(x.kind == "row" for x in self.formula.named_outputs)
 
     def serves(self, other: "Types") -> bool:
         return self[1:] == other[1:] and self.format.serves(other.format)
@@ -87,6 +93,7 @@ class Strip(NamedTuple):
 @dataclass(frozen=True)
 class _StripKeys:
     strip: tuple[int, int, int]
+    invariant: bool = False
 
 
 @dataclass(frozen=True)
@@ -135,6 +142,13 @@ def types_of(kernel: Kernel) -> Types:
 def strip_of(kernel: Kernel) -> Strip:
     """Only a kernel whose epilogue has named outputs records it."""
     return Strip(*manifest.decode(_StripKeys, kernel.spec, f"the manifest's kernel '{kernel.name}'").strip)
+
+
+@functools.lru_cache(maxsize=65536)
+def row_run_of(kernel: Kernel) -> int:
+    """The columns that a reduction into `[m]` takes together, before it combines their results."""
+    keys = manifest.decode(_StripKeys, kernel.spec, f"the manifest's kernel '{kernel.name}'")
+    return INVARIANT_RUN if keys.invariant else keys.strip[2]
 
 
 @functools.lru_cache(maxsize=65536)

@@ -183,6 +183,7 @@ CORNERS = [
     {"op": "conv2d_filter_grad", "tile": "128x192x64", "cluster": "1x2"},
     {"op": "grouped_weight_grad", "tile": "128x128x64", "cluster": "2x2", "pingpong": True},
     {"addends": ["bf16"]},
+    {"tile": "128x96x64", "invariant": True, "epilogue": "ss[m] = sum(acc * acc); lse[m] = logsumexp(acc); acc"},
     {"dtype": {"a": "fp16", "b": "int4"}, "tile": "32x128x128", "addends": ["fp16", "bf16"], "epilogue": "gate * up"},
     {"dtype": "int8", "tile": "256x48x128", "addends": ["bf16"], "epilogue": "acc[2 * n] - acc[2 * n + 1]"},
     W4A8,

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from cutlass_codegen.runtime import epilogue
@@ -29,10 +29,10 @@ from ...config.backward import Companion
 from ...errors import RuleError
 from ...language import cpp
 from ...render import CPP_TYPES, Design
-from ...targets.product import times
+from ...targets.product import Extents, times
 from .config import Config, SharedConfig
 from .rules import RULES, wide
-from .rules.shared import MAX_STAGES, Budget, Geometry, Use
+from .rules.shared import MAX_STAGES, Budget, Geometry
 
 _NOT_SHARED = ("name", "stages", "template", "params")
 
@@ -125,14 +125,18 @@ def _candidates(arch: str, request: AttentionRequest) -> tuple[Design, ...]:
     base = Config.model_construct(name="", op="attention", arch=arch, **keys)
     words = words_for(request, dict(request.operands))
 
-    def legal(use: Use) -> Iterator[Design]:
-        for tile in _geometry(base).tiles(use):
+    def legal(tiles: Iterable[Extents]) -> Iterator[Design]:
+        for tile in tiles:
             name = "_".join(filter(None, [*words, times(tile), designing.arch_tag(arch)]))
             with contextlib.suppress(RuleError):
                 yield design(base.model_copy(update={"name": name, "tile": tile}), name)
 
-    firsts = (next(found, None) for found in (legal("long"), legal("short"), legal("decode")))
-    designs = [*firsts, *(() if request.causal else legal("encoder"))]
+    tiles = _geometry(base).tiles
+    designs = [next(legal(x), None) for x in (tiles("long"), tiles("short"), tiles("decode"))]
+    if not request.invariant:
+        designs += () if request.causal else legal(tiles("encoder"))
+    elif short := designs[1]:  # they must all take its keys at a time
+        designs = [short, *legal((x.kernel.spec["tile"][0], short.kernel.spec["tile"][1]) for x in designs if x)]
     return tuple({found.kernel.name: found for found in designs if found}.values())
 
 

@@ -17,10 +17,9 @@ from ...render import Design
 def explain(design: Design, shape: dict[str, int] | None, device: Device) -> dict[str, Any]:
     spec, schedule = design.kernel.spec, None
     if shape:
-        sizes = [shape[key] for key in ("batch", "heads", "group", "queries", "keys")]
-        problem = Problem._make(
-            (*sizes, spec["head_dim"] + spec["head_dim_v"], window_of(spec["causal"], None), False, 0, True, 2, False)
-        )
+        batch, heads, group, queries, keys = (shape[key] for key in ("batch", "heads", "group", "queries", "keys"))
+        columns = spec["head_dim"] + spec["head_dim_v"]
+        problem = Problem(batch, heads, group, queries, keys, columns, window_of(spec["causal"], None), False, 0)
         us = estimate_us(design.kernel, problem, device, device.sms)
         schedule = {"shape": shape, "sms": device.sms, "estimated_us": round(us, 1)}
     return {

@@ -12,7 +12,7 @@ from ...core.errors import ArgumentError, ArgumentTypeError, no_kernel
 from ...core.manifest import Kernel
 from ...integers import ceil_div, maximum, round_up
 from ...planning.planner import Planner
-from ...planning.select import Estimate, Request, Selection
+from ...planning.select import Estimate, Request, Selection, agreeing
 from ...planning.views import View
 from ...product.cost import copy_us
 from ...tracing import fixed
@@ -41,6 +41,7 @@ class AttentionRequest(Request):
     mask: bool = False
     dropout: bool = False
     op: str = "attention"
+    invariant: bool = False
 
     def config(self) -> dict[str, object]:
         return {
@@ -66,7 +67,8 @@ class AttentionRequest(Request):
 
     def serving(self, kernels: Sequence[Kernel], name: str | None) -> Sequence[Kernel]:
         if found := [kernel for kernel in kernels if not self._mismatch(kernel)]:
-            return found
+            # The softmax goes by blocks of keys, and each row decides for itself.
+            return agreeing(found, lambda x: (x.skeleton, spec_of(x).tile[1])) if self.invariant else found
         if not name:
             raise no_kernel(self.config())
         reason = self._mismatch(min(kernels, key=lambda kernel: spec_of(kernel).dtype != self.dtype))
@@ -113,10 +115,11 @@ def choose(planner: Planner, checked: Checked) -> Chosen | None:
     lse, k_rest = (x and x.broadcast(x.shape) for x in (checked.lse, checked.k_rest))
     checked = dataclasses.replace(checked, q=q, k=k, v=v, out=out, lse=lse, k_rest=k_rest)
     check_limits(checked)
-    selector = planner.selector(request_of(checked, planner.device.is_hopper))
+    request = request_of(checked, planner.device.is_hopper)
+    selector = planner.selector(dataclasses.replace(request, invariant=planner.invariant))
     if not checked.out.elements:
         return None
-    problem = problem_of(checked)
+    problem = problem_of(checked)._replace(may_cut=not planner.invariant)
     sizes = *checked.q.shape[:3], checked.keys, problem.group, 1 + bool(checked.options.causal)
     return Chosen(checked, problem, selector.select(problem.bucket(), sizes))
 

@@ -44,7 +44,7 @@ def best_strategy(problem: Problem, tiling: Tiling, device: Device, sms: int) ->
     options = [(uncut.us, tiles, 1, uncut)]
     known_lengths = problem._replace(ragged=False)  # the device divides a ragged batch about as well as we would
     shares = [(0, places * quarters // 4) for quarters in (4, 8, 12, 2, 1)]
-    for cut_waves in sorted({0, min(1, tiles // places), tiles // places}):
+    for cut_waves in sorted({0, min(1, tiles // places), tiles // places}) if problem.may_cut else ():
         for parts, pieces in (*shares, (2, 0), (3, 0)):
             strategy = Strategy(0.0, pack, uncut.uneven, cut_waves, parts, pieces)
             whole, splits, chunk = divide(known_lengths, tile, places, strategy)[5:8]

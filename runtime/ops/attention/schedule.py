@@ -34,6 +34,7 @@ class Problem(NamedTuple):
     may_pack: bool = True  # a tile may hold several heads, which it cannot if they are one head repeated
     kv_size: int = 2  # the bytes of an element of K or V
     masked: bool = False
+    may_cut: bool = True  # a tile, along the keys
 
     def bucket(self) -> "Problem":
         batches, queries, keys = bucket(self.batches, 1, 5), bucket(self.queries, 64, 5), bucket(self.keys, 16, 4)
@@ -93,7 +94,8 @@ def divide(problem: Problem, tile: tuple[int, int], places: int, strategy: Strat
     tiles = problem.batches * head_tiles * ceil_div(problem.queries, tile_queries)
     section = _section(problem, head_tiles, problem.group // pack, strategy.uneven)
     if problem.ragged:  # the device cuts the tiles, since only it knows the lengths
-        return Division(places, pack, head_tiles, tile_queries, section, 0, 1, _LEAST_CHUNK, tiles, True)
+        chunk = _LEAST_CHUNK if problem.may_cut else UNBOUNDED
+        return Division(places, pack, head_tiles, tile_queries, section, 0, 1, chunk, tiles, True)
 
     longest = most_blocks(problem, tile_queries, tile[1])
     cut = tiles - maximum(tiles // places - strategy.cut_waves, 0) * places

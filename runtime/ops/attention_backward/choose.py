@@ -52,7 +52,8 @@ class Request(forward.AttentionRequest):
         if name and not enough:
             raise ArgumentError(f"kernel '{name}' lacks some of the gradients {[*self.gradients]}. Add `gradients`.")
         found = super().serving(enough, name)
-        return [x for x in found if len(own_spec(x).gradients) == min(len(own_spec(y).gradients) for y in found)]
+        fewest = [x for x in found if len(own_spec(x).gradients) == min(len(own_spec(y).gradients) for y in found)]
+        return fewest[:1] if self.invariant else fewest
 
     def estimate(self, kernel: Kernel, problem: Problem, device: Device, sms: int) -> Estimate:
         wasteful = own_spec(kernel).chained and not self.both_sides
@@ -86,6 +87,7 @@ def choose(planner: Planner, checked: Checked) -> Chosen | None:
     forward.check_limits(call)
     keys = dataclasses.asdict(forward.request_of(call, hopper=False))
     keys |= {"op": "attention_backward", "v_layout": "row", "v_layouts": ("row",), "usable_v": ("row",), "sinks": False}
+    keys["invariant"] = planner.invariant
     both_sides = "q" in checked.gradients and bool({"k", "v"} & checked.gradients.keys())
     selector = planner.selector(Request(**keys, gradients=tuple(sorted(checked.of_operands)), both_sides=both_sides))
     if not any(x.elements for x in (*checked.gradients.values(), *checked.of_operands.values())):

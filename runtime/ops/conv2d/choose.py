@@ -18,6 +18,7 @@ from ...planning.select import Estimate, Selection
 from ...planning.views import ALIGNMENT, View, dense_strides, merged_stride
 from ...product.bind import MAX_EXTENT
 from ...product.choose import ProductRequest, Usable, b_parts, row_bytes
+from ...product.invariance import uncut
 from ...product.reductions import reduce_nothing
 from ...product.schedule import Problem
 from ...tracing import opaque
@@ -53,7 +54,7 @@ class ConvRequest(ProductRequest):
         alike = self.with_types(kernels, name)
         patches = {kernel: tiling.patch for kernel in alike if (tiling := patch_tiling(kernel))}
         if made := [kernel for kernel, patch in patches.items() if patch == self.patch]:
-            return made
+            return made[:1] if self.invariant else made
         if self.pointwise and (made := [kernel for kernel in alike if is_pointwise(kernel)]):
             return self.with_schedule(made)
         kernels = [kernel for kernel in alike if kernel not in patches and not is_pointwise(kernel)]
@@ -106,12 +107,14 @@ def is_pointwise(kernel: Kernel) -> bool:
 
 
 def choose(planner: Planner, checked: Checked) -> Chosen | None:
-    checked = _broadcast(checked)
+    checked = _broadcast(dataclasses.replace(checked, asked=uncut(checked.asked)) if planner.invariant else checked)
     x, w, out = checked.x, checked.w, checked.outputs
     depthwise = len(checked.axes) == 2 and bool(1 < checked.groups == x.shape[3] == w.shape[0] == out.shape[3])
     matrices = _matrices(checked)
     kinds = depthwise, Patch.of(checked), matrices and Usable.of(*matrices)
-    selector = planner.selector(ConvRequest(checked.op, checked.types, (), checked.asked, *kinds))
+    selector = planner.selector(
+        ConvRequest(checked.op, checked.types, (), checked.asked, *kinds, invariant=planner.invariant)
+    )
     if not out.elements:
         reduce_nothing(planner, checked.formula, out)
         return None

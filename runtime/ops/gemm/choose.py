@@ -15,6 +15,7 @@ from ...planning.views import View, merged_stride
 from ...product.addends import Addend
 from ...product.bind import MAX_EXTENT, Product
 from ...product.choose import ProductRequest, Usable, b_parts, layout_for_b, layout_of, row_bytes
+from ...product.invariance import uncut
 from ...product.outputs import Outputs
 from ...product.ports import allow_in_place
 from ...product.reductions import reduce_nothing
@@ -41,6 +42,7 @@ class Chosen(NamedTuple):
 
 
 def choose(planner: Planner, checked: Checked) -> Chosen | None:
+    checked = checked._replace(asked=uncut(checked.asked)) if planner.invariant else checked
     product = broadcast(checked)
     allow_in_place(planner, product.formula, product.operands, product.outputs)
     product = _folded(product)
@@ -51,7 +53,8 @@ def choose(planner: Planner, checked: Checked) -> Chosen | None:
         ("a", layout_of(a, "row", "col") if a.size == b[0].size == 2 else "row"),
         ("b", layout_for_b(planner, b[0], checked.types)),
     )
-    selector = planner.selector(GemmRequest("gemm", checked.types, layout, checked.asked, Usable.of(a, b)))
+    request = GemmRequest("gemm", checked.types, layout, checked.asked, Usable.of(a, b), invariant=planner.invariant)
+    selector = planner.selector(request)
     if not outputs.elements:
         reduce_nothing(planner, product.formula, outputs)
         return None

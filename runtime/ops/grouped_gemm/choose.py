@@ -20,6 +20,7 @@ from ...product.choose import (
     usable_layouts,
     with_copy,
 )
+from ...product.invariance import UNCUT
 from ...product.reductions import reduce_nothing
 from ...product.schedule import Problem, count_tiles
 from ...product.spec import spec_of, tiling_of
@@ -44,7 +45,7 @@ class GroupedRequest(ProductRequest):
             likely = problem._replace(m=max(1, round(size)), batch=busy)
             # Rows that are sorted on the device are cut along K only where all of them are.
             whole = problem.gathered and 2 * math.prod(count_tiles(likely, tiling)[:3]) > workers
-            estimate = estimate_product(kernel, likely, device, sms, ("data_parallel", None) if whole else None)
+            estimate = estimate_product(kernel, likely, device, sms, UNCUT if whole or self.invariant else None)
             us += share * estimate.us
         weight_bytes = problem.batch * problem.k * problem.n * self.types.sums * self.types.format.size
         copied_bytes = 0 if spec_of(kernel).layout["b"] in self.usable_b else weight_bytes
@@ -57,7 +58,8 @@ def choose_product(planner: Planner, product: Product) -> Selection:
         raise ArgumentError(f"the rows, K and N must each number at most {MAX_ROWS:,}.")
     layout = (("b", layout_for_b(planner, w.transposed(), product.types)),)
     op = "moe_gemm" if product.routed else "grouped_gemm"
-    request = GroupedRequest(op, product.types, layout, None, usable_layouts(parts_of(product), "col", "row"))
+    usable = usable_layouts(parts_of(product), "col", "row")
+    request = GroupedRequest(op, product.types, layout, None, usable, invariant=planner.invariant)
     groups, k, n = w.shape[0], w.shape[1], maximum(product.shape[-1], 1)
     problem = Problem.of(0, n, k, 1, out_bytes, (k * w.size, row_bytes(w), n * out_bytes)).bucket()
     problem = problem._replace(m=bucket(rows, 1, 3), batch=groups, gathered=product.routed, grouped=True)

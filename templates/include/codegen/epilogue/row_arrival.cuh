@@ -35,7 +35,7 @@ class RowArrival {
   __device__ void finish(const Ports&... ports) {
     if constexpr (kNeeded) {
       const auto& sharers = sharers_of(ports...);
-      if (pending_ && sharers.count > 1 && sharers.arrivals(strip_).was_last(before_, sharers.count)) {
+      if (pending_ && sharers.count > 1 && sharers.arrivals(strip_).was_last(before_, sharers.strips)) {
         (reduce_rows(ports), ...);
       }
       pending_ = false;

@@ -91,13 +91,13 @@ struct BlockTotals {
   };
 };
 
-// The strips that lie side by side along the same rows. Each writes its own result for a row to scratch and counts
-// itself in, and the last to arrive reduces them in their order. Nobody waits.
+// The strips that lie side by side along the same rows. Each writes a row's result for each of its runs of columns to
+// scratch and counts itself in, and the last to arrive reduces them in their order. Nobody waits.
 struct RowSharers {
-  uint64_t* counters;  // by a strip's first row
-  int count;
-  int64_t pitch;                // in scratch, from one strip's results to the next's
-  int batch_rows, batch_count;  // what each batch adds to a row's number, or to a strip's place among the sharers
+  uint64_t* counters;           // by a strip's first row
+  int count, strips;            // the first is of the runs
+  int64_t pitch;                // in scratch, from one run's results to the next's
+  int batch_rows, batch_count;  // what each batch adds to a row's number, or to a run's place
 
   template <class Strip>
   __device__ Arrivals arrivals(const Strip& strip) const {
@@ -109,15 +109,15 @@ struct RowSharers {
     return uint64_t(strip.output_batch()) * batch_rows + unsigned(row);
   }
 
-  template <class Strip>
-  __device__ int place(const Strip& strip) const {
-    return strip.output_batch() * batch_count + unsigned(strip.column) / Strip::kColumns;
+  template <int Run, class Strip>
+  __device__ int place(const Strip& strip, int fragment) const {
+    return strip.output_batch() * batch_count + unsigned(strip.first_column(fragment)) / Run;
   }
 };
 
 // y[m]. The First such port of a program counts the strip in for them all. With Partial, a later kernel reduces the
 // rows in their turn, so those of no group give the identity and not 0.
-template <class Reducer, class Element, bool First, bool Partial = false>
+template <class Reducer, class Element, int Run, bool First, bool Partial = false>
 struct RowTotals {
   static constexpr bool kNeedsStrips = true, kSharesRows = true;
   Totals<Element> y;
@@ -128,7 +128,7 @@ struct RowTotals {
   struct Reader {
     const RowTotals& port;
     const Strip& strip;
-    RowRuns<Reducer, Strip::kColumns> runs;
+    RowRuns<Reducer, Run> runs;
     Arrivals::State seen;
 
     __device__ Reader(const RowTotals& port, const Strip& strip) : port(port), strip(strip) {
@@ -139,13 +139,16 @@ struct RowTotals {
 
     template <class Store>
     __device__ void take(int fragment, const Quad<Exchange>& values, Store&) {
-      if (First && fragment == 0 && port.sharers.count > 1) port.sharers.arrivals(strip).open(seen, port.sharers.count);
+      if (First && fragment == 0 && port.sharers.count > 1)
+        port.sharers.arrivals(strip).open(seen, port.sharers.strips);
       if (!runs.add(strip, fragment, values)) return;
       const float upper = runs.result(0), lower = runs.result(1), own = lane_index() % 2 ? lower : upper;
       const int row = strip.lane_row(fragment, lane_index() % 2);
+      const int first = fragment + 1 - Run / 8;
       if (lane_index() % 4 >= 2 || row >= strip.rows) return;
+      if (Run < Strip::kColumns && strip.first_column(first) >= strip.columns) return;
       if (port.sharers.count == 1) return port.write(strip, row, own);
-      __stcg(port.partials_of(strip, row) + port.sharers.place(strip) * port.sharers.pitch, own);
+      __stcg(port.partials_of(strip, row) + port.sharers.template place<Run>(strip, first) * port.sharers.pitch, own);
     }
   };
 
