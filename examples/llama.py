@@ -18,6 +18,7 @@ from cutlass_codegen import runtime
 from cutlass_codegen.bench.timing import microseconds
 
 HIDDEN, HEADS, KV_HEADS, HEAD_DIM, PAGE = 4096, 32, 8, 128, 128
+WAYS = "bf16", "int4", "invariant"  # in the last, a token has the same bits in any batch
 
 
 class Stream(NamedTuple):
@@ -38,16 +39,17 @@ class Step(NamedTuple):
 
 
 class Layer:
-    def __init__(self, original: Any, next_norm: Any, kernels: runtime.Library, bits: int | None, pages: int) -> None:
+    def __init__(self, original: Any, next_norm: Any, kernels: runtime.Library, way: str, pages: int) -> None:
         def joined(*layers: Any) -> Any:
             weight = torch.cat([layer.weight for layer in layers]).T
-            return kernels.quantize(weight, bits=bits) if bits else weight
+            return kernels.quantize(weight, bits=4) if way == "int4" else weight
 
-        attention, mlp, family = original.self_attn, original.mlp, "int4_" * bool(bits)
+        attention, mlp, family = original.self_attn, original.mlp, "int4_" * (way == "int4")
         self.qkv, self.out = joined(attention.q_proj, attention.k_proj, attention.v_proj), joined(attention.o_proj)
         self.gate_up, self.down = joined(mlp.gate_proj, mlp.up_proj), joined(mlp.down_proj)
         self.gammas = original.post_attention_layernorm.weight, next_norm.weight
-        self.rope, self.gated, self.residual = (kernels[family + name] for name in ("rope", "gated", "residual"))
+        self.rope, self.gated = kernels[family + "rope"], kernels[family + "gated"]
+        self.residual = kernels["invariant_residual" if way == "invariant" else family + "residual"]
         self.attend = kernels["attend"]
         self.cache = torch.zeros(2, pages, PAGE, KV_HEADS, HEAD_DIM, device="cuda", dtype=torch.bfloat16)
 
@@ -65,11 +67,12 @@ class Layer:
 class Ours:
     """Each sequence has pages anywhere in the cache."""
 
-    def __init__(self, model: Any, kernels: runtime.Library, bits: int | None, sequences: int, tokens: int) -> None:
+    def __init__(self, model: Any, bundle: str, way: str, sequences: int, tokens: int) -> None:
+        kernels = runtime.load(bundle, compile=False, invariant=way == "invariant")
         each, self.first_norm = tokens // PAGE + 1, model.layers[0].input_layernorm
         norms = [*(layer.input_layernorm for layer in model.layers[1:]), model.norm]
         self.layers = [
-            Layer(x, norm, kernels, bits, sequences * each) for x, norm in zip(model.layers, norms, strict=True)
+            Layer(x, norm, kernels, way, sequences * each) for x, norm in zip(model.layers, norms, strict=True)
         ]
         self.pages = torch.randperm(sequences * each, device="cuda", dtype=torch.int32).view(sequences, each)
         self.tables = [x[0] for x in model.rotary_emb(model.norm.weight, torch.arange(tokens + 1, device="cuda")[None])]
@@ -137,11 +140,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=32, help="of the second step of decoding")
     parser.add_argument("--compile", action="store_true", help="race torch.compile, in the quicker of two modes")
     arguments = parser.parse_args()
-    kernels, tokens, sizes = (
-        runtime.load(arguments.bundle, compile=False),
-        arguments.tokens,
-        (arguments.batch, arguments.tokens),
-    )
+    tokens, sizes = arguments.tokens, (arguments.batch, arguments.tokens)
     torch.set_grad_enabled(False)
     torch.compiler.config.recompile_limit = 64
     config = {
@@ -158,7 +157,7 @@ def main() -> None:
                 weight.uniform_(0.5, 1.5)
         prompt, next_tokens = (torch.randn(*shape, HIDDEN).bfloat16() for shape in ((1, tokens), (arguments.batch, 1)))
     modes = ["default", "max-autotune-no-cudagraphs"] if arguments.compile else [None]
-    sides: list[Ours | Theirs] = [Ours(model, kernels, bits, *sizes) for bits in (None, 4)]
+    sides: list[Ours | Theirs] = [Ours(model, arguments.bundle, way, *sizes) for way in WAYS]
     sides += [Theirs(model, mode, *sizes) for mode in modes]
     phases = {
         "prefill": (prompt, 0),
@@ -170,8 +169,8 @@ def main() -> None:
             calls = [side.prepare(x, start) for side in sides]
             *results, expected = (call(0).float() for call in calls)
             times = microseconds(calls, sets=1, rough_us=1000)
-            for name, result, time in zip(("bf16", "int4"), results, times, strict=False):
-                error, peer = (result - expected).norm() / expected.norm(), min(times[2:])
+            for name, result, time in zip(WAYS, results, times, strict=False):
+                error, peer = (result - expected).norm() / expected.norm(), min(times[len(WAYS) :])
                 speed = f"{time:,.0f} µs against {peer:,.0f}, {peer / time:.2f} times as fast"
                 print(f"{phase} {name}: {speed}; off by {error:.3f}")
             for side in sides:

@@ -64,7 +64,10 @@ def test_links_lead_to_files(page):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "package", "lines"), [("vision", "torchvision", 4), ("experts", "transformers", 2)])
+@pytest.mark.parametrize(
+    ("name", "package", "lines"),
+    [("vision", "torchvision", 4), ("experts", "transformers", 2), ("adapters", "torch", 1)],
+)
 def test_an_example_runs(name, package, lines):
     pytest.importorskip(package)
     assert len(subprocess.check_output([sys.executable, ROOT / f"examples/{name}.py"], text=True).splitlines()) == lines
@@ -83,7 +86,7 @@ def test_a_pretrained_model_survives_quantization():
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "package", "arguments", "limits"),
-    [("llama", "transformers", ["--layers", "2"], [0.03, 0.5] * 3), ("resnet", "timm", [], [0.01])],
+    [("llama", "transformers", ["--layers", "2"], [0.03, 0.5, 0.03] * 3), ("resnet", "timm", [], [0.01])],
 )
 def test_a_model_from_a_bundle_agrees_with_torch(tmp_path, name, package, arguments, limits):
     pytest.importorskip(package)

@@ -25,6 +25,7 @@ _HEADERS = {
     "column_totals": ("ColumnTotals<", "ColumnTerms<"),
     "gather": ("gather_",),
     "indices": ("Index{",),
+    "lines": ("StoredByLines<",),
     "rotation": ("Rotation<",),
     "row_totals": ("RowTotals<", "BlockTotals<"),
     "scatter": ("scatter<",),
@@ -260,7 +261,10 @@ class _Wirer:
             else ["Aligned", "OutputData", "OperandStride", "OperandBatches", "NamedOutputMap"]
         )
         fields = ", ".join(self._args(group, prefix) for group in groups if self._signature.has(group, prefix))
-        return f"Stored<{stored_type(dtype)}, /* columns */ {self._joining.box_columns(dtype)}>{{{{{fields}}}}}"
+        options = f"{stored_type(dtype)}, /* columns */ {self._joining.box_columns(dtype)}"
+        if self._signature.has("Lines", ""):
+            return f"StoredByLines<{options}>{{{{{{{fields}}}}}, {self._args('Lines')}}}"
+        return f"Stored<{options}>{{{{{fields}}}}}"
 
     def _args(self, group: str, prefix: str = "") -> str:
         return str(self._signature.members(group, prefix))

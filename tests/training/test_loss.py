@@ -14,7 +14,14 @@ from runtime.torch import linear_cross_entropy  # noqa: E402
 from ..support import stand_in  # noqa: E402
 from ..support.torch_programs import leaf  # noqa: E402
 
-ROWS, K, VOCABULARY = 37, 24, 2500
+ROWS, K, VOCABULARY = 150, 24, 2500
+
+
+@pytest.fixture(params=["again", "at once"])
+def way(request, monkeypatch):
+    """The backward pass computes the logits again, or the forward pass has found the gradients."""
+    if request.param == "at once":
+        monkeypatch.setattr("cutlass_codegen.runtime.torch.loss._MANY_ROWS", 1)
 
 
 def inputs(dtype=torch.float32, biased=True):
@@ -36,6 +43,7 @@ def with_gradients(loss, *arrays):
     return [x.double() for x in (loss, *torch.autograd.grad((loss * weights).sum(), wanted))]
 
 
+@pytest.mark.usefixtures("way")
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(
     "options",
@@ -56,6 +64,7 @@ def test_the_loss_and_its_gradients_are_torchs(kernels, options, compiled):
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.usefixtures("way")
 def test_in_bf16_each_is_within_twice_torchs_own_error(kernels):
     x, w, target, bias = inputs(torch.bfloat16)
     exact_inputs = [y.detach().double().requires_grad_() for y in (x, w, bias)]
@@ -65,12 +74,21 @@ def test_in_bf16_each_is_within_twice_torchs_own_error(kernels):
     assert [(a - c).norm() <= 2 * (b - c).norm() for a, b, c in zip(got, own, exact, strict=True)] == [True] * 4
 
 
+@pytest.mark.usefixtures("way")
+def test_a_retained_graph_gives_the_same_gradients_again(kernels):
+    x, w, target, bias = inputs()
+    loss = 3 * linear_cross_entropy(kernels, x, w, target, bias=bias)
+    first, second = (torch.autograd.grad(loss, (x, w, bias), retain_graph=True) for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=1e-4, atol=1e-6)
+
+
 def test_a_frozen_weight_costs_no_product():
     counted, (x, w, target, _) = stand_in.library(), inputs()
     linear_cross_entropy(counted, x, w.detach(), target).backward()
     assert len(counted.calls) == 1 + 2 * 3  # the forward pass, and then two for each of three parts
 
 
+@pytest.mark.usefixtures("way")
 def test_ignored_and_unknown_targets(kernels):
     x, w, target, _ = inputs()
     loss = linear_cross_entropy(kernels, x, w, torch.full_like(target, -100))
@@ -100,3 +118,5 @@ def test_its_custom_op_passes_opcheck(kernels):
     x, w, target, bias = inputs()
     arguments = kernels._key, x[0].detach().requires_grad_(), w, bias, target[0], 3.0
     assert set(torch.library.opcheck(torch.ops.cutlass_codegen.logit_totals, arguments).values()) == {"SUCCESS"}
+    arguments = *arguments, torch.rand(ROWS) * (target[0] >= 0), [True] * 3
+    assert set(torch.library.opcheck(torch.ops.cutlass_codegen.loss_and_gradients, arguments).values()) == {"SUCCESS"}

@@ -126,6 +126,8 @@ class Config(SkeletonConfig):
     def add_mainloop(self, signature: Signature, geometry: Geometry) -> None:
         if geometry.gather:
             add_image(signature, self.op, geometry.elements[0])
+        if "transpose" in self.op:
+            signature.add(bind.Lines)
 
 
 def add_loading(signature: Signature, op: str) -> None:

@@ -18,6 +18,7 @@ from ...product import bind as product
 from ...product import ports
 from ...product.choose import b_parts
 from ...product.cost import copy_us
+from ...product.outputs import Outputs
 from ...product.reductions import Reductions
 from ...product.schedule import Schedule, Tiles, Tiling, data_parallel
 from ...product.spec import strip_of
@@ -71,6 +72,13 @@ class StagePlane(NamedTuple):
     stage_plane: Int32
 
 
+class Lines(NamedTuple):
+    """A transposed convolution's kernels can leave a gap of some pixels after each line of their outputs."""
+
+    line_width: Int32
+    line_gap: Int32
+
+
 class DepthwiseFilter(NamedTuple):
     filter: Elements
     filter_stride: Int64
@@ -108,11 +116,12 @@ def bind(planner: Planner, chosen: Chosen) -> Outcome:
 
 
 def _bind_gemm(planner: Planner, checked: Checked, gemm: Gemm, selection: Selection, operands: Operands) -> Outcome:
+    outputs, lines = _by_lines(checked.outputs) if "transpose" in checked.op else (checked.outputs, {})
     if gemm.loader is None:
         a, halves = ports.by_groups(repack.as_rows(planner, checked.x), 1), pointwise_filters(checked)
         halves = tuple(x.unsqueezed(0).broadcast((1, *x.shape)) for x in halves)
-        arrays = product.Product(a, halves, checked.outputs, checked.formula, operands)
-        return product.launch(planner, arrays, gemm.problem, selection, checked.asked, {})
+        arrays = product.Product(a, halves, outputs, checked.formula, operands)
+        return product.launch(planner, arrays, gemm.problem, selection, checked.asked, lines)
     x, b = filled(planner, checked.x, gemm.image, checked.groups), _filters(planner, checked)
     own = image_values(checked.axes, x, checked.groups) | named(Loading(int(gemm.loader)))
     if gemm.loader is Loader.TILED:
@@ -120,8 +129,22 @@ def _bind_gemm(planner: Planner, checked: Checked, gemm: Gemm, selection: Select
     else:
         own |= named(product.MappedMatrix(Mapped(x, walk=gemm.walk) if gemm.walk else None, None, 0), "a")
         own |= named(product.StridedMatrix.of(x), "a")
-    arrays = product.Product(x, b_parts(b, checked.formula), checked.outputs, checked.formula, operands, checked.groups)
-    return product.launch(planner, arrays, gemm.problem, selection, checked.asked, own)
+    arrays = product.Product(x, b_parts(b, checked.formula), outputs, checked.formula, operands, checked.groups)
+    return product.launch(planner, arrays, gemm.problem, selection, checked.asked, own | lines)
+
+
+def _by_lines(outputs: Outputs) -> tuple[Outputs, Values]:
+    """Closes the gaps in the views, if they all have the same ones. Otherwise they are copied as usual."""
+    (*pixels, width, _), closed, gaps = outputs.shape, {}, []
+    for name, view in outputs.views.items():
+        step, pitch = view.strides[-2], merged_stride(pixels, view.strides[:-2])
+        if not (pitch and 0 < step * width < pitch and pitch % step == 0 and view.strides[-1] == 1):
+            return outputs, named(Lines(1, 0))
+        closed[name] = view.reshaped(view.shape, (*(step * x for x in dense_strides(view.shape[:-1])), 1))
+        gaps.append(pitch // step - width)
+    if any(gap != gaps[0] for gap in gaps) or math.prod(pixels) * (width + gaps[0]) >= 2**31:
+        return outputs, named(Lines(1, 0))
+    return outputs._replace(views=closed), named(Lines(width, gaps[0]))
 
 
 def _bind_patch(
@@ -234,10 +257,15 @@ def _filters(planner: Planner, checked: Checked) -> View:
     if not filters_fit(checked):
         planner.repacks.append(w.name)
         target = packing.filters(planner.scratch(w.name, (packing.filter_elements,), (1,), w.dtype), padded=True)
-        pad_channels.copy(planner, w, target)
+        copy_filters(planner, w, target)
         w = target
     shape = (checked.groups, packing.outputs // checked.groups, packing.depth)
     return w.reshaped(shape, (shape[1] * w.strides[0], w.strides[0], 1)).broadcast(shape)
+
+
+def copy_filters(planner: Planner, source: View, target: View) -> None:
+    """The target's channels may be padded."""
+    (repack if source.shape[-1] == target.shape[-1] >= WIDE else pad_channels).copy(planner, source, target)
 
 
 def image_values(axes: Sequence[Axis], x: View, groups: int) -> Values:

@@ -9,7 +9,6 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...helpers import pad_channels
 from ...integers import ceil_div, maximum, minimum
 from ...planning.arguments import HostScalar
 from ...planning.planner import Outcome, Planner
@@ -53,7 +52,7 @@ def bind(planner: Planner, chosen: Chosen) -> Outcome:
         flat = planner.scratch(filters.name, (packing.filter_elements,), (1,), filters.dtype)
         padded, w = packing.filters(flat, padded=True), packing.filters(flat)
         by_groups = (*filters.shape[:2], *padded.shape[1:]), (filters.shape[1] * padded.strides[0], *padded.strides)
-        pad_channels.copy(planner, filters, padded.reshaped(*by_groups))
+        forward_bind.copy_filters(planner, filters, padded.reshaped(*by_groups))
         checked = dataclasses.replace(part.checked, w=w.broadcast(w.shape), flat=part.checked.flat and flat)
         outcomes.append(forward_bind.bind(planner, part._replace(checked=checked)))
     strided = any(axis.stride > 1 for axis in whole.axes)
