@@ -79,7 +79,7 @@ def _layer(x: Any, qkv: Any, out: Any, gate_up: Any, down: Any, first: Any, seco
 def _fused(kernels: Any, x: Any, *weights: Any) -> Any:
     """The first norm would be in the last layer's epilogue, and here has a product with K = 0."""
     (qkv, out, gate_up, down, first, second, cos, sin), empty = weights, x.new_empty(len(x), 0)
-    start = "ss[m] = sum(x[m, n] * x[m, n]); x[m, n] * gamma[n]"
+    start = "y = acc + x[m, n]; ss[m] = sum(y * y); y * gamma[n]"
     normed = kernels.gemm(empty, x.new_empty(_HIDDEN, 0).T, epilogue=start, x=x, gamma=first)
     heads = _heads(kernels.gemm(normed.out, qkv.T, epilogue=_ROPE, ss=normed.ss, c=cos, s=sin))
     attended = kernels.attention(*heads, layout="bshd", causal=True).flatten(2).squeeze(0)
