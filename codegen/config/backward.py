@@ -18,8 +18,8 @@ from . import functions
 from .fields import KernelConfig
 from .functions import Function
 
-# A step multiplies nothing.
-_STEP_TILINGS: list[dict[str, Any]] = [{"stages": 0, "tile": (128, 64, 32), "warps": (4, 2)}, {"stages": 0}]
+# The keys of a GEMM that multiplies nothing, as a step does. Its tiles go row by row, as memory does.
+EMPTY: dict[str, Any] = {"stages": 0, "empty": True, "raster": "along_n", "swizzle": 2**20}
 
 
 class Companion(NamedTuple):
@@ -85,5 +85,5 @@ def of_epilogue(config: KernelConfig, design: Design, derivative: Derivative) ->
             "outputs": step.outputs,
         }
         operands = {name: dtypes[name] for name in step.arrays}
-        yield Companion(f"step{index}", keys | {"operands": operands}, [] if grouped else _STEP_TILINGS)
+        yield Companion(f"step{index}", keys | {"operands": operands}, [] if grouped else [EMPTY])
         dtypes |= step.outputs

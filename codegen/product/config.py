@@ -107,6 +107,10 @@ class SkeletonConfig(KernelConfig):
         """The layouts of A and B."""
         return {"a": "row", "b": "col"}
 
+    def is_empty(self) -> bool:
+        """Whether it serves only K = 0."""
+        return False
+
     def further_products(self) -> tuple[str, ...]:
         """The dtype of each that is added to the sums."""
         return ()

@@ -25,6 +25,7 @@ from ..render import Design
 from ..targets import target_for
 from ..targets.epilogue import period_to_keep
 from ..targets.product import MAX_STAGES, Budget, Geometry, widths_for
+from ..targets.unstaged.empty import Geometry as EmptyGeometry
 from . import ports
 from .calls import formula_of
 from .config import SkeletonConfig
@@ -101,11 +102,24 @@ def tunings(config: SkeletonConfig) -> list[dict[str, Any]]:
 def geometry_of(config: SkeletonConfig) -> Geometry:
     """With what the config gives, which the rules have not seen."""
     types, target = types_of(config), target_for(config.target, config.stages)
-    kind, k_major = target.product, (config.orders()["a"] == "row", config.orders()["b"] == "col")
+    if (empty := config.is_empty()) and config.stages != 0:
+        raise RuleError("empty", "a kernel that multiplies nothing has stages: 0.")
+    kind, k_major = (
+        EmptyGeometry if empty else target.product,
+        (config.orders()["a"] == "row", config.orders()["b"] == "col"),
+    )
     cluster = config.cluster or (kind.CLUSTER if config.cluster_k == 1 else (1, 1))
     tiling = config.tile, config.warps, cluster, config.stages, config.pingpong
     return kind(
-        config.target, target.name, *tiling, types, *k_major, False, config.gather(target.name), config.cluster_k
+        config.target,
+        target.name,
+        *tiling,
+        types,
+        *k_major,
+        False,
+        config.gather(target.name),
+        config.cluster_k,
+        empty=empty,
     )
 
 

@@ -46,7 +46,7 @@ def port_registers(
 def addend_registers(ports: int, strip: Strip) -> int:
     """Each holds its A, two fragments of its B and a batch of its sums. They take turns at the rest of K."""
     batch = min(strip.columns // 8, 4)
-    return ports * (4 * strip.slices + 4 + 4 * batch) + 24 * bool(ports)
+    return ports * (4 * min(strip.slices, 4) + 4 + 4 * batch) + 24 * bool(ports)
 
 
 def kept_registers(program: Epilogue, operands: Mapping[str, str], strip: Strip) -> int:

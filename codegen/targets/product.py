@@ -21,6 +21,7 @@ from .epilogue import addend_registers, kept_registers, port_registers
 MAX_STAGES = 100  # more than the smallest tile has room for
 STORE_ROWS = 16
 HIDDEN_BYTES = 2  # of operands, for each element. More take a mainloop's time, since little of L1 is left for them.
+_ENOUGH_AHEAD = 8  # fragments of a further product, whose B is small and comes from L2
 WORKING_REGISTERS = 40  # a thread's addresses, pipeline state and epilogue temporaries
 REDUCTION_REGISTERS = 16  # more, if tiles may be shared along K
 
@@ -107,6 +108,7 @@ class Geometry(abc.ABC):
     gather: Gather | None
     cluster_k: int = 1
     keeps_periods: bool = False  # an operand such as c[pos[m], n % 128] is loaded once for a whole strip
+    empty: bool = False  # it serves only K = 0
 
     @abc.abstractmethod
     def budget(self) -> Budget:
@@ -246,6 +248,8 @@ class Geometry(abc.ABC):
     def late_bytes(self, lookahead: int) -> int:
         """Of the operands that a tile must wait for: all that is not loaded ahead, or that a mainloop cannot hide."""
         strip, streamed = self.strip, self.port_registers()[1]
+        if lookahead >= min(_ENOUGH_AHEAD, strip.columns // FRAGMENT_COLUMNS):
+            streamed -= 2 * len(self.types.addends) * self.sums
         kept = kept_registers(self.epilogue, dict(self.types.operands), strip) * self.keeps_periods
         fragments = strip.slices * strip.columns // FRAGMENT_COLUMNS
         hidden = min(streamed * min(lookahead, fragments) + kept, HIDDEN_BYTES * fragments)

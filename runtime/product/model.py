@@ -115,7 +115,7 @@ class Model:
         # The more clusters read a line, the likelier it is that they sit on both halves of L2.
         a, b = (1 + rates.both_halves * (1 - 2.0 ** (1 - readers)) for readers in (schedule.tiles_n, schedule.tiles_m))
         form = self._tiling.format
-        read = k * (form.size * m * a * a_share + form.b.bytes * n * b * self._tiling.sums)
+        read = k * (form.size * m * a * a_share + form.b.bytes * n * b * self._problem.b_share * self._tiling.sums)
         memory = batch * (read + out_bytes * m * n) / self._memory_bytes
 
         reduction = 0.0

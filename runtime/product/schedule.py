@@ -33,6 +33,7 @@ class Problem(NamedTuple):
     a_share: float = 1.0  # of A's elements that are distinct in memory
     gathered: bool = False  # threads copy A, and not TMA. An unstaged kernel loads single elements.
     grouped: bool = False  # a group's rows beyond its last warpgroup cost next to nothing
+    b_share: float = 1.0
 
     @staticmethod
     def of(m: int, n: int, k: int, batch: int, out_bytes: int, row_bytes: Sequence[int]) -> "Problem":

@@ -54,11 +54,12 @@ def test_compiles_to_wgmma_and_tma_without_spills(case, tmp_path):
         assert all(word in code for word in (["LDG.E.128"] if spec["depthwise"] else ["HMMA", "LDSM", "LDGSTS"]))
         return
     if spec["stages"] == 0:
-        assert all(word in code for word in ("HMMA", "LDG.E.128"))
+        assert all((word in code) != ("empty" in spec) for word in ("HMMA", "BAR.SYNC"))
+        assert "LDG.E.128" in code or "empty" in spec
         return
     op = "gemm" if "pointwise" in spec else case.kernel.op.removesuffix("_backward")
     assert ("IM2COL" in code) == op.startswith("conv")
-    assert ("LDGSTS" in code) == (op not in ("gemm", "attention", "grouped_weight_grad"))
+    assert ("LDGSTS" in code) == (op not in ("gemm", "attention", "grouped_weight_grad") and "turned" not in spec)
     assert ("STAS" in code) == ("cluster_k" in spec)
     across = spec["tile"][0] if spec["warps"][0] == 1 else spec["tile"][1] // spec["warps"][1]
     across = spec["tile"][1] if op == "attention" else across
@@ -89,6 +90,8 @@ def test_compiles_to_mma_sync_and_cp_async(case, tmp_path):
     assert binary.registers * entry.block * (entry.resident or 1) <= 65536
     code = disassemble(binary.cubin, tmp_path)
     assert not any(word in code for word in ("GMMA", "UTMA"))
+    if "empty" in case.kernel.spec:
+        return
     loads = "LDG.E.128" if case.kernel.spec.get("stages") == 0 else "LDGSTS"
     assert all(word in code for word in (["LDG.E.128"] if case.kernel.spec.get("depthwise") else ["MMA.168", loads]))
 

@@ -29,6 +29,8 @@ GEOMETRIES = {
     "groups": ((2, 24, 7, 8), (12, 8, 3, 3), {"padding": 1, "groups": 3}),
     "depthwise": ((2, 16, 8, 8), (16, 1, 3, 3), {"stride": 2, "padding": 1, "groups": 16}),
     "same": ((8, 6, 7), (8, 8, 2, 4), {"padding": "same"}),
+    "wide": ((2, 40, 10, 12), (128, 40, 3, 3), {"stride": 2, "padding": 1}),
+    "wide volume": ((1, 16, 3, 6, 5), (64, 16, 3, 2, 3), {"stride": 2, "padding": 1}),
     "line": ((2, 8, 33), (16, 4, 5), {"stride": 2, "padding": 2, "groups": 2}),
     "volume": ((2, 64, 4, 5, 6), (24, 64, 3, 3, 3), {"padding": 1}),
     "tubes": ((1, 3, 7, 12, 11), (16, 3, 3, 5, 4), {"stride": (3, 2, 2), "padding": (1, 2, 0), "dilation": (2, 1, 1)}),
@@ -39,6 +41,8 @@ GEOMETRIES = {
 def inputs_for(geometry, dtype=torch.bfloat16):
     x, w, options = GEOMETRIES[geometry]
     arrays = {"x": leaf(*x, dtype=dtype), "w": leaf(*w, dtype=dtype, scale=0.05), "bias": leaf(w[0], dtype=dtype)}
+    if geometry.startswith("wide"):
+        arrays["w"] = arrays["w"].detach().movedim(1, -1).contiguous().movedim(-1, 1).requires_grad_()
     return arrays | options
 
 
@@ -123,7 +127,7 @@ def test_in_fp32_only_the_image_has_a_gradient(kernels):
     assert_close(gradients(ours(kernels), inputs), gradients(torchs, inputs, torch.float64))
 
 
-@pytest.mark.parametrize("geometry", ["plain", "shortcut", "depthwise", "tubes", "grouped volume"])
+@pytest.mark.parametrize("geometry", ["plain", "shortcut", "depthwise", "wide", "tubes", "grouped volume"])
 def test_a_bundle_with_backward_has_the_kernels_that_training_takes(device, tmp_path, geometry):
     op = f"conv{len(GEOMETRIES[geometry][1]) - 2}d"
     keys = f"op: {op}, depthwise: {geometry == 'depthwise'}, epilogue: 'tanh(acc + bias[n])', backward: true"
@@ -133,7 +137,7 @@ def test_a_bundle_with_backward_has_the_kernels_that_training_takes(device, tmp_
     inputs = inputs_for(geometry)
     assert_close(gradients(ours(kernels), inputs), gradients(torchs, inputs, torch.float64))
     if device == "cpu":
-        dx = "layer_dx_depthwise" if geometry == "depthwise" else "layer_dx"
+        dx = "layer_dx" + {"depthwise": "_depthwise", "wide": "_turned"}.get(geometry, "")
         assert {"layer_step1", dx, "layer_dw"} <= {x.name for x in library.launched}
 
 

@@ -14,7 +14,7 @@ from runtime.torch import linear_cross_entropy  # noqa: E402
 from ..support import stand_in  # noqa: E402
 from ..support.torch_programs import leaf  # noqa: E402
 
-ROWS, K, VOCABULARY = 150, 24, 2500
+ROWS, K, VOCABULARY = 140, 24, 2500
 
 
 @pytest.fixture(params=["again", "at once"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from cutlass_codegen.runtime.core.archs import HOPPER
 from cutlass_codegen.runtime.product.spec import types_of
 
 from ...config.backward import Companion
@@ -17,5 +18,12 @@ def gradient_kernels(config: Config, design: Design) -> Iterator[Companion]:
     yield Companion("dx", keys := {"op": other, "dtype": dtype, "precision": form.precision})
     if config.depthwise:  # the other is then for the phases that no tap reaches
         yield Companion("dx_depthwise", keys | {"depthwise": True})
+    if (
+        form.size == 2
+        and design.kernel.arch == HOPPER
+        and "transpose" in other
+        and not (config.depthwise or config.patch)
+    ):
+        yield Companion("dx_turned", keys | {"turned": True})
     if form.size == 2:
         yield Companion("dw", {"op": f"conv{rank}_filter_grad", "dtype": dtype})

@@ -11,6 +11,7 @@ from cutlass_codegen.runtime.ops.conv2d import bind
 from cutlass_codegen.runtime.ops.conv2d.choose import POINTWISE
 from cutlass_codegen.runtime.ops.conv2d.infer import AXIS_NAMES, CONV, filters_fault
 from cutlass_codegen.runtime.ops.conv2d.patch import MAX_CHANNELS, MAX_FILTERS, Patch
+from cutlass_codegen.runtime.ops.conv2d.turned import TURNED, TapSteps
 
 from ...abi import Signature
 from ...config import fields
@@ -97,6 +98,8 @@ class Config(SkeletonConfig):
     """A direct kernel, for convolutions with one filter for each channel. It has no tile."""
     pointwise: Flag = False
     """Only for 1x1 filters on every pixel, in one group. It is a GEMM's kernel, and can have any tiling of one."""
+    turned: Flag = False
+    """Only for a transposed convolution on sm_90a, in one group of whole 64 channels. It does not copy the filter."""
     patch: PatchKeys | None = None
     """A kernel on tensor cores for groups of few channels, compiled for this geometry. Of the tiling, it has a tile."""
     epilogue: Annotated[StrictStr, AfterValidator(lambda x: epilogue.parse(x, CONV).text)] | None = None
@@ -114,7 +117,10 @@ class Config(SkeletonConfig):
         return "conv2d" if self.op == "conv" else self.op
 
     def template_name(self) -> str:
-        return SkeletonConfig.TEMPLATE if self.pointwise else self.TEMPLATE
+        return SkeletonConfig.TEMPLATE if self.pointwise else "conv_turned.cu.j2" if self.turned else self.TEMPLATE
+
+    def orders(self) -> dict[str, str]:
+        return {"a": "row", "b": "row" if self.turned else "col"}
 
     def gather(self, skeleton: str) -> Gather | None:
         return None if self.pointwise else super().gather(skeleton)
@@ -127,7 +133,7 @@ class Config(SkeletonConfig):
         if geometry.gather:
             add_image(signature, self.op, geometry.elements[0])
         if "transpose" in self.op:
-            signature.add(bind.Lines)
+            signature.add(bind.Lines, *[TapSteps] * (self.turned and not self.pointwise))
 
 
 def add_loading(signature: Signature, op: str) -> None:
@@ -148,6 +154,8 @@ def fault(spec: dict[str, Any], shape: dict[str, int]) -> str:
         return "a depthwise kernel needs as many groups as there are channels and filters, and at least 2."
     if "pointwise" in spec and (shape["size"], shape["stride"], groups) != (1, 1, 1):
         return f"this kernel serves only {POINTWISE}."
+    if "turned" in spec and (groups > 1 or channels % 64 or filters % 8 or shape["stride"] > shape["size"]):
+        return f"this kernel serves only {TURNED}."
     if patch := spec.get("patch"):
         given = Patch((shape["size"],) * 2, shape["stride"], patch["dilation"], channels // groups, filters // groups)
         if groups == 1 or given != (served := manifest.decode(Patch, patch, "patch")):

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from cutlass_codegen.runtime.core.archs import HOPPER
 from cutlass_codegen.runtime.core.driver import Device
 from cutlass_codegen.runtime.core.manifest import Entry, Kernel
 from cutlass_codegen.runtime.dtypes import FLOATS
@@ -48,7 +49,12 @@ def design(config: Config, family: str) -> Design:
     if config.scales:
         raise RuleError("scales", "a convolution takes no 8-bit values, and so no scales.")
     keys = {"depthwise": config.depthwise, "shapes": problems(config.shapes)}
-    keys |= {"pointwise": True} if config.pointwise else {}
+    keys |= {key: True for key in ("pointwise", "turned") if getattr(config, key)}
+    fits = "transpose" in config.op and config.target == HOPPER and types_of(config).format.size == 2
+    if config.turned and (not fits or config.depthwise or config.patch or config.stages == 0):
+        raise RuleError(
+            "turned", f"only a transposed convolution's product on {HOPPER} is, in 16 bits and with stages."
+        )
     if config.patch:
         return patch.design(config, family, keys)
     return (
@@ -67,10 +73,12 @@ def tunings(config: Config) -> list[dict[str, Any]]:
 def candidates(request: ConvRequest, arch: str, sms: int) -> list[Design]:
     if made := _patches(request, arch):
         return made
-    if request.pointwise:
-        return catalog.candidates(Config, design, gemm.POOL, request, arch, sms, ("pointwise",))
     if not request.depthwise:
-        return catalog.candidates(Config, design, POOL, request, arch, sms)
+        pool, flags = (gemm.POOL, ("pointwise",)) if request.pointwise else (POOL, ())
+        made = (
+            catalog.candidates(Config, design, pool, request, arch, sms, (*flags, "turned")) if request.turned else []
+        )
+        return made or catalog.candidates(Config, design, pool, request, arch, sms, flags)
     name = catalog.kernel_name(Config.prefix_for(request.op), request.types, arch, "depthwise")
     return [
         design(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from cutlass_codegen.runtime.integers import round_up
 from cutlass_codegen.runtime.ops.conv2d.infer import Axis
 from cutlass_codegen.runtime.product.spec import Types
 
@@ -18,6 +19,7 @@ from ..conv2d.reference import conv2d
 
 def call(spec: dict[str, Any], shape: dict[str, Any]) -> Call:
     """The shape's image is its input. It is padded by half the filter, and its output by the stride less one."""
+    shape = _for_turned(shape) if "turned" in spec else shape
     batch, _, _, channels, filters, size, stride, groups = (shape[key] for key in forward.KEYS)
     dilation, image = spec.get("patch", {}).get("dilation", 1), forward.image_in(shape)
     axes = forward.axes_of(image, size, stride, None, dilation)
@@ -27,6 +29,12 @@ def call(spec: dict[str, Any], shape: dict[str, Any]) -> Call:
     options = {"stride": stride, "padding": tuple(x.padding for x in axes), "dilation": dilation, "groups": groups}
     extents = {"column": out[-1:], "row": out[:-1], "element": out}
     return products.call(spec, dict(zip("xw", arrays, strict=True)), out, extents, **options, output_padding=stride - 1)
+
+
+def _for_turned(shape: dict[str, Any]) -> dict[str, Any]:
+    """The nearest shape that a turned kernel serves."""
+    sizes = {"channels": round_up(shape["channels"], 64), "filters": round_up(shape["filters"], 8)}
+    return shape | sizes | {"groups": 1, "stride": min(shape["stride"], shape["size"])}
 
 
 def awkward_cases(spec: dict[str, Any], sms: int) -> Iterator[Case]:

@@ -1,7 +1,5 @@
 """A matrix product with a fused epilogue."""
 
-import functools
-
 from ...operation import Operation
 from ...product import catalog, drawing
 from ...product.design import advice, helpers, tunings
@@ -17,7 +15,7 @@ OPERATION = Operation(
     fault=config.fault,
     helpers=helpers,
     gradient_kernels=backward.products,
-    candidates=functools.partial(catalog.candidates, config.Config, config.design, config.POOL),
+    candidates=config.candidates,
     shortlist=catalog.shortlist,
     tunings=tunings,
     peer=calls.peer,

@@ -23,7 +23,7 @@ def shape_text(shape: dict[str, int]) -> str:
 def call(spec: dict[str, Any], shape: dict[str, int]) -> Call:
     batch = (shape["batch"],) if shape["batch"] > 1 else ()
     m, k, n = shape["m"], shape["k"], shape["n"] // product.formula_of(spec).sums
-    a, b = product.inputs(spec, (*batch, m, k), (*batch, k, shape["n"]), k)
+    a, b = product.inputs(spec, (*batch, m, k), (*batch, k, shape["n"]), max(k, 1))
     extents = {"column": (n,), "row": (m,), "element": (*batch, m, n)}
     plain = product.call(spec, {"a": a, "b": b}, (*batch, m, n), extents, len(batch))
     for (left, right), dtype in zip(addends.NAMES, spec.get("addends", ()), strict=False):
@@ -40,7 +40,12 @@ def awkward_cases(spec: dict[str, Any], sms: int) -> Iterator[Case]:
     sizes.append((side * m - 24, side * n - 16, (spec["stages"] + 1) * k + 8, 1))
     sizes += [(m + 8, columns, k, 1) for columns in product.columns_past_constants(spec)]
     for (rows, columns, depth, batch), (rank, turned) in zip(sizes, itertools.cycle(_AWKWARD_RANKS)):
-        shape = {"m": rows, "n": product.whole_columns(spec, columns), "k": depth, "batch": batch}
+        shape = {
+            "m": rows,
+            "n": product.whole_columns(spec, columns),
+            "k": depth * ("empty" not in spec),
+            "batch": batch,
+        }
         yield Case(shape_text(shape), call(spec, shape | {"rank": rank, "turned": turned}))
 
 

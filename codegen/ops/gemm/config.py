@@ -1,15 +1,19 @@
 """GEMM's own config keys, and the tilings that the JIT chooses among."""
 
+import contextlib
 from typing import Annotated, Any, ClassVar
 
 from pydantic import PlainValidator, WithJsonSchema
 
+from cutlass_codegen.runtime.ops.gemm.choose import GemmRequest
 from cutlass_codegen.runtime.product import addends
 
 from ...config import fields
-from ...config.fields import Counts, Section
+from ...config.backward import EMPTY
+from ...config.fields import Counts, Flag, Section
 from ...designing import problems
-from ...product import calls
+from ...errors import RuleError
+from ...product import calls, catalog
 from ...product.config import SkeletonConfig
 from ...product.design import design_product
 from ...render import Design
@@ -79,19 +83,34 @@ class Config(SkeletonConfig):
         WithJsonSchema({"anyOf": [fields.DTYPE_SCHEMA, {"type": "array", "items": fields.DTYPE_SCHEMA}]}),
     ] = ()
     """For a sum of products, the type of each pair after the first: fp16 or bf16."""
+    empty: Flag = False
+    """With stages: 0, a kernel that serves only K = 0. It is only its epilogue, and runs at the speed of memory."""
     shapes: tuple[Shapes, ...] = ()
     """The problems that `codegen verify` runs."""
 
     def orders(self) -> dict[str, str]:
         return super().orders() | self.layout
 
+    def is_empty(self) -> bool:
+        return self.empty
+
     def further_products(self) -> tuple[str, ...]:
         return tuple(self.addends)
 
 
 def design(config: Config, family: str) -> Design:
-    return design_product(config, family, "gemm", {"shapes": problems(config.shapes)})
+    return design_product(
+        config, family, "gemm", {"shapes": problems(config.shapes)} | ({"empty": True} if config.empty else {})
+    )
+
+
+def candidates(request: GemmRequest, arch: str, sms: int) -> list[Design]:
+    if request.empty:
+        name, keys = catalog.kernel_name("", request.types, arch, "empty"), request.types.keys()
+        with contextlib.suppress(RuleError):
+            return [design(Config.model_construct(name=name, op="gemm", arch=arch, **keys, **EMPTY), name)]
+    return catalog.candidates(Config, design, POOL, request, arch, sms)
 
 
 def fault(spec: dict[str, Any], shape: dict[str, int]) -> str:
-    return calls.fault(spec, shape["n"])
+    return "this kernel serves only K = 0." if "empty" in spec and shape["k"] else calls.fault(spec, shape["n"])

@@ -345,7 +345,8 @@ def _registers(geometry: Geometry, limit: int) -> tuple[int, int]:
     if geometry.product in TURNED:  # B
         columns = geometry.tile[1] // geometry.warps[1]
         accumulators += columns // 16 * QUANTIZED_SLICE_REGISTERS if form.quantized else columns * (1 + form.split)
-    accumulators += geometry.tile[0] // 4 * form.nibbles  # the sums of A's rows
+    if form.nibbles:  # the sums of A's rows, and a warp's share of the next stage's
+        accumulators += geometry.tile[0] // 4 + geometry.tile[0] // 32 * geometry.tile[2] // (form.b.block or 1)
     accumulators = max(accumulators, geometry.trading_registers())
     others, fragment = geometry.port_registers()
     others += geometry.working_registers()

@@ -24,7 +24,7 @@ from ...product.schedule import Schedule, Tiles, Tiling, data_parallel
 from ...product.spec import strip_of
 from ...tracing import opaque, where
 from ..pack_filter.packing import Packing, by_taps
-from .choose import STAGE_BYTES, WIDE, Chosen, Gemm, Loader, filters_fit, loadable, pointwise_filters
+from .choose import STAGE_BYTES, WIDE, Chosen, Gemm, Loader, filters_fit, is_turned, loadable, pointwise_filters
 from .infer import AXIS_NAMES, Axis, Checked
 from .patch import VECTOR, Images, PatchTiling, patch_tiling
 
@@ -117,12 +117,14 @@ def bind(planner: Planner, chosen: Chosen) -> Outcome:
 
 def _bind_gemm(planner: Planner, checked: Checked, gemm: Gemm, selection: Selection, operands: Operands) -> Outcome:
     outputs, lines = _by_lines(checked.outputs) if "transpose" in checked.op else (checked.outputs, {})
+    turned = checked.turned if is_turned(selection.kernel) else None
     if gemm.loader is None:
         a, halves = ports.by_groups(repack.as_rows(planner, checked.x), 1), pointwise_filters(checked)
-        halves = tuple(x.unsqueezed(0).broadcast((1, *x.shape)) for x in halves)
+        halves = (turned.matrices,) if turned else tuple(x.unsqueezed(0).broadcast((1, *x.shape)) for x in halves)
         arrays = product.Product(a, halves, outputs, checked.formula, operands)
         return product.launch(planner, arrays, gemm.problem, selection, checked.asked, lines)
-    x, b = filled(planner, checked.x, gemm.image, checked.groups), _filters(planner, checked)
+    x = filled(planner, checked.x, gemm.image, checked.groups)
+    b, lines = (turned.matrices, lines | turned.values()) if turned else (_filters(planner, checked), lines)
     own = image_values(checked.axes, x, checked.groups) | named(Loading(int(gemm.loader)))
     if gemm.loader is Loader.TILED:
         x = ports.by_groups(repack.as_rows(planner, x), checked.groups)

@@ -25,6 +25,7 @@ from ...tracing import opaque
 from ..pack_filter import Packing
 from .infer import MAX_REACH, Axis, Checked
 from .patch import Images, Patch, estimate_us, patch_tiling
+from .turned import TURNED
 
 STAGE_BYTES = 128  # of one pixel
 POINTWISE = "1x1 filters at stride 1, with no padding, in one group"
@@ -44,6 +45,7 @@ class ConvRequest(ProductRequest):
     depthwise: bool
     patch: Patch | None
     pointwise: Usable | None  # if the convolution is a plain product
+    turned: bool = False  # a turned kernel could serve it
 
     def config(self) -> dict[str, object]:
         name = f"{'depthwise' if self.depthwise else 'conv'}_{self.types.format.a.dtype}"
@@ -52,6 +54,10 @@ class ConvRequest(ProductRequest):
     def serving(self, kernels: Sequence[Kernel], name: str | None) -> Sequence[Kernel]:
         """The kernels that were made for the call's geometry, or else a depthwise one, or else the products."""
         alike = self.with_types(kernels, name)
+        if made := [x for x in alike if is_turned(x) and self.turned and (self.pointwise or not is_pointwise(x))]:
+            return self.with_schedule([x for x in made if is_pointwise(x)] or made)
+        if not (alike := [kernel for kernel in alike if not is_turned(kernel)]):
+            raise ArgumentError(f"kernel '{name}' serves only {TURNED}.") if name else no_kernel(self.config())
         patches = {kernel: tiling.patch for kernel in alike if (tiling := patch_tiling(kernel))}
         if made := [kernel for kernel, patch in patches.items() if patch == self.patch]:
             return made[:1] if self.invariant else made
@@ -72,7 +78,7 @@ class ConvRequest(ProductRequest):
     def estimate(self, kernel: Kernel, problem: Any, device: Device, sms: int) -> Estimate:
         if tiling := patch_tiling(kernel):
             return Estimate(estimate_us(kernel, tiling, problem, device, sms))
-        if self.pointwise and is_pointwise(kernel):
+        if self.pointwise and is_pointwise(kernel) and not is_turned(kernel):
             return self.pointwise.estimate(kernel, problem, device, sms, self.asked)
         return super().estimate(kernel, problem, device, sms)
 
@@ -106,12 +112,17 @@ def is_pointwise(kernel: Kernel) -> bool:
     return kernel.spec.get("pointwise") is True
 
 
+def is_turned(kernel: Kernel) -> bool:
+    return kernel.spec.get("turned") is True
+
+
 def choose(planner: Planner, checked: Checked) -> Chosen | None:
     checked = _broadcast(dataclasses.replace(checked, asked=uncut(checked.asked)) if planner.invariant else checked)
     x, w, out = checked.x, checked.w, checked.outputs
     depthwise = len(checked.axes) == 2 and bool(1 < checked.groups == x.shape[3] == w.shape[0] == out.shape[3])
     matrices = _matrices(checked)
-    kinds = depthwise, Patch.of(checked), matrices and Usable.of(*matrices)
+    turned = bool(checked.turned and walk_of(checked.axes) and not only_gathers(loadable(x, 1, x.shape[-1])))
+    kinds = depthwise, Patch.of(checked), matrices and Usable.of(*matrices), turned
     selector = planner.selector(
         ConvRequest(checked.op, checked.types, (), checked.asked, *kinds, invariant=planner.invariant)
     )
@@ -128,6 +139,8 @@ def choose(planner: Planner, checked: Checked) -> Chosen | None:
         gemm = Gemm(x, None, None, Problem.of(a.shape[0], n, a.shape[1], 1, checked.types.out_bytes, pitches))
     else:
         image, loader, walk = _loading(checked)
+        if is_turned(selector.kernels[0]):
+            loader, walk = Loader.IM2COL, walk_of(checked.axes)
         gemm = Gemm(image, loader, walk, _problem(checked, image, loader))
     return Chosen(checked, selector.select(gemm.problem.bucket(), (*gemm.problem[:4], w.shape[-1])), gemm)
 
@@ -227,8 +240,11 @@ def _problem(checked: Checked, image: View, loader: Loader) -> Problem:
     pitches = gcd(*image.strides[:-1]) * image.size, filter_pitch * w.size, _out_pitch(checked)
     sizes = math.prod(shape[:-1]), shape[-1] // checked.groups, k, checked.groups
     problem = Problem.of(*sizes, checked.types.out_bytes, pitches)
-    reuse = _reuse(math.prod(x.taps for x in checked.axes), math.prod(x.stride for x in checked.axes))
-    return problem._replace(a_share=reuse, gathered=loader is Loader.GATHER)
+    return problem._replace(a_share=distinct_share(checked.axes), gathered=loader is Loader.GATHER)
+
+
+def distinct_share(axes: Sequence[Axis]) -> float:
+    return _reuse(math.prod(x.taps for x in axes), math.prod(x.stride for x in axes))
 
 
 def _out_pitch(checked: Checked) -> int:

@@ -21,6 +21,7 @@ from ...product.outputs import Axes, Outputs, declare_outputs, with_indexed_oper
 from ...product.schedule import Choice
 from ...product.spec import Types
 from ..pack_filter import Packing
+from .turned import Turned
 
 MAX_REACH = 2**28  # of an axis with its padding, so that sums of positions fit in 32 bits
 # Which of our axes each of a caller's is. A line is an image of one row.
@@ -79,6 +80,7 @@ class Checked:
     types: Types
     asked: Choice | None
     op: str  # whose kernels serve it
+    turned: Turned | None = None  # another view of `w`, which is then a copy that need not be made
 
 
 def infer(call: Call[Options]) -> Checked:

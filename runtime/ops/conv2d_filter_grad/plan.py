@@ -21,7 +21,7 @@ from ...product.ports import by_groups
 from ...product.schedule import Choice, Problem
 from ...product.spec import Types
 from ..conv2d.bind import Loading, filled, image_values
-from ..conv2d.choose import STAGE_BYTES, Gemm, Loader, check_limits, loadable, only_gathers, walk_of
+from ..conv2d.choose import STAGE_BYTES, Gemm, Loader, check_limits, distinct_share, loadable, only_gathers, walk_of
 from ..conv2d.infer import LAYOUTS, Axis, axes_of, filter_of, image_of
 
 RUN = 8  # channels, which a thread copies at once
@@ -86,6 +86,7 @@ def choose(planner: Planner, checked: Checked) -> Chosen | None:
     n = math.prod(axis.taps for axis in axes) * channels
     pitches = gcd(*dy.strides[:-1]) * dy.size, gcd(*image.strides[:-1]) * x.size, n * types.out_bytes
     problem = Problem.of(out.shape[0] // groups, n, math.prod(dy.shape[:-1]), groups, types.out_bytes, pitches)
+    problem = problem._replace(b_share=distinct_share(axes))
     gemm = Gemm(image, Loader.IM2COL if walk else Loader.GATHER, walk, problem)
     return Chosen(checked, gemm, selector.select(problem.bucket(), problem[:4]))
 

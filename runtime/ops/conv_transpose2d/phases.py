@@ -17,6 +17,7 @@ from ...tracing import fixed
 from ..conv2d import bind as forward_bind
 from ..conv2d import choose as forward
 from ..conv2d.infer import Axis, Checked
+from ..conv2d.turned import Turned
 from ..pack_filter import Packing
 
 
@@ -48,6 +49,9 @@ def bind(planner: Planner, chosen: Chosen) -> Outcome:
     """No layout would save the copies of the filters, or those from and to a phase's pixels, so they are no repacks."""
     whole, outcomes = chosen.whole, []
     for part, filters in chosen.parts:
+        if forward.is_turned(part.selection.kernel):
+            outcomes.append(forward_bind.bind(planner, part))
+            continue
         packing = Packing.like(part.checked.w)
         flat = planner.scratch(filters.name, (packing.filter_elements,), (1,), filters.dtype)
         padded, w = packing.filters(flat, padded=True), packing.filters(flat)
@@ -108,7 +112,9 @@ def _part(whole: Checked, phases: Sequence[Phase]) -> tuple[Checked, View]:
     operands = whole.operands | {name: of_pixels(whole.operands[name]) for name, _ in whole.formula.plain_arrays}
     outs = whole.outputs._replace(shape=next(iter(views.values())).shape, views=views)
     packed = flat if inputs > 1 else None  # which for one channel would have to hold a depthwise kernel's copy too
-    return Checked(x, w, packed, outs, axes, groups, whole.formula, operands, whole.types, None, whole.op), filters
+    in_place = Turned.of(filters.at(0)) if groups == 1 and outputs else None
+    part = Checked(x, w, packed, outs, axes, groups, whole.formula, operands, whole.types, None, whole.op, in_place)
+    return part, filters
 
 
 def _every(view: View, axis: int, places: range, count: int) -> View:

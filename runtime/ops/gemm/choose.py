@@ -1,12 +1,12 @@
 """Makes a GEMM call one product with as few batches as it can, and chooses its kernel."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...core.driver import Device
-from ...core.errors import ArgumentError
+from ...core.errors import ArgumentError, no_kernel
 from ...core.manifest import Kernel
 from ...planning.arguments import HostScalar
 from ...planning.planner import Planner
@@ -26,6 +26,16 @@ from .infer import Checked
 @dataclass(frozen=True)
 class GemmRequest(ProductRequest):
     usable: Usable
+    empty: bool = False  # K is 0
+
+    def serving(self, kernels: Sequence[Kernel], name: str | None) -> Sequence[Kernel]:
+        alike = self.with_types(kernels, name)
+        made = [kernel for kernel in alike if kernel.spec.get("empty")]
+        if self.empty and made:
+            return made[:1]
+        if len(made) == len(alike):
+            raise ArgumentError(f"kernel '{name}' serves only K = 0.") if name else no_kernel(self.config())
+        return self.with_schedule([kernel for kernel in alike if kernel not in made])
 
     def estimate(self, kernel: Kernel, problem: Problem, device: Device, sms: int) -> Estimate:
         return self.usable.estimate(kernel, problem, device, sms, self.asked)
@@ -53,7 +63,8 @@ def choose(planner: Planner, checked: Checked) -> Chosen | None:
         ("a", layout_of(a, "row", "col") if a.size == b[0].size == 2 else "row"),
         ("b", layout_for_b(planner, b[0], checked.types)),
     )
-    request = GemmRequest("gemm", checked.types, layout, checked.asked, Usable.of(a, b), invariant=planner.invariant)
+    kinds = Usable.of(a, b), bool(a.shape[-1] == 0)
+    request = GemmRequest("gemm", checked.types, layout, checked.asked, *kinds, invariant=planner.invariant)
     selector = planner.selector(request)
     if not outputs.elements:
         reduce_nothing(planner, product.formula, outputs)

@@ -21,7 +21,7 @@ def _find_all(*arguments: Any) -> list[Any]:
     """The weighted sum of the losses, each row's log-sum-exp, and the gradients, in three products."""
     library, x, w, bias, target, softcap, weights, (of_x, of_w, of_bias) = arguments
     (_, lse, d_x, d_w, d_bias), (logit, operands) = _new_results(*arguments), logit_of(bias, softcap)
-    picked, step = torch.empty_like(lse), round_up(len(x), _ROW_PARTS * 128) // _ROW_PARTS
+    picked, step = torch.empty_like(lse), round_up(len(x), _ROW_PARTS * 256) // _ROW_PARTS
     # The logits wait in fp16, which is the finer of the two, and the target's own is not rounded at all.
     gradient = "where(n == target[m], exp(picked[m] - lse[m]) - 1, exp(acc + z[m, n] - lse[m]))"
     gradient = gradient if softcap is None else f"{gradient} * (1 - (z[m, n] / cap) ** 2)"
@@ -44,6 +44,12 @@ def _find_all(*arguments: Any) -> list[Any]:
     return [losses.sum(), lse, d_x, d_w, d_bias]
 
 
+def _scaled(library: str, x: Any, scale: Any) -> Any:
+    """In place. torch's own takes three times as long where the two types differ."""
+    a, b = (x.new_empty(size, 0, dtype=torch.bfloat16) for size in x.shape)
+    return gemm(library, a, b.T, epilogue="acc + x[m, n] * scale[()]", x=x, scale=scale, out=x)
+
+
 def _save_all(ctx: Any, inputs: tuple[Any, ...], output: list[Any]) -> None:
     ctx.library, *arrays, ctx.softcap, weights, ctx.wanted = inputs
     ctx.mark_non_differentiable(*output[1:])
@@ -60,7 +66,7 @@ def _scale(ctx: Any, arrived: list[Any]) -> tuple[Any, ...]:
         weights = torch.where(weights != 0, weights * scale, 0.0)
         found = logit_gradients(ctx.library, *arrays, ctx.softcap, lse, weights, -weights, ctx.wanted)
     else:
-        found = [x * scale if is_traced(x) else x.mul_(scale) for x in found]
+        found = [x * scale if is_traced(x) or x.ndim < 2 else _scaled(ctx.library, x, scale) for x in found]
     return None, *(x if wanted else None for x, wanted in zip(found, ctx.wanted, strict=True)), *[None] * 4
 
 

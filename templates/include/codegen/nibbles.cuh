@@ -32,7 +32,8 @@ struct NibbleCodes : Codes<uint16_t, 4, Group, Run> {
   template <class Sums>
   static __device__ Factors factors(const Stage& stage, int group, int column, const Sums& row_sums) {
     const auto plane = [&](int index) { return row_sums.factor(stage.factors[group][index][column]); };
-    return {512.0f * plane(1), row_sums.inside() ? fmaf(-plane(0), plane(1), plane(2)) : 0.0f};
+    const float scale = plane(1), of_row = fmaf(-plane(0), scale, plane(2));
+    return {512.0f * scale, row_sums.inside() ? of_row : 0.0f};
   }
 };
 
@@ -62,9 +63,10 @@ class RowSumReader : public Scaler {
     last_ = ::max(in.k - 1, 0) / kScaledDepth;
   }
 
-  // Of this stage's group, from the strip's first row on.
-  __device__ const float* rows(int group) const {
-    return sums_.data + int64_t(::min(stage_, last_) * Mainloop::B::kGroups + group) * sums_.pitch + row_;
+  // Of a group of this stage or of a later one, from the strip's first row on.
+  __device__ const float* rows(int group, int later = 0) const {
+    return sums_.data + int64_t(::min(stage_ + later * step_, last_) * Mainloop::B::kGroups + group) * sums_.pitch +
+           row_;
   }
 
   __device__ float factor(uint16_t bits) const {

@@ -20,19 +20,16 @@ struct Addend {
   class Reader {
     static constexpr int kWidth = Strip::kMmaN, kBatch = cute::min(4, kWidth);
     static constexpr bool kHoldsAll = kWidth <= Lookahead;
-    static constexpr int kHeld = kHoldsAll ? kWidth : Lookahead;
+    static constexpr int kHeld = kHoldsAll ? kWidth : Lookahead, kSlices = cute::min(4, Strip::kMmaM);
 
    public:
-    static constexpr int kHeldRegisters = 2 * kHeld + 4 * Strip::kMmaM;
+    static constexpr int kHeldRegisters = 2 * kHeld + 4 * kSlices;
 
     __device__ Reader(const Addend& x, const Strip& strip) : x_(x), strip_(strip) {}
 
     __device__ void prepare(int step) {
       CUTE_UNROLL
-      for (int i = 0; i < 4 * Strip::kMmaM && step == 0; ++i) {
-        const int k = i % 4 / 2 * 8 + fragment_column();
-        a_[i / 4][i % 4] = load<uint32_t>(row_of_a(i / 4 * kWidth, i % 2) + k, k < x_.depth);
-      }
+      for (int slice = 0; slice < kSlices && step == 0; ++slice) load_a(slice);
       CUTE_UNROLL
       for (int fragment = 0; fragment < kHeld; ++fragment) {
         if (step == fragment * (kPreparingSteps - 1) / kHeld) load_b(fragment);
@@ -45,7 +42,9 @@ struct Addend {
       if (place == 0) multiply_rest(fragment);
       uint32_t b[2] = {b_[fragment % kHeld][0], b_[fragment % kHeld][1]};
       if (turned()) b[0] = transposed(b[0]), b[1] = transposed(b[1]);
-      sm80::multiply_add<Element>(batch_[place].values, a_[fragment / kWidth], b);
+      sm80::multiply_add<Element>(batch_[place].values, a_[fragment / kWidth % kSlices], b);
+      const int later = fragment / kWidth + kSlices;
+      if (fragment % kWidth == kWidth - 1 && later < Strip::kMmaM) load_a(later);
       if (!kHoldsAll && fragment + kHeld < Strip::kFragments) load_b(fragment + kHeld);
       return batch_[place];
     }
@@ -70,6 +69,14 @@ struct Addend {
 
     __device__ const Element* column_of_b(int offset) const {
       return x_.b + strip_.batch * x_.b_batch_stride + (strip_.column + offset) * x_.b_stride;
+    }
+
+    __device__ void load_a(int slice) {
+      CUTE_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int k = i / 2 * 8 + fragment_column();
+        a_[slice % kSlices][i] = load<uint32_t>(row_of_a(slice * kWidth, i % 2) + k, k < x_.depth);
+      }
     }
 
     // A lane takes two elements that are adjacent in memory.
@@ -120,7 +127,7 @@ struct Addend {
 
     const Addend& x_;
     const Strip& strip_;
-    uint32_t a_[Strip::kMmaM][4], b_[kHeld][2];
+    uint32_t a_[kSlices][4], b_[kHeld][2];
     Fragment batch_[kBatch];
   };
 };

@@ -51,21 +51,7 @@ struct ConvMainloop : TiledMainloop<Product, ClusterShape> {
   static __device__ void load(const Arguments& in, Pipeline& pipeline, PipelineState& state, Storage& storage,
                               const TileWork& work) {
     if (in.loader == Loader::kTiled) return Tiled::load(in, pipeline, state, storage, work);
-    const auto& image = in.image;
-    const int first = Tiled::block_n() * A::kOuter, rows = ::max(0, ::min(in.m - work.row, kTileM));
-    const auto at = image.corner(work.row + first);
-    Tap tap = image.tap(work.k_begin * kTileK);
-    const int bytes = (rows + A::kOuter - 1) / A::kOuter * A::kOuter * kTileK * sizeof(Element);
-    Tiled::fill_stages(in, pipeline, state, storage, work, bytes, true, [&](Element* stage, uint64_t* full, int) {
-      const Tap now = tap;
-      image.advance(tap, in.stage);
-      if (first >= rows) return;
-      if constexpr (kClusterN > 1) {
-        load_pixels<true>(image, work.batch, at, now, in.a.map, full, Tiled::same_row(), stage + first * kTileK);
-      } else {
-        load_pixels<false>(image, work.batch, at, now, in.a.map, full, stage);
-      }
-    });
+    walk(in, pipeline, state, storage, work, 0, nullptr);
   }
 
   // Run by the whole warpgroup. Each warp copies a quarter of the rows, and first notes where their pixels are.
@@ -84,6 +70,31 @@ struct ConvMainloop : TiledMainloop<Product, ClusterShape> {
     } else {
       gather_by<16 / sizeof(Element)>(in, pipeline, state, storage, work);
     }
+  }
+
+ protected:
+  // Unless it is null, `load_own_b(full, tap)` loads a stage of B, which has `b_bytes`.
+  template <class LoadB>
+  static __device__ void walk(const Arguments& in, Pipeline& pipeline, PipelineState& state, Storage& storage,
+                              const TileWork& work, int b_bytes, LoadB load_own_b) {
+    constexpr bool kOwnB = !cute::is_same_v<LoadB, decltype(nullptr)>;
+    const auto& image = in.image;
+    const int first = Tiled::block_n() * A::kOuter, rows = ::max(0, ::min(in.m - work.row, kTileM));
+    const auto at = image.corner(work.row + first);
+    Tap next = image.tap(work.k_begin * kTileK);
+    const int bytes = (rows + A::kOuter - 1) / A::kOuter * A::kOuter * kTileK * sizeof(Element);
+    const auto load_a = [&](Element* stage, uint64_t* full, int) {
+      const Tap tap = next;
+      image.advance(next, in.stage);
+      if constexpr (kOwnB) load_own_b(full, tap);
+      if (first >= rows) return;
+      if constexpr (kClusterN > 1) {
+        load_pixels<true>(image, work.batch, at, tap, in.a.map, full, Tiled::same_row(), stage + first * kTileK);
+      } else {
+        load_pixels<false>(image, work.batch, at, tap, in.a.map, full, stage);
+      }
+    };
+    Tiled::fill_stages(in, pipeline, state, storage, work, bytes + b_bytes, true, load_a, kOwnB);
   }
 
  private:

@@ -22,6 +22,15 @@ struct NibbleProduct : QuantizedProduct<TileShape, WarpLayout, Instruction, A, B
     const int first_column = Base::strip_column(uniform(thread / 32)) + fragment_row();
     auto products = Base::make_accumulators();
     clear(accumulators);
+    // The rows' sums come from L2, so a warp loads each once, a stage ahead, and hands them round by shuffles.
+    float spread[B::kGroups][ceil_div(Base::kTileM, 32)];
+    const auto load_rows = [&](int group, int later) {
+      CUTE_UNROLL
+      for (int i = 0; i < ceil_div(Base::kTileM, 32); ++i)
+        spread[group][i] = row_sums.rows(group, later)[32 * i + lane_index()];
+    };
+    CUTE_UNROLL
+    for (int group = 0; group < B::kGroups; ++group) load_rows(group, 0);
 
     CUTE_NO_UNROLL
     for (; k_count > 0; --k_count, ++state, row_sums.advance()) {
@@ -44,7 +53,10 @@ struct NibbleProduct : QuantizedProduct<TileShape, WarpLayout, Instruction, A, B
         start(codes, group, a(_, _, _, state.index()), products);
         float rows[kRows];
         CUTE_UNROLL
-        for (int i = 0; i < kRows; ++i) rows[i] = row_sums.rows(group)[fragment_column() + i / 2 * 8 + i % 2];
+        for (int i = 0; i < kRows; ++i) {
+          rows[i] = __shfl_sync(~0u, spread[group][i / 8], fragment_column() + i / 2 % 4 * 8 + i % 2);
+        }
+        load_rows(group, 1);
         warpgroup_wait<0>();
         warpgroup_fence_operand(products);
         if (group + 1 == B::kGroups) pipeline.consumer_release(state);

@@ -41,7 +41,7 @@ class Skeleton {
       const Mainloop mainloop(inputs, tile, warp);
       wait_for_inputs();
       release_next_kernel();
-      if (step > 0) __syncthreads();  // the last tile's sums have been read
+      if (Strips::kSharedBytes && step > 0) __syncthreads();  // the last tile's sums have been read
 
       const WarpStrip strip = Tiles::strip_of(tile, warp, extents);
       const typename Tiles::template Finisher<Ports...> finish(scheduler, work, strip, scratch, warp);
