@@ -12,6 +12,7 @@ from ..attention.schedule import Problem
 from ..attention.spec import spec_of
 
 _TERM_FLOATS = 2 * 64 * 64
+_L2_BYTES = 40_000_000  # of Q, the output's gradient and the sums, for the heads that are abreast
 
 
 class Chains(NamedTuple):
@@ -32,6 +33,8 @@ def chains_for(planner: Planner, kernel: Kernel, call: Checked, problem: Problem
         minimum(problem.queries, problem.window.left + problem.window.right + rows), block
     )
     abreast = ceil_div(2 * planner.sms, maximum(minimum(blocks, ceil_div(problem.keys, rows)), 1))
+    in_l2 = _L2_BYTES // maximum(4 * problem.group * problem.queries * problem.columns, 1)
+    abreast = maximum(ceil_div(abreast, 2), minimum(2 * abreast, in_l2))
     sums = planner.scratch("sums", (heads * slots * _TERM_FLOATS,), (1,), "fp32")
     return Chains(
         sums, planner.words("passed", 1 + 2 * heads * slots), slots, minimum(abreast, 2**30 // maximum(tiles, 1))

@@ -72,9 +72,6 @@ class ChainTerms {
   __device__ int half(const Link& link) const { return 2 * link.slot + group_; }
 
   __device__ bool has_turn(const Chains& chains, const Link& link) const {
-#ifdef NOWAIT
-    return true;
-#endif
     int passed;
     asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(passed) : "l"(chains.passed(half(link))) : "memory");
     return passed >= link.place;
@@ -83,14 +80,9 @@ class ChainTerms {
   // A maximum, so that sequences which overlap, and so share a slot, cannot keep each other waiting.
   __device__ void announce(const Chains& chains, const Link& link) const {
     asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
-#ifdef RELAXED
-    asm volatile("red.relaxed.gpu.global.max.s32 [%0], %1;" ::"l"(chains.passed(half(link))), "r"(link.place + 1)
-                 : "memory");
-#else
     asm volatile("fence.proxy.async.global;" ::: "memory");
     asm volatile("red.release.gpu.global.max.s32 [%0], %1;" ::"l"(chains.passed(half(link))), "r"(link.place + 1)
                  : "memory");
-#endif
   }
 
   __device__ void fetch(const float4* sum, Barrier& fetched) const {
