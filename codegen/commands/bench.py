@@ -22,7 +22,13 @@ from ..ops import ALIASES, OPERATIONS
 from ..resolver import Resolver
 from .common import ShapesOption, check_image, check_output, compile_with_progress, parse_shape, print_table, require
 
-OWN_MODULES = ("training", "portable", "host", "overhead")  # the suites that are more than a list of workloads
+OWN_MODULES = (
+    "training",
+    "models",
+    "portable",
+    "host",
+    "overhead",
+)  # the suites that are more than a list of workloads
 DEFAULT_SUITES = {name: operation.benchmarks.default_suite for name, operation in OPERATIONS.items()}
 BENCHMARKS = [operation.benchmarks for operation in OPERATIONS.values()]
 SUITES = [*suite_names(BENCHMARKS), *OWN_MODULES]

@@ -102,12 +102,16 @@ class KernelStore:
         """With the helpers that they may launch."""
         devices = {device for _, device in wanted}
         wanted = {*wanted, *((x, y) for x in self._catalog.kernels for y in devices if x.is_helper and y.runs(x))}
-        if self._generator:
-            missing = [*{kernel for kernel, _ in wanted} - self._binaries.keys()]
-            binaries = self._generator.compile_together([*map(self._catalog.program, missing)], self._cache_dir)
-            self._binaries |= {kernel: x for kernel, x in zip(missing, binaries, strict=True) if x}
+        self.compile_all({kernel for kernel, _ in wanted})
         for kernel, device in wanted:
             self.launcher(kernel, device)
+
+    def compile_all(self, kernels: Collection[Kernel]) -> None:
+        """A JIT compiles them on every core. One that fails raises when it is used."""
+        if self._generator:
+            missing = [*{*kernels} - self._binaries.keys()]
+            binaries = self._generator.compile_together([*map(self._catalog.program, missing)], self._cache_dir)
+            self._binaries |= {kernel: x for kernel, x in zip(missing, binaries, strict=True) if x}
 
     def launcher(self, kernel: Kernel, device: Device) -> Launcher:
         key = kernel, device.index

@@ -1,0 +1,224 @@
+"""The work that follows a layer in a graph, written as an epilogue program."""
+
+import functools
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from .layers import FLOATS, Layer, aten
+
+_CONVERT = torch.ops.prims.convert_element_type.default
+_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
+VIEWS = (*_RESHAPES, aten.permute.default)
+_ALIASES = (_CONVERT, aten.clone.default, aten.alias.default)
+_FUNCTIONS = ("relu", "sigmoid", "tanh", "exp", "log", "sqrt", "rsqrt", "erf", "abs", "sin", "cos")
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "gt": ">", "ge": ">=", "lt": "<", "le": "<="}
+_POINTWISE = {getattr(aten, name): f"{name}({{}})" for name in _FUNCTIONS}
+_POINTWISE |= {getattr(aten, name): f"{{}} {sign} {{}}" for name, sign in _OPERATORS.items()}
+_POINTWISE |= {aten.neg: "-{}", aten.reciprocal: "1 / {}", aten.where: "where({}, {}, {})"}
+_POINTWISE |= dict.fromkeys((aten.maximum, aten.clamp_min), "max({}, {})")
+_POINTWISE |= dict.fromkeys((aten.minimum, aten.clamp_max), "min({}, {})")
+_REDUCTIONS = {aten.sum.dim_IntList: "sum", aten.mean.dim: "sum", aten.amax.default: "max", aten.amin.default: "min"}
+_OWN_KERNELS = (aten.mm, aten.bmm, aten.addmm, aten.convolution, aten.convolution_backward)
+_MOST_STEPS, _MOST_MATRICES, _DEEPEST = 24, 3, 8
+# What torch has taken apart, and we have a quicker function for. The last statement sets the result.
+_ACTIVATIONS = {
+    "gelu": r"(v\d+) = (?P<x>\w+) \* 0\.5; (v\d+) = (?P=x) \* 0\.70710678\d+; (v\d+) = erf\(\3\); (v\d+) = \4 \+ 1;"
+    r" (?P<y>v\d+) = \1 \* \5\b",
+    "silu": r"(v\d+) = -(?P<x>\w+); (v\d+) = exp\(\1\); (v\d+) = \3 \+ 1; (?P<y>v\d+) = (?P=x) / \4\b",
+}
+
+
+class Value(NamedTuple):
+    """A node of the region. With its channels moved last, it is the layer's result, reshaped."""
+
+    name: str  # of the local that holds it
+    channels: int
+    views: tuple[Node, ...] = ()  # that take the layer's result to its shape
+    statement: str = ""  # that sets the local, or reduces it
+    operands: tuple["Operand", ...] = ()
+    reduced: str = ""  # the index that a reduction keeps
+
+
+class Operand(NamedTuple):
+    name: str
+    node: Node
+    kind: str  # its indices
+    channels: int  # counted from the end
+
+
+class Term(NamedTuple):
+    text: str
+    operands: tuple[Operand, ...] = ()
+
+
+class Region:
+    """`values` are in the graph's order, and any first few of them can be one epilogue."""
+
+    def __init__(self, start: Node, layer: Layer) -> None:
+        self._layer, self._later, self._operands = layer, _descendants(start), dict[Any, Operand]()
+        self.values = {start: Value("acc", layer.channels)}
+        if layer.bias:
+            kind = "n" if start.target is aten.convolution.default else self._kind(layer.bias, start, layer.channels)
+            bias = Operand("bias", layer.bias, kind, -1)
+            self.values[start] = Value("v0", layer.channels, (), f"v0 = acc + bias[{kind}]", (bias,))
+        for node in (x for x in start.graph.nodes if x in self._later):
+            steps = sum(bool(x.statement) for x in self.values.values())
+            if steps < _MOST_STEPS and (value := self._value(node)):
+                self.values[node] = value
+
+    def cuts(self) -> Iterator[dict[Node, Value]]:
+        """The choices of epilogue, from the one that leaves the least traffic to the layer alone."""
+        parts = [dict([*self.values.items()][:count]) for count in range(len(self.values), 0, -1)]
+        parts = [x for x in parts if sum(y.kind == "m, n" for y in operands_of(x)) <= _MOST_MATRICES]
+        yield from (x for x in sorted(parts, key=_traffic) if _traffic(x) < math.inf)
+
+    def _value(self, node: Node) -> Value | None:
+        inside = [x for x in node.all_input_nodes if x in self.values]
+        if not inside or not isinstance(result := node.meta.get("val"), torch.Tensor):
+            return None
+        own, source = self.values[inside[0]], inside[0].meta["val"]
+        plain = Value(own.name, own.channels, own.views)
+        if any(self.values[x].reduced for x in inside):
+            return None
+        if node.target in VIEWS:
+            channels = _channels_after(node, own.channels)
+            return None if channels is None else Value(own.name, channels, (*own.views, node))
+        if node.target in _ALIASES:
+            keeps = node.kwargs.get("memory_format", torch.preserve_format) == torch.preserve_format
+            return plain if keeps and result.dtype in FLOATS else None
+        name = f"v{len(self.values)}"
+        if node.target in _REDUCTIONS:
+            return self._reduction(node, name, plain, source)
+        alike = all(
+            _same(x.meta["val"].shape, result.shape) and self.values[x].channels == own.channels for x in inside
+        )
+        if not (alike and (term := self._applied(node, node, own.channels))):
+            return None
+        return plain._replace(name=name, statement=f"{name} = {term.text}", operands=term.operands)
+
+    def _applied(self, node: Node, user: Node, channels: int, depth: int = 0) -> Term | None:
+        """A pointwise operator, which is `user` or a part of what that takes."""
+        if not (form := _form_of(node)):
+            return None
+        terms = [found for x in node.args if (found := self._term(x, user, channels, depth))]
+        operands = tuple(x for term in terms for x in term.operands)
+        return Term(form.format(*(x.text for x in terms)), operands) if len(terms) == len(node.args) else None
+
+    def _reduction(self, node: Node, name: str, value: Value, source: Any) -> Value | None:
+        axes, result = {x % source.ndim for x in (node.args[1:] or [()])[0] or ()}, node.meta["val"]
+        by_column = axes == {*range(source.ndim)} - {value.channels} and not self._layer.batched
+        count = math.prod(source.shape[x] for x in axes)
+        shaped = sum(not isinstance(x, int) for x in result.shape) <= 1 and result.dtype in FLOATS
+        mean = node.target is aten.mean.dim
+        if not (shaped and (by_column or axes == {value.channels})) or (mean and not isinstance(count, int)):
+            return None
+        index, term = "n" if by_column else "m", value.name + f" / {count}" * mean
+        return Value(name, 0, (), f"{name}[{index}] = {_REDUCTIONS[node.target]}({term})", reduced=index)
+
+    def _term(self, x: Any, user: Node, channels: int, depth: int) -> Term | None:
+        if isinstance(x, Node) and x.target is aten.full.default:
+            x = x.args[1]
+        if not isinstance(x, Node):
+            return Term(f"({x!r})" if x < 0 else repr(x)) if type(x) in (int, float) and not math.isnan(x) else None
+        if x in self.values:
+            return Term(self.values[x].name)
+        while x.target is _CONVERT and x.meta["val"].dtype == torch.float32 and x.args[0].meta["val"].dtype in FLOATS:
+            x = x.args[0]
+        given = x.meta.get("val")
+        if x in self._later or not isinstance(given, torch.Tensor) or given.dtype not in (*FLOATS, torch.bool):
+            return None
+        if given.device != user.meta["val"].device or not (kind := self._kind(x, user, channels)):
+            return None
+        # A matrix that Inductor would compute only for us is computed here, as an activation's slope is.
+        ours = all(y in self._later or (depth and _form_of(y)) for y in _users_of(x))
+        if kind == "m, n" and ours and depth < _DEEPEST and (term := self._applied(x, user, channels, depth + 1)):
+            return term._replace(text=f"({term.text})")
+        key = x, kind, channels - user.meta["val"].ndim
+        operand = self._operands.setdefault(key, Operand(f"x{len(self._operands)}", *key))
+        return Term(f"{operand.name}[{kind}]", (operand,))
+
+    @staticmethod
+    def _kind(x: Node, user: Node, channels: int) -> str:
+        """Nothing for one that is broadcast in any other way."""
+        shape, given = [*user.meta["val"].shape], x.meta["val"].shape
+        given, ones = [*[1] * (len(shape) - len(given)), *given], [1] * len(shape)
+        column, row = [*ones], [*shape]
+        column[channels], row[channels] = shape[channels], 1
+        kinds = {"()": ones, "n": column, "m": row, "m, n": shape}
+        return next((kind for kind, wanted in kinds.items() if _same(given, wanted)), "")
+
+
+def with_activations(program: str) -> str:
+    def joined(name: str, found: re.Match[str]) -> str:
+        parts, rest = {*found.groups()} - {found["x"], found["y"]}, found.string[found.end() :]
+        return found[0] if parts & {*re.findall(r"\w+", rest)} else f"{found['y']} = {name}({found['x']})"
+
+    for name, pattern in _ACTIVATIONS.items():
+        program = re.sub(pattern, functools.partial(joined, name), program)
+    return program
+
+
+def operands_of(values: dict[Node, Value]) -> list[Operand]:
+    return [*dict.fromkeys(x for value in values.values() for x in value.operands)]
+
+
+def leaving(values: dict[Node, Value]) -> list[Node]:
+    """Those that the rest of the graph uses."""
+    return [node for node in values if any(user not in values for user in node.users)]
+
+
+def _traffic(values: dict[Node, Value]) -> float:
+    """In bytes for each element. A result that Inductor takes up is read and written once more."""
+    stored: dict[tuple[str, Any], bool] = {}
+    for node in (x for x in leaving(values) if not values[x].reduced):
+        key = values[node].name, node.meta["val"].dtype
+        stored[key] = stored.get(key, False) or any(_is_inductors(x) for x in node.users if x not in values)
+    if any(dtype not in FLOATS for _, dtype in stored):
+        return math.inf
+    return float(sum(dtype.itemsize * (1 + 2 * again) for (_, dtype), again in stored.items()))
+
+
+def _form_of(node: Node) -> str | None:
+    form, result = _POINTWISE.get(getattr(node.target, "overloadpacket", None)), node.meta.get("val")
+    plain = form and not node.kwargs and len(node.args) == form.count("{}") and isinstance(result, torch.Tensor)
+    return form if plain and result.dtype in (*FLOATS, torch.bool) else None
+
+
+def _users_of(node: Node) -> list[Node]:
+    """Through conversions."""
+    return [x for user in node.users for x in (_users_of(user) if user.target is _CONVERT else [user])]
+
+
+def _is_inductors(node: Node) -> bool:
+    if node.target in (*VIEWS, aten.expand.default):
+        return any(map(_is_inductors, node.users))
+    custom = getattr(node.target, "namespace", "aten") not in ("aten", "prims")
+    return not (node.op == "output" or custom or getattr(node.target, "overloadpacket", None) in _OWN_KERNELS)
+
+
+def _channels_after(view: Node, channels: int) -> int | None:
+    """None if the view would mix the channels up with other axes, or put the rows in another order."""
+    before, after = view.args[0].meta["val"].shape, view.meta["val"].shape
+    if view.target in _RESHAPES:
+        return len(after) - 1 if channels == len(before) - 1 and _same(before[-1:], after[-1:]) else None
+    order = [axis % len(before) for axis in view.args[1]]
+    rows = [axis for axis in order if axis != channels]
+    return order.index(channels) if rows == sorted(rows) else None
+
+
+def _same(first: Any, second: Any) -> bool:
+    return len(first) == len(second) and bool(statically_known_true(sym_eq(tuple(first), tuple(second))))
+
+
+def _descendants(node: Node) -> set[Node]:
+    found, waiting = set[Node](), [node]
+    while waiting:
+        waiting += (new := waiting.pop().users.keys() - found)
+        found |= new
+    return found
