@@ -65,6 +65,10 @@ class KernelStore:
         self.families = tuple(dict.fromkeys(kernel.family for kernel in configured))
         self.selectors: dict[Hashable, Any] = {}  # kept here so that all of the library's plans share them
 
+    @property
+    def is_jit(self) -> bool:
+        return self._generator is not None
+
     def named(self, name: str) -> Sequence[Kernel]:
         return self._named.get(name, ())
 

@@ -25,13 +25,17 @@ def register_attention(kernels: Library | Wrapped, name: str = "cutlass_codegen"
     """Returns the name, for `attn_implementation=` or `model.set_attn_implementation`."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    AttentionInterface.register(name, functools.partial(_attend, wrap(kernels)))
+    store = wrap(kernels).library._store
+    # A bundle may have only the kernels that take a mask as part of their score.
+    skips = store.is_jit or any(x.spec.get("mask") for family in store.families for x in store.named(family))
+    AttentionInterface.register(name, functools.partial(_attend, wrap(kernels), skips))
     AttentionMaskInterface.register(name, _mask)
     return name
 
 
 def _attend(
     kernels: Wrapped,
+    skips: bool,
     /,
     module: Any,
     query: Any,
@@ -42,6 +46,9 @@ def _attend(
     scaling: float | None = None,
     is_causal: bool | None = None,
     softcap: float | None = None,
+    s_aux: Any = None,
+    position_bias: Any = None,
+    indices: Any = None,
     **others: Any,
 ) -> tuple[Any, None]:
     if unknown := [name for name, x in others.items() if x is not None and name not in _HARMLESS]:
@@ -50,9 +57,14 @@ def _attend(
             " Use sdpa or eager for this model."
         )
     causal = attention_mask is None and query.shape[2] > 1 and _is_causal(module, is_causal)
-    attend = functools.partial(
-        _masked, kernels, autocast(query, key, value), softcap, scale=scaling, dropout=dropout or None
-    )
+    options: dict[str, Any] = {"score": "s", "scale": scaling, "dropout": dropout or None, "sinks": s_aux}
+    if softcap:
+        options |= {"score": "cap * tanh(s / cap)", "cap": float(softcap)}
+    if position_bias is not None:
+        options |= {"score": f"{options['score']} + bias[b, h, i, j]", "bias": _spread(position_bias, query, key)}
+    # One query has no blocks to skip that would pay for packing its mask.
+    skips = skips and query.shape[2] > 1 and indices is None
+    attend = functools.partial(_masked, kernels, autocast(query, key, value), skips, options | {"indices": indices})
     if not torch.compiler.is_compiling() and kernels.library._is_warming():  # another batch may be padded, or not
         padded = query.new_ones((1, 1, 1, key.shape[2]), dtype=torch.bool)
         for mask, alignment in ((None, False), (None, "top_left"), (padded, False)):
@@ -61,14 +73,20 @@ def _attend(
     return attend(attention_mask, causal="top_left" if causal else False), None
 
 
-def _masked(kernels: Wrapped, arrays: tuple[Any, ...], softcap: float | None, mask: Any, **options: Any) -> Any:
-    (query, key, _), options["score"] = arrays, "s"
-    if softcap:
-        options |= {"score": "cap * tanh(s / cap)", "cap": float(softcap)}
-    if mask is not None:
-        options["mask"] = mask[..., : key.shape[2]].expand(*query.shape[:3], key.shape[2])
-        masked = "where(mask[b, h, i, j], {}, -inf)" if mask.dtype == torch.bool else "{} + mask[b, h, i, j]"
-        options["score"] = masked.format(options["score"])
+def _spread(x: Any, query: Any, key: Any) -> Any:
+    return x[..., : key.shape[2]].expand(*query.shape[:3], key.shape[2])
+
+
+def _masked(
+    kernels: Wrapped, arrays: tuple[Any, ...], skips: bool, shared: dict[str, Any], mask: Any, causal: Any
+) -> Any:
+    (query, key, _), options = arrays, shared | {"causal": causal}
+    if mask is not None and mask.dtype == torch.bool and skips:
+        options["mask"] = mask[..., : key.shape[2]]
+    elif mask is not None:
+        name = "mask" if options["indices"] is None else "shown"  # beside `indices`, `mask` is an option
+        masked = "where({1}[b, h, i, j], {0}, -inf)" if mask.dtype == torch.bool else "{0} + {1}[b, h, i, j]"
+        options |= {name: _spread(mask, query, key), "score": masked.format(options["score"], name)}
     return kernels.attention(*arrays, out_layout="bshd", **options)
 
 
@@ -89,8 +107,8 @@ def _mask(*, config: Any = None, **arguments: Any) -> Any:
         )
     if protocol == "eager":
         return eager_mask(config=config, **arguments)
-    if getattr(config, "use_bidirectional_attention", False):  # its layers say that they are not causal
-        arguments["allow_is_causal_skip"] = False
+    if getattr(config, "use_bidirectional_attention", False) or getattr(config, "model_type", "") == "umt5":
+        arguments["allow_is_causal_skip"] = False  # its layers say that they are not causal
     return sdpa_mask(config=config, **arguments)
 
 

@@ -266,6 +266,36 @@ def test_the_layers_that_swap_names_are_those_that_run_our_kernel(case, caplog):
     assert ("swap leaves" in caplog.text) == (count == 0)
 
 
+@pytest.mark.parametrize(
+    ("options", "names"),
+    [({"include": "1"}, ["1.0", "1.1"]), ({"exclude": ["1.?"]}, ["0"]), ({"include": "0", "exclude": "1.0"}, ["0"])],
+)
+def test_swap_takes_only_the_layers_that_are_asked_for(options, names):
+    first, *others = (torch.nn.Linear(8, 8) for _ in range(3))
+    model = torch.nn.Sequential(first, torch.nn.Sequential(*others))
+    with pytest.raises(runtime.ArgumentError, match="'head', which is the name of no part"):
+        runtime.torch.swap(model, codegen.jit(), exclude="head")
+    assert runtime.torch.swap(model, codegen.jit(), **options) == names
+
+
+@torch.no_grad()
+def test_a_quantized_layer_survives_its_state_dict_a_copy_and_a_move(tmp_path):
+    def quantized(columns=16):
+        layer = torch.nn.Linear(128, columns, bias=False, dtype=torch.float16)
+        runtime.torch.swap(layer, stand_in.library())
+        codes, scales = torch.randint(16, (128, columns)), torch.rand(1, columns).half()
+        layer.quantized, layer.weight = runtime.QuantizedWeight.from_codes(codes, scales), None
+        return layer
+
+    first, second, x = quantized(), quantized(), torch.randn(3, 128).half()
+    safetensors.torch.save_file(first.state_dict(), tmp_path / "state")
+    second.load_state_dict(safetensors.torch.load_file(tmp_path / "state"))
+    assert torch.equal(first(x), copy.deepcopy(second)(x))
+    assert second.to("meta").quantized.scales.is_meta
+    with pytest.raises(RuntimeError, match=r"quantized is \[128, 16\], and the layer's is \[128, 8\]"):
+        quantized(8).load_state_dict(first.state_dict())
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_recogniser_takes_only_tensors_that_would_read_the_same():
     adapter, (a, b) = Adapter(), (torch.ones(8, 8) for _ in range(2))

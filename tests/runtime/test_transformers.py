@@ -2,6 +2,7 @@
 
 import pytest
 
+import codegen
 import runtime
 
 torch = pytest.importorskip("torch")
@@ -11,8 +12,8 @@ from ..support import small_models, stand_in  # noqa: E402
 
 # These are in the quick run, and must do exactly this.
 EXPECTED = {"llama": "ours", "gemma2": "ours", "bert": "ours", "splinter": "ours", "bart": "ours", "vit": "ours"}
-EXPECTED |= {"bloom": "computes its attention itself", "deepseek_v32": "passes indices", "gpt_oss": "passes s_aux"}
-EXPECTED |= {"doge": "ours", "paligemma": "ours"}  # whose own SDPA forms differ from their eager ones
+EXPECTED |= {"bloom": "computes its attention itself", "deepseek_v32": "ours", "gpt_oss": "ours", "t5": "ours"}
+EXPECTED |= {"doge": "ours", "paligemma": "ours", "umt5": "ours"}  # whose own SDPA forms differ from their eager ones
 REFERENCES = {"moshi": "sdpa"}  # its eager form sees the future, unless it is given a mask
 RANKING = ("d_fine", "deimv2")  # which order their rows by scores that nearly tie
 OTHERS = [x for x in transformers.models.auto.modeling_auto.MODEL_MAPPING_NAMES if x not in EXPECTED]
@@ -79,3 +80,20 @@ def test_a_model_with_our_attention_is_one_graph(kernels):
     model.bfloat16().config.use_cache = False
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     torch.testing.assert_close(compiled(tokens)[0], model(tokens)[0], rtol=0.02, atol=0.02)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss", "gpt2", "t5", "deepseek_v32"])
+def test_a_whole_model_runs_on_our_layers_experts_and_attention(device, model_type):
+    kernels = stand_in.library() if device == "cpu" else codegen.jit()
+    model = small_models.build(model_type, runtime.torch.register_attention(kernels)).to(device, torch.float16)
+    model.set_experts_implementation(runtime.torch.register_experts(kernels))
+    swapped = runtime.torch.swap(model, kernels)
+    assert len(swapped) == sum(type(x).__name__ in ("Linear", "Conv1D") for x in model.modules()) > 0
+    with torch.no_grad():
+        expected = small_models.results(small_models.build(model_type, "eager"))[:2]
+    with torch.device(device), torch.set_grad_enabled(device == "cpu"):  # the stand-in has moe only in its parts
+        got = small_models.results(model)[:2]
+    for ours, theirs in zip(got, expected, strict=True):  # a near tie may send a token to another expert or key
+        assert (ours.cpu() - theirs).abs().median() < 0.01 * theirs.abs().median()
+    assert device == "cuda" or ("moe_gemm" in kernels.calls) == (model_type not in ("gpt2", "t5"))

@@ -14,7 +14,8 @@ _SIZES = {
     32: "intermediate_size d_ff n_inner ffn_dim encoder_ffn_dim decoder_ffn_dim moe_intermediate_size ffn_hidden_size"
     " shared_expert_intermediate_size expert_ffn_hidden_size kv_lora_rank q_lora_rank index_head_dim",
     16: "head_dim d_kv v_head_dim qk_head_dim",
-    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim sliding_window index_topk attention_chunk_size",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim sliding_window index_topk attention_chunk_size"
+    " mamba_chunk_size mamba_d_state ssm_state_size",
     4: "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads index_n_heads"
     " num_key_value_heads num_experts num_local_experts n_routed_experts",
     2: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers"
@@ -68,7 +69,8 @@ def _results(model):
     """For a whole batch, a padded one, and a step of decoding. Padding is left out, since nothing reads it."""
     torch.manual_seed(1)
     takes, config = inspect.signature(model.forward).parameters, model.config
-    tokens, mask = torch.randint(5, 25, (2, TOKENS)), torch.ones(2, TOKENS, dtype=torch.int64)
+    tokens = torch.randint(5, 25, (2, TOKENS), device="cpu").to(torch.get_default_device())
+    mask = torch.ones_like(tokens)
     others = {"decoder_input_ids": tokens} if "decoder_input_ids" in takes else {}
     if "input_values" in takes:
         return [model(input_values=torch.randn(2, 4000), **others)[0]]

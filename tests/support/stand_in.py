@@ -144,6 +144,9 @@ def _problem(checked, viewed, named):
 
     options, lengths = checked.options, read(checked.sequences.get("kv_lengths"))
     dropout = checked.dropout and (options.dropout, int(named.get("seed", named.get("seed.drawn"))))
+    mask = checked.mask and read(checked.mask.view)
+    if checked.mask and checked.mask.by_indices:
+        mask = (mask[..., None] == numpy.arange(checked.k.shape[2])).any(-2)
     return reference.Attention(
         *map(read, (checked.q, checked.k, checked.v)),
         checked.q.dtype,
@@ -153,7 +156,7 @@ def _problem(checked, viewed, named):
         _operands(checked, viewed, named),
         lengths,
         read(checked.sinks),
-        checked.mask and read(checked.mask.view),
+        mask,
         dropout,
     )
 
