@@ -15,7 +15,7 @@ from ..planning.views import Layout
 from . import registry
 from .schemas import Schema
 
-_FAKE = torch._subclasses.FakeTensor
+_FAKE = torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor
 _HOME = __name__.removesuffix(".torch.custom_ops")
 # A vendored copy has its own ops.
 NAMESPACE = "cutlass_codegen" if _HOME == "cutlass_codegen.runtime" else _HOME.replace(".", "_")
