@@ -21,6 +21,9 @@ from .regions import VIEWS, Operand, Region, Value, leaving, operands_of, with_a
 def fuse(module: Any, kernels: Kernels) -> None:
     graph, taken, left = module.graph, 0, collections.Counter[str]()
     for node in [*graph.nodes]:
+        if node.target in (aten.as_strided.default, aten.as_strided_scatter.default):
+            _pin_layout(node.args[0], kernels)
+    for node in [*graph.nodes]:
         try:
             taken += not node._erased and _take(node, kernels)
         except (LeftError, Error) as reason:
@@ -35,6 +38,26 @@ def fuse(module: Any, kernels: Kernels) -> None:
     kernels.prepare(kernels.plans(graph.nodes))
 
 
+def _pin_layout(node: Any, kernels: Kernels) -> None:
+    """For an operator that reads memory as it lies. Our results, and so all that follow, may lie in another order."""
+
+    def is_view(x: Any) -> bool:
+        return is_view(x.args[0]) if x.target is operator.getitem else getattr(x.target, "is_view", False)
+
+    while is_view(node):
+        node = node.args[0]
+    if node.op != "call_function":
+        return
+    order, users = node.meta["val"].dim_order(), [*node.users]
+    back = [*map(order.index, range(len(order)))]
+
+    def pinned(x: Any) -> tuple[Any]:
+        return (x.permute(order).clone(memory_format=torch.contiguous_format).permute(back),)
+
+    (copy,) = _insert(node.next, kernels, pinned, [node], may_repack=True)
+    node.replace_all_uses_with(copy, lambda user: user in users)
+
+
 def _take(node: Node, kernels: Kernels) -> bool:
     is_gradient = node.target is aten.convolution_backward.default
     if not (is_gradient or (layer := layer_of(node))):
@@ -43,8 +66,6 @@ def _take(node: Node, kernels: Kernels) -> bool:
     kernels.device_of(arrays[0])
     if arrays[0].dtype not in FLOATS:
         raise LeftError(f"it is in {arrays[0].dtype}")
-    if arrays[0].ndim > 2 and node.graph.find_nodes(op="call_function", target=aten.as_strided.default):
-        raise LeftError("the graph has as_strided, and our result may have other strides")
     if is_gradient or not layer:
         found = _insert(node, kernels, convolution_gradients(node, kernels.wrapped), node.args[:3], may_repack=True)
         _replace({x: found[x.args[1]] for x in node.users if x.target is operator.getitem}, [node, *node.users])

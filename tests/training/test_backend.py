@@ -89,7 +89,7 @@ class Residual(nn.Module):
         self.main[1].running_mean.normal_(), self.main[1].running_var.uniform_(0.5, 2)
 
     def forward(self, x):
-        return (self.main(x) + self.skip(x)).relu().mean((2, 3))
+        return functional.adaptive_avg_pool2d((self.main(x) + self.skip(x)).relu(), 1).flatten(1)
 
 
 def assert_within_twice_eagers_error(compiled, model, *inputs):
@@ -128,7 +128,7 @@ def test_a_transformers_block_leaves_only_its_norm(compiler, dynamic):
 
 
 def test_batch_norm_a_relu_and_a_residual_are_epilogues_at_inference(compiler):
-    model = Residual().bfloat16().eval()
+    model = Residual().bfloat16().eval().to(memory_format=torch.channels_last)  # whose pooling has an as_strided
     with torch.no_grad():
         assert_within_twice_eagers_error(compiler(model), model, torch.randn(2, 16, 11, 12).bfloat16())
     assert [name for name, _ in compiler.calls] == ["conv2d"] * 3
@@ -153,6 +153,7 @@ FUNCTIONS = {
     "turned": lambda x, w: (x @ w).transpose(1, 2) * w[0, :, None] + (x @ w.neg()).permute(0, 2, 1),
     "mixed up": lambda x, w: (x @ w).transpose(0, 1) + x[..., :40].transpose(0, 1),
     "a line": lambda x, w: functional.conv1d(x, w.flatten()[:1152].view(24, 16, 3), padding=1).relu() + x[:, :1],
+    "as it lies": lambda x, w: functional.conv1d(x, w[:24, :16, None]).relu()[1:].as_strided((40, 9), (3, 70)) * 2,
     "spread": lambda x, w: functional.conv_transpose2d(x.view(3, 16, 8, 8), w.reshape(16, 40, 2, 2), stride=2).abs(),
 }
 
