@@ -91,10 +91,12 @@ def _convolution(node: Any) -> Layer:
 
 def convolution_gradients(node: Any, kernels: Wrapped) -> Callable[..., tuple[Any, ...]]:
     """For `convolution_backward`: a function of its three tensors."""
-    dy, _, _, _, stride, padding, dilation, transposed, _, groups, wanted = node.args
+    dy, _, w, _, stride, padding, dilation, transposed, _, groups, wanted = node.args
     rank = dy.meta["val"].ndim
     if transposed or rank == 3 or groups > 1 or dy.meta["val"].dtype not in FLOATS[:2]:
         raise LeftError("only the gradients of a plain convolution of images or volumes, in 16 bits, are quicker")
+    if wanted[1] and w.meta["val"].shape[1] % 8:
+        raise LeftError("a filter's gradient is slower if the image's channels are not a multiple of 8")
     options = _geometry(rank, stride, padding, dilation, groups)
 
     def run(dy: Any, x: Any, w: Any) -> tuple[Any, ...]:
