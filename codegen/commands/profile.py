@@ -11,16 +11,17 @@ from typing import Annotated
 
 import typer
 
+from cutlass_codegen.runtime.compile import bundle_writer
 from cutlass_codegen.runtime.core import driver
 from cutlass_codegen.runtime.core.manifest import Kernel
-from cutlass_codegen.runtime.library import Library
+from cutlass_codegen.runtime.library import load
 
 from ..checks.device_array import DeviceArrays
 from ..checks.inputs import Inputs
+from ..emit import bundle_files
 from ..errors import CheckError, UsageError
 from ..ops import OPERATIONS
 from ..render import Design
-from ..resolver import Resolver
 from .common import SHAPE_HELP, ConfigOption, designs_named, print_table, runnable, serving
 
 _LAUNCHES = 3  # of which the last is measured
@@ -69,11 +70,12 @@ def profile(
 
 def _launch(design: Design, sizes: dict[str, int]) -> None:
     kernel = design.kernel
-    library = Library(Resolver(kernel.arch, design), compile=True, cache_dir=None, repack="allow")
-    with driver.on_device(0):
+    with tempfile.TemporaryDirectory(prefix="codegen-") as folder, driver.on_device(0):
+        bundle_writer.write(Path(folder), bundle_files([design]))
+        function = load(folder)[kernel.name]
         inputs = Inputs(OPERATIONS[kernel.op].call(kernel.spec, sizes), DeviceArrays())
         for _ in range(_LAUNCHES):
-            inputs.run(getattr(library, kernel.op))
+            inputs.run(function)
         driver.wait(0, 0)
 
 

@@ -17,6 +17,7 @@ kernels:
   - {name: plain, op: gemm, dtype: bf16, tile: 128x256x64}
   - {name: narrow, op: gemm, dtype: bf16, tile: 64x64x64, cluster: 1x1}
   - {name: small, op: gemm, dtype: bf16, stages: 0}
+  - {name: fused, op: gemm, dtype: bf16, epilogue: "relu(acc + bias[n])"}
   - {name: old, op: gemm, dtype: bf16, arch: sm_80}
   - {name: swept, op: gemm, dtype: bf16, sweep: {swizzle: [2, 1000], programmatic_launch: [true, false]}}
 """
@@ -74,6 +75,18 @@ def test_profile_reads_the_counters_that_ncu_logs(command, config, fake_gpu, mon
     assert re.search(text, result.out + result.err)
 
 
+def test_profile_launches_the_kernel_with_its_epilogue(command, config, fake_gpu, monkeypatch):
+    def run(inputs, function):
+        function(Array(64, 64), Array(64, 64).T, bias=Array(64))
+
+    monkeypatch.setattr(
+        "codegen.commands.profile.Inputs", type("Inputs", (), {"__init__": lambda *_: None, "run": run})
+    )
+    monkeypatch.setattr("runtime.core.driver.wait", lambda *_: None)
+    assert command("profile", "fused", "--shape", "64x64x64", "--only-launch").status == 0
+    assert len(fake_gpu.launches) == 3
+
+
 def test_profile_says_what_it_lacks(command, config, monkeypatch):
     monkeypatch.setenv("PATH", "")
     assert "needs Nsight Compute" in command("profile", "plain", "--shape", "64x64x64").err
@@ -81,4 +94,4 @@ def test_profile_says_what_it_lacks(command, config, monkeypatch):
 
 @pytest.mark.gpu
 def test_profile_can_launch_for_another_profiler(command, config):
-    assert command("profile", "plain", "--shape", "512x512x512", "--only-launch").status == 0
+    assert command("profile", "fused", "--shape", "512x512x512", "--only-launch").status == 0
