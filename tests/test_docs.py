@@ -120,3 +120,10 @@ def test_a_layer_of_deepseek_agrees_with_transformers():
 @pytest.mark.parametrize("config", sorted(ROOT.glob("examples/**/*.yaml")), ids=lambda path: path.stem)
 def test_an_example_config_is_accepted(config):
     assert loader.load(config).skipped == []
+
+
+def test_the_walkthrough_quotes_what_explain_prints(tmp_path):
+    page = [ROOT / "docs" / "walkthrough.md"]
+    (tmp_path / "tiles.yaml").write_text(examples("yaml", page)[-1].values[0])
+    printed = codegen(tmp_path, "explain", "qkv", "--shape", "16x6144x4096")
+    assert [x.values[0] in printed for x in examples("text", page)] == [True, True]

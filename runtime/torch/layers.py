@@ -25,6 +25,13 @@ class _Dense(_Module):  # type: ignore[misc]
     kernels: Wrapped
     quantized: QuantizedWeight | None
 
+    @property
+    def qweight(self) -> Any:
+        """By this name, `peft` finds the device of a layer that has no `weight`."""
+        if self.quantized is None:
+            raise AttributeError("qweight")
+        return self.quantized._words
+
     def matrix(self, weight: Any) -> Any:
         """As `[K, N]`."""
         return weight

@@ -53,9 +53,8 @@ def swap(
         else:
             layers[name] = layer
     with torch.no_grad():
-        matrices = {
-            x: x.weight.T if isinstance(x, torch.nn.Linear) else x.weight for x in layers.values() if x.weight.ndim == 2
-        }
+        dense = (x for name, x in layers.items() if x.weight.ndim == 2 and ".lora_" not in name)  # adapters are trained
+        matrices = {x: x.weight.T if isinstance(x, torch.nn.Linear) else x.weight for x in dense}
         quantized = {x: wrapped.quantize(w, bits=bits, group_size=group_size) for x, w in matrices.items() if bits}
         for layer in layers.values():
             _move(layer, wrapped, quantized.get(layer))
