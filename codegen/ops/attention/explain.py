@@ -21,18 +21,14 @@ def explain(design: Design, shape: dict[str, int] | None, device: Device) -> dic
     geometry, budget = design.context["geometry"], design.context["budget"]
     spec, schedule = spec_of(design.kernel), None
     if shape:
-        sizes = (shape[key] for key in ("batch", "heads", "group", "queries", "keys"))
-        problem = Problem._make(
-            (
-                *sizes,
-                spec.head_dim + spec.head_dim_v,
-                window_of(spec.causal, None),
-                False,
-                0,
-                True,
-                geometry.kv_size,
-                spec.mask,
-            )
+        problem = Problem(
+            *(shape["batch"], shape["heads"], shape["group"], shape["queries"], shape["keys"]),
+            columns=spec.head_dim + spec.head_dim_v,
+            window=window_of(spec.causal, None),
+            ragged=False,
+            page=0,
+            kv_size=geometry.kv_size,
+            masked=spec.mask,
         )
         tiling = tiling_of(design.kernel)
         strategy = best_strategy(problem.bucket(), tiling, device, device.sms)

@@ -105,8 +105,9 @@ class Hopper(Geometry):
     _NOTE_BYTES: ClassVar = 256  # with the barriers
 
     @property
-    def producer_registers(self) -> int:
-        return REGISTERS[self.tile[0] // 64][0]
+    def thread_registers(self) -> tuple[int, int]:
+        """Of the producer, and of a consumer."""
+        return REGISTERS[self.tile[0] // 64]
 
     @property
     def extended(self) -> bool:
@@ -128,7 +129,7 @@ class Hopper(Geometry):
     def budget(self) -> Budget:
         self._check_shape()
         groups = self.tile[0] // 64
-        accumulators, together = self._registers(limit := REGISTERS[groups][1])
+        accumulators, together = self._registers(limit := self.thread_registers[1])
         needed = self._all_shared_bytes
         self._check_shared(needed(2))
         room = facts(self.arch).shared_bytes
@@ -145,6 +146,11 @@ class Hopper(Geometry):
 @dataclass(frozen=True)
 class Chained(Hopper):
     """It has one tile for each head size, at which each warpgroup's part of a term is 64 by 64."""
+
+    @property
+    def thread_registers(self) -> tuple[int, int]:
+        """Walking the chains does not fit in the producer's usual 40."""
+        return 56, 224
 
     @property
     def widths(self) -> tuple[int, int]:
