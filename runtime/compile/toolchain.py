@@ -1,5 +1,7 @@
 """NVRTC, and the headers that it reads from installed wheels. No CUDA toolkit is ever consulted."""
 
+import contextlib
+import ctypes
 import dataclasses
 import functools
 import hashlib
@@ -9,27 +11,40 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ..core.driver import CUDA
 from ..core.errors import CompileError, ToolchainError
 from ..core.manifest import sha256
 from ..core.program import Binary, Program
+from .abridging import abridged_headers
 
 # Each header package: its Python package, its include folder, and a file that only it supplies.
-HEADER_PACKAGES = {
-    "nvidia-cutlass": ("cutlass_library", "source/include", "cute/tensor.hpp"),
-    "nvidia-cuda-runtime": ("nvidia", "cu13/include", "cuda_fp16.h"),
-    "nvidia-cuda-crt": ("nvidia", "cu13/include", "crt/mma.h"),
-    "nvidia-cuda-cccl": ("nvidia", "cu13/include/cccl", "cuda/std/type_traits"),
+_CUDA_HEADERS = {
+    12: {
+        "nvidia-cuda-runtime-cu12": ("nvidia", "cuda_runtime/include", "cuda_fp16.h"),
+        "nvidia-cuda-nvcc-cu12": ("nvidia", "cuda_nvcc/include", "crt/mma.h"),
+        "nvidia-cuda-cccl-cu12": ("nvidia", "cuda_cccl/include", "cuda/std/type_traits"),
+    },
+    13: {
+        "nvidia-cuda-runtime": ("nvidia", "cu13/include", "cuda_fp16.h"),
+        "nvidia-cuda-crt": ("nvidia", "cu13/include", "crt/mma.h"),
+        "nvidia-cuda-cccl": ("nvidia", "cu13/include/cccl", "cuda/std/type_traits"),
+    },
 }
+HEADER_PACKAGES = {"nvidia-cutlass": ("cutlass_library", "source/include", "cute/tensor.hpp"), **_CUDA_HEADERS[CUDA]}
+_NVRTC_PACKAGE, _OUR_PACKAGE = (
+    "nvidia-cuda-nvrtc" + "-cu12" * (CUDA == 12),
+    "cutlass-codegen" + "[cu12]" * (CUDA == 12),
+)
 
 OPTIONS = (
-    *("-std=c++17", "-default-device", "-DNDEBUG", "-Xptxas=-v", "--no-cache"),
+    *("-std=c++17", "-default-device", "-DNDEBUG", "-Xptxas=-v"),
     "-modify-stack-limit=false",  # a failed compile otherwise leaves the whole process's stack limit raised
     "-D_CCCL_META_UNROLL_LIMIT=2",  # at its default of 16, libcu++'s type lists take a second to preprocess
 )
 PRECOMPILED_BYTES = 512 << 20  # CuTe with every wgmma takes 430 MiB
 _OUR_HEADERS = "include/codegen/"
 _TORCHS_HEADERS = ("cuda_stdint.h", "cudalibxt.h")  # of CUPTI and cuFFT. Installing torch must not change a cache key.
-_ADVICE = "Install the package cutlass-codegen, which brings it, or load a bundle that `codegen build` has compiled."
+_ADVICE = f"Install the package {_OUR_PACKAGE}, which brings it, or load a bundle that `codegen build` has compiled."
 
 
 def header_folder(distribution: str) -> Path:
@@ -56,10 +71,10 @@ def nvrtc_version() -> str:
         _, major, minor = _nvrtc().nvrtcVersion()
     except (ImportError, OSError, RuntimeError) as error:
         raise ToolchainError(
-            f"compiling needs NVRTC, from the package nvidia-cuda-nvrtc, and it cannot be loaded. {_ADVICE} ({error})"
+            f"compiling needs NVRTC, from the package {_NVRTC_PACKAGE}, and it cannot be loaded. {_ADVICE} ({error})"
         ) from None
     try:
-        return f"{major}.{minor} (wheel {metadata.version('nvidia-cuda-nvrtc')})"
+        return f"{major}.{minor} (wheel {metadata.version(_NVRTC_PACKAGE)})"
     except metadata.PackageNotFoundError:
         return f"{major}.{minor}"
 
@@ -111,16 +126,23 @@ def compile_program(program: Program) -> Binary:
     cubin, log = _run(program, "CUBIN")
     registers = re.search(r"Used (\d+) registers", log)
     spills = sum(int(count) for count in re.findall(r"(\d+) bytes spill stores", log))
-    return Binary(cubin, int(registers[1]) if registers else 0, spills, "instructions are serialized" in log)
+    return Binary(cubin, int(registers[1]) if registers else 0, spills, "instructions are serialized" in log, CUDA)
 
 
 def compile_ptx(program: Program) -> str:
     return _run(program, "PTX")[0].rstrip(b"\0").decode()
 
 
+@functools.cache
 def _nvrtc() -> Any:
     from cuda.bindings import nvrtc
 
+    # The extra cu12 leaves both releases installed. The bindings take the one that is loaded, or else the newest.
+    wheels = importlib.util.find_spec("nvidia") if CUDA == 12 else None
+    for root in (wheels and wheels.submodule_search_locations) or ():
+        if (library := Path(root, "cuda_nvrtc/lib/libnvrtc.so.12")).is_file():
+            ctypes.CDLL(str(library))
+            break
     return nvrtc
 
 
@@ -131,16 +153,26 @@ def _reserve_heap() -> None:
 
 
 def _run(program: Program, product: str) -> tuple[bytes, str]:
+    if not program.precompiled:  # which serves programs with other instructions too
+        with contextlib.suppress(CompileError, OSError):
+            return _run_with(program, product, abridged_headers(program, header_folder("nvidia-cutlass")))
+    return _run_with(program, product, {})
+
+
+def _run_with(program: Program, product: str, replaced: dict[str, bytes]) -> tuple[bytes, str]:
     options = [f"-arch={program.arch}", *OPTIONS, *program.flags, *(f"-I{folder}" for folder in include_folders())]
     nvrtc_version()
     nvrtc = _nvrtc()
+    if nvrtc.nvrtcVersion()[1:] >= (12, 9):  # from which on it has a cache of its own
+        options.append("--no-cache")
     if program.precompiled:
         _reserve_heap()
         (folder := program.precompiled / str(os.getpid())).mkdir(parents=True, exist_ok=True)  # it serves one process
         options += ["--pch", f"--pch-dir={folder}", "--pch-messages=false"]
-    names = [path.removeprefix("include/").encode() for path in program.headers]
+    headers = {path.removeprefix("include/"): text for path, text in program.headers.items()} | replaced
+    names = [name.encode() for name in headers]
     file = f"{program.name}.cu".encode()
-    _, handle = nvrtc.nvrtcCreateProgram(program.source, file, len(names), list(program.headers.values()), names)
+    _, handle = nvrtc.nvrtcCreateProgram(program.source, file, len(names), list(headers.values()), names)
 
     def fetch(what: str) -> bytes:
         buffer = bytearray(getattr(nvrtc, f"nvrtcGet{what}Size")(handle)[1])

@@ -21,6 +21,7 @@ def encode(name: str, key: str, binary: Binary) -> dict[str, bytes]:
         "registers": binary.registers,
         "spill_bytes": binary.spill_bytes,
         "serialized": binary.serialized,
+        "cuda": binary.cuda,
     }
     return {f"{name}.cubin": binary.cubin, f"{name}.json": (json.dumps(record, indent=2) + "\n").encode()}
 
@@ -36,7 +37,8 @@ def read(folder: Path, name: str, key: str) -> Binary | None:
         record = json.loads((folder / f"{name}.json").read_bytes())
         cubin = (folder / f"{name}.cubin").read_bytes()
         if (record["version"], record["key"], record["sha256"]) == (VERSION, key, sha256(cubin)):
-            return Binary(cubin, record["registers"], record["spill_bytes"], record["serialized"])
+            notes = record["registers"], record["spill_bytes"], record["serialized"]
+            return Binary(cubin, *notes, int(record.get("cuda", Binary.cuda)))
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         pass
     return None

@@ -6,13 +6,15 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from cuda import bindings
 from cuda.bindings import driver as cuda
 
 from . import archs
 from .errors import DeviceError
 from .manifest import Kernel
 
-MIN_VERSION = 13000
+CUDA = int(bindings.__version__.partition(".")[0])  # the major version whose NVRTC these bindings load
+DRIVERS = {12: 525, 13: 580}  # the first that runs the code of each
 _AFTER_FORK = (
     "CUDA cannot be used in a process that was forked after its parent had started CUDA."
     " Start workers with multiprocessing's 'spawn' method, or fork before the first use of the GPU."
@@ -42,13 +44,13 @@ def start() -> int:
         version: int = check(cuda.cuDriverGetVersion(), "starting")
     except (RuntimeError, OSError) as error:
         raise DeviceError(
-            "no NVIDIA driver was found (libcuda.so.1). Launching needs a GPU and driver 580 or later, and a"
-            " container needs `--gpus all`. Emitting and building need neither."
+            f"no NVIDIA driver was found (libcuda.so.1). Launching needs a GPU and driver {DRIVERS[CUDA]} or later,"
+            " and a container needs `--gpus all`. Emitting and building need neither."
         ) from error
-    if version < MIN_VERSION:
+    if version < 1000 * CUDA:
         raise DeviceError(
             f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, and these kernels need"
-            " CUDA 13.0. Install driver 580 or later."
+            f" CUDA {CUDA}.0. Install driver {DRIVERS[CUDA]} or later" + ", or our extra 'cu12'" * (CUDA > 12) + "."
         )
     check(cuda.cuInit(0), "starting")
     os.register_at_fork(after_in_child=_note_fork)

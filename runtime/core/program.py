@@ -31,6 +31,7 @@ class Binary:
     registers: int
     spill_bytes: int
     serialized: bool  # ptxas could not overlap the wgmma instructions
+    cuda: int = 13  # the major version of its compiler, which the driver must support
 
 
 def program_digest(arch: str, source: str, headers: Mapping[str, str]) -> str:

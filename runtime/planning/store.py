@@ -121,7 +121,7 @@ class KernelStore:
         key = kernel, device.index
         with self._locks.setdefault(kernel, threading.RLock()):
             if key not in self._launchers:
-                cubin = self.binary(kernel).cubin
+                cubin = self._for_driver(kernel).cubin
                 with driver.on_device(device.index):
                     self._launchers[key] = Launcher(kernel, driver.Function(kernel, cubin, device))
             return self._launchers[key]
@@ -143,6 +143,16 @@ class KernelStore:
         programs = [(kernel, self._catalog.program(kernel)) for kernel in kernels]
         binaries = {kernel.name: self.binary(kernel) for kernel in kernels}
         bundle_writer.write(path, bundle_writer.contents(programs, binaries))
+
+    def _for_driver(self, kernel: Kernel) -> Binary:
+        if (built := self.binary(kernel)).cuda <= (supported := driver.start() // 1000):
+            return built
+        if self._may_compile:
+            return self._compile(kernel)
+        raise BundleError(
+            f"kernel '{kernel.name}' was built with CUDA {built.cuda}, and the driver supports CUDA {supported}. Build"
+            " the bundle again where our extra 'cu12' is installed."
+        )
 
     def _compile(self, kernel: Kernel) -> Binary:
         if not self._may_compile:

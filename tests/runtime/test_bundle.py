@@ -226,3 +226,14 @@ def test_a_built_bundle_launches_with_no_nvrtc_no_headers_and_no_writes(tmp_path
         print(json.dumps([sorted({launch["kernel"] for launch in gpu.launches}), gpu.compiled, on_disk]))
     """
     assert json.loads(run_python(source, tmp_path, timeout=120)) == [["linear", "repack_sm_90a"], [], []]
+
+
+def test_a_cubin_records_its_cuda_and_an_older_driver_never_gets_it(fake_gpu, monkeypatch, tmp_path):
+    library_of(tmp_path / "emitted", design()).save(tmp_path / "built")
+    assert json.loads((tmp_path / "built/cubin/kernel.json").read_text())["cuda"] == 13
+    monkeypatch.setattr(runtime.core.driver, "start", lambda: 12080)
+    with pytest.raises(runtime.BundleError, match=r"built with CUDA 13, and the driver supports CUDA 12.*cu12"):
+        runtime.load(tmp_path / "built", compile=False).preload()
+    fake_gpu.compiled.clear()
+    runtime.load(tmp_path / "built").preload()
+    assert "kernel" in fake_gpu.compiled

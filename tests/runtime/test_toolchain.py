@@ -1,5 +1,6 @@
 """Finding NVRTC, the headers and the driver, and what is said when one is missing."""
 
+import dataclasses
 import os
 import sys
 import types
@@ -8,11 +9,12 @@ import pytest
 from cuda.bindings import driver as cuda
 
 import runtime
+from codegen.render import render
 from runtime.compile import cache, toolchain
 from runtime.core import driver
 from runtime.core.program import Program
 
-from ..support.helpers import run_python
+from ..support.helpers import design, run_python
 
 # Each header is from another wheel, or includes one that is.
 SOURCE = b"""
@@ -141,3 +143,13 @@ def test_only_a_header_that_a_program_can_reach_is_in_its_key(edited, misses):
         return toolchain.cache_key(Program("it", "sm_90a", b"#include <codegen/first.cuh>", headers))
 
     assert (key(texts | {edited: texts.get(edited, b"") + b" "}) != key(texts)) == misses
+
+
+def test_abridged_headers_serve_our_kernels_and_any_other_program_gets_the_whole_ones(monkeypatch):
+    replaced, real = [], toolchain._run_with
+    monkeypatch.setattr(toolchain, "_run_with", lambda *given: replaced.append(bool(given[2])) or real(*given))
+    toolchain.compile_program(render(design(tile="64x40x64", schedule="data_parallel")))
+    assert replaced == [True]
+    source = b"#include <codegen/prelude.cuh>\n__global__ void it(cute::UMMA::Major) {}"
+    assert toolchain.compile_program(dataclasses.replace(render(design()), source=source)).cubin
+    assert replaced == [True, True, False]
