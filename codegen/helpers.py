@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 
 from cutlass_codegen.runtime.core.manifest import Entry, Kernel
-from cutlass_codegen.runtime.helpers import pad_channels, reorder, repack, total
+from cutlass_codegen.runtime.helpers import pad_channels, reorder, repack, total, widen
 from cutlass_codegen.runtime.ops.attention import bind as attention
 from cutlass_codegen.runtime.ops.attention import masks
 from cutlass_codegen.runtime.ops.attention_backward import bind as backward
@@ -85,6 +85,10 @@ def _query_totals() -> Signature:
     return signature.add(attention.IndexArray, prefix="cu_seqlens_q")
 
 
+def _widen() -> Signature:
+    return Signature().add(widen.Heads).add(widen.Widened)
+
+
 def _total() -> Signature:
     signature = Signature().add(total.Partials)
     for index in range(total.TARGETS):
@@ -107,6 +111,7 @@ HELPERS: dict[str, tuple[int, Callable[[], Signature]]] = {
     "sum_groups": (128, _sum_groups),
     "query_totals": (256, _query_totals),
     "total": (1024, _total),
+    "widen": (256, _widen),
 }
 
 

@@ -12,6 +12,7 @@ of a range adds a guard on its exact value. `min` and `max` add a guard on the o
 
 import collections
 import functools
+import inspect
 import math
 import operator
 import threading
@@ -24,8 +25,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Sizes = Sequence[Sequence[int]]
 
-_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv, "%": operator.mod}
-_OPERATORS |= {"<": operator.lt, "<=": operator.le, "==": operator.eq, "!=": operator.ne}
+OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv, "%": operator.mod}
+OPERATORS |= {"<": operator.lt, "<=": operator.le, "==": operator.eq, "!=": operator.ne}
 
 
 def _method(sign: str, reflected: bool = False) -> Callable[["Symbol", Any], Any]:
@@ -42,7 +43,7 @@ class Symbol:
 
     __slots__ = ("form", "least", "name", "parts", "trace", "value")
 
-    def __init__(self, trace: "_Trace", form: str, parts: Sequence[Any], value: Any, least: float) -> None:
+    def __init__(self, trace: "Trace", form: str, parts: Sequence[Any], value: Any, least: float) -> None:
         self.trace, self.form, self.parts, self.name = trace, form, parts, f"v{len(trace.symbols)}"
         self.value = value  # for the sizes that are being traced
         self.least = least  # for all sizes that pass the guards so far. It settles many branches without a guard.
@@ -85,6 +86,11 @@ def fixed(value: T) -> T:
     return cast(T, value.value)
 
 
+def unguarded(value: T) -> T:
+    """The plain value of what may be a symbol, for a use that does not reach the traced function's result."""
+    return cast(T, _value(value))
+
+
 def where(condition: Any, chosen: T, otherwise: T) -> T:
     """`chosen if condition else otherwise`, without a guard."""
     if not isinstance(condition, Symbol):
@@ -112,6 +118,18 @@ def opaque(function: Callable[P, T]) -> Callable[P, T]:
     return cast(Callable[P, T], call)
 
 
+def folded(function: Callable[P, T]) -> Callable[P, T]:
+    """Arithmetic that is opaque only because a cache is quicker. A trace for another language looks into it."""
+    hidden, plain = opaque(function), inspect.unwrap(function)
+
+    @functools.wraps(function, updated=())
+    def call(*arguments: Any) -> Any:
+        trace = _trace_of(arguments)
+        return (plain if trace and trace.unfolds else hidden)(*arguments)  # type: ignore[call-arg]
+
+    return cast(Callable[P, T], call)
+
+
 def _by_fields(symbol: Symbol) -> Any:
     if not hasattr(symbol.value, "_fields"):
         return symbol
@@ -130,7 +148,7 @@ class Traces:
 
     def add(self, function: Callable[[Sizes], T], sizes: Sizes) -> T:
         """Traces `function`, which may return tuples of symbols. It must depend on nothing but the sizes."""
-        trace = _Trace()
+        trace = Trace()
         inputs = [[trace.symbol(f"#{row}.{i}", (), x) for i, x in enumerate(xs)] for row, xs in enumerate(sizes)]
         result = trace.lifted(function([tuple(map(trace.classified, symbols)) for symbols in inputs]))
         with self._lock:
@@ -148,8 +166,9 @@ class _Guard(NamedTuple):
     outcome: Any  # and which one this trace took
 
 
-class _Trace:
-    def __init__(self) -> None:
+class Trace:
+    def __init__(self, unfolds: bool = False) -> None:
+        self.unfolds = unfolds
         self.symbols: dict[object, Symbol] = {}
         self.guards: dict[str, _Guard] = {}
 
@@ -181,19 +200,19 @@ class _Trace:
         plain = self.symbol("{}, " * len(parts), parts, tuple(map(_value, parts)))
         if type(value) is tuple:
             return plain
-        return self.symbol("{}({}, {})", (_new_tuple, type(value), plain), _new_tuple(type(value), plain.value))
+        return self.symbol("{}({}, {})", (new_tuple, type(value), plain), new_tuple(type(value), plain.value))
 
 
 class _Branch:
     """The code of one trace. The guards before `first` are left out, since only sizes that pass them get here."""
 
-    def __init__(self, trace: _Trace, first: int, inputs: Sequence[Sequence[Symbol]], result: Any) -> None:
+    def __init__(self, trace: Trace, first: int, inputs: Sequence[Sequence[Symbol]], result: Any) -> None:
         guards = [*trace.guards.values()]
         self._outcomes = [guard.outcome for guard in guards]
         self._others: dict[tuple[int, Any], _Branch] = {}  # by the guard that fails, and its outcome
         self.run = _compiled(inputs, dict(list(enumerate(guards))[first:]), result, self._leave)
 
-    def graft(self, trace: _Trace, inputs: Sequence[Sequence[Symbol]], result: Any) -> bool:
+    def graft(self, trace: Trace, inputs: Sequence[Sequence[Symbol]], result: Any) -> bool:
         """Hangs a trace from the guard where it leaves this one. False if another thread has just done the same."""
         for index, (own, guard) in enumerate(zip(self._outcomes, trace.guards.values(), strict=False)):
             if guard.outcome != own:
@@ -248,10 +267,10 @@ def _compiled(
     return constants.pop("run")
 
 
-def _binary(trace: _Trace, sign: str, x: Any, y: Any) -> Any:
+def _binary(trace: Trace, sign: str, x: Any, y: Any) -> Any:
     """`x sign y`, where at least one is a symbol. What is the same for all sizes is worked out here, once."""
     left, right = (None if isinstance(side, Symbol) else side for side in (x, y))  # the one that is a constant
-    value, (least_x, least_y) = _OPERATORS[sign](_value(x), _value(y)), (_least(x), _least(y))
+    value, (least_x, least_y) = OPERATORS[sign](_value(x), _value(y)), (_least(x), _least(y))
     if sign in ("<", "<=", "==", "!="):
         settled = x is y or (right is not None and least_x > right) or (left is not None and least_y > left)
         return value if settled else trace.symbol(f"{{}} {sign} {{}}", (x, y), value, 0)
@@ -263,9 +282,9 @@ def _binary(trace: _Trace, sign: str, x: Any, y: Any) -> Any:
         return 0
     least = -math.inf
     if sign == "+" or (sign == "-" and right is not None):
-        least = _OPERATORS[sign](least_x, least_y)
+        least = OPERATORS[sign](least_x, least_y)
     elif least_x >= 0 and least_y >= 0 and sign != "-":
-        least = _OPERATORS[sign](least_x, least_y) if sign == "*" or (sign == "//" and right) else 0
+        least = OPERATORS[sign](least_x, least_y) if sign == "*" or (sign == "//" and right) else 0
     return trace.symbol(f"{{}} {sign} {{}}", (x, y), value, least)
 
 
@@ -277,7 +296,7 @@ def _least(value: Any) -> float:
     return value.least if isinstance(value, Symbol) else value if isinstance(value, int) else -math.inf
 
 
-def _trace_of(values: tuple[Any, ...]) -> _Trace | None:
+def _trace_of(values: tuple[Any, ...]) -> Trace | None:
     for value in values:
         if isinstance(value, Symbol):
             return value.trace
@@ -286,4 +305,4 @@ def _trace_of(values: tuple[Any, ...]) -> _Trace | None:
     return None
 
 
-_new_tuple = tuple.__new__
+new_tuple = tuple.__new__

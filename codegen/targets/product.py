@@ -194,7 +194,7 @@ class Geometry(abc.ABC):
     @property
     def mma_m(self) -> int:
         """The slices of 16 rows that a warp has."""
-        return self.tile[0] // (16 * self.warps[0])
+        return ceil_div(self.tile[0], 16 * self.warps[0])
 
     @property
     def shared_limit(self) -> int:

@@ -8,7 +8,7 @@ from ..core.archs import HOPPER_SKELETON, PORTABLE_SKELETON, UNSTAGED_SKELETON
 from ..core.driver import Device
 from ..integers import ceil_div
 from ..planning.select import by_brackets
-from ..tracing import opaque
+from ..tracing import folded, opaque
 from .model import Model, PortableModel
 from .rates import GROUPED_RATES, PORTABLE_RATES, RATES
 from .schedule import (
@@ -61,11 +61,18 @@ def best_strategy(
     return us, strategies[schedule]
 
 
-@opaque
+@folded
 @functools.lru_cache(maxsize=4096)
 def _schedule(bucket: Problem, tiles: Tiles, tiling: Tiling, device: Device, workers: int, choice: Choice) -> Schedule:
-    _, strategy = by_brackets(lambda x: best_strategy(x, tiling, device, workers, choice), bucket, bucket.brackets())
-    return divide(data_parallel(tiles, tiling, workers), workers, strategy)
+    whole = data_parallel(tiles, tiling, workers)
+    if choice[0] == "data_parallel":
+        return whole
+    return divide(whole, workers, _strategy(bucket, tiling, device, workers, choice))
+
+
+@opaque
+def _strategy(bucket: Problem, tiling: Tiling, device: Device, workers: int, choice: Choice) -> Strategy:
+    return by_brackets(lambda x: best_strategy(x, tiling, device, workers, choice), bucket, bucket.brackets())[1]
 
 
 @opaque

@@ -7,7 +7,7 @@ from ..core.archs import HOPPER, facts
 from ..core.driver import Device
 from ..integers import ceil_div
 from .rates import GATHER_BYTES, PORTABLE_RATES, RATES, Rates, cold_share
-from .schedule import Choice, Problem, Schedule, Strategy, Tiling
+from .schedule import FRACTIONS, Choice, Problem, Schedule, Strategy, Tiling
 
 _H100 = facts(HOPPER)  # another card's multiplies and l2_bytes are scaled from this one's
 _ADDS_PER_US = 128 * 1700
@@ -89,7 +89,7 @@ class Model:
             for count in [splits] if splits else {2, *counts} - {1}:
                 yield Strategy("split_k", count)
         if kind in ("auto", "stream_k"):
-            yield Strategy("stream_k", most, self._tail_cost(workers))
+            yield Strategy("stream_k", most, round(FRACTIONS * self._tail_cost(workers)))
         if kind == "auto":
             yield from (Strategy("stream_k", count) for count in counts)
 

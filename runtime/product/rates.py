@@ -7,7 +7,7 @@ from typing import NamedTuple
 class Rates(NamedTuple):
     """Fitted to an H200's times for many tiles and schedules on random shapes. Times are in µs, rates per µs."""
 
-    launch: float = 1.61
+    launch: float = 1.96  # 0.35 over the fit, as in `UnstagedRates`: the quickest estimate tends to be too low
     block: float = 0.00201  # to start each
     cold: float = 0.591  # more, where the inputs are too large to be taken for granted in L2
     first_bytes: float = 1.38e5  # of the first stage, into one SM

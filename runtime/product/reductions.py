@@ -1,17 +1,16 @@
 """The arguments and the scratch of an epilogue's reductions, and the launches that end some of them."""
 
-import math
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
 from ..core.manifest import Kernel
 from ..epilogue import Epilogue, Statement
 from ..helpers import total
-from ..integers import ceil_div, round_up
+from ..integers import ceil_div, gcd, maximum, minimum, round_up
 from ..planning.arguments import Counters, Floats, Int32, Int64, Named, OutputElements, Values, named
 from ..planning.planner import Planner
 from ..planning.views import View, dense_strides
-from ..tracing import opaque, where
+from ..tracing import folded, where
 from .outputs import Outputs
 from .ports import Targets
 from .schedule import Schedule, Tiling
@@ -131,13 +130,13 @@ class _Rows(NamedTuple):
     carrying: Carrying
 
 
-@opaque
+@folded
 def _carrying(schedule: Schedule, tiling: Tiling, strip: Strip, m: int) -> _Rows:
     """The rows of partial results. Where whole tiles are taken row by row, a warp comes back to the same columns."""
     height, tiles_n = tiling.tile[0] * tiling.cluster[0], schedule.tiles_n
-    period = schedule.workers // math.gcd(schedule.workers, tiles_n) * (1 + tiling.pingpong) * height
-    end = min(schedule.whole_tiles // tiles_n, schedule.tiles_m) * height
+    period = schedule.workers // gcd(schedule.workers, tiles_n) * (1 + tiling.pingpong) * height
+    end = minimum(schedule.whole_tiles // tiles_n, schedule.tiles_m) * height
     row_by_row = tiles_n == 1 or (schedule.along_n and schedule.band >= tiles_n)
     if end <= period or not row_by_row or (schedule.shared_tiles and schedule.batches > 1):
         period = end = 0
-    return _Rows(strip.count_down(period + max(m - end, 0)), Carrying(period, end))
+    return _Rows(strip.count_down(period + maximum(m - end, 0)), Carrying(period, end))

@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 from ..core.archs import HOPPER_SKELETON
 from ..core.errors import ArgumentError
 from ..formats import Format
-from ..integers import bucket, bucket_width, ceil_div, gcd, is_whole, maximum, round_up
+from ..integers import bucket, bucket_width, ceil_div, gcd, is_whole, maximum, minimum, round_up
 from ..planning.views import ALIGNMENT
-from ..tracing import where
+from ..tracing import fixed, where
 
 SCHEDULES = ("auto", "data_parallel", "split_k", "stream_k")
 RASTERS = ("auto", "along_m", "along_n")
 MAX_SPLITS = 1024
 MAX_ITEMS = 2**30  # the scheduler counts in 32 bits
 _LINE = 128
+FRACTIONS = 16  # of an iteration or a tile, where a schedule needs less than a whole one
+NO_TAILS = -1
 _ROWS_GRANULE = 64  # every tile's height is a multiple of it, or serves fewer rows
 _ROWS_BITS = range(4, 8)  # of M, from the widest bracket to the bucket
 
@@ -86,7 +88,9 @@ class Tiling(NamedTuple):
     def scratch_words(self, shared_tiles: int, slots: int) -> tuple[int, int]:
         """For a 64-bit counter for each warp of each shared tile, and for a tile of fp32 for each slot."""
         blocks = math.prod(self.cluster)
-        return shared_tiles * (2 * blocks * math.prod(self.warps)), slots * (blocks * self.tile[0] * self.tile[1])
+        return shared_tiles * (2 * blocks * math.prod(self.warps)), slots * (
+            blocks * round_up(self.tile[0], 16) * self.tile[1]
+        )
 
 
 class Tiles(NamedTuple):
@@ -103,7 +107,7 @@ class Strategy(NamedTuple):
 
     kind: str  # data_parallel, split_k or stream_k
     splits: int = 1
-    tail_cost: float | None = None  # as `stream_k` takes it
+    tail_cost: int = NO_TAILS  # as `stream_k` takes it
     spreads: bool = True  # as a `Tiling` says
 
 
@@ -168,7 +172,7 @@ def count_tiles(problem: Problem, tiling: Tiling) -> Tiles:
 
 def divide(whole: Schedule, workers: int, strategy: Strategy) -> Schedule:
     """`whole` is the problem's data-parallel schedule."""
-    if strategy.kind == "stream_k":
+    if fixed(strategy.kind) == "stream_k":
         schedule = stream_k(whole, workers, strategy.splits, strategy.tail_cost)
     else:
         schedule = split_k(whole, workers, strategy.splits)
@@ -183,49 +187,49 @@ def data_parallel(counts: Tiles, tiling: Tiling, workers: int) -> Schedule:
         raise ArgumentError(f"the output has {tiles:,} tiles, and the limit is 2^30.")
     # A band crosses the shorter side, so the larger operand is read the fewest times. Its width makes a wave square.
     # Consecutive clusters go to different GPCs, so in a lone wave those that share the larger operand are kept apart.
-    tall, apart = tiles_m * height > tiles_n * width, tiling.blocks > 1 and tiles <= workers
-    along_n = tiling.raster == "along_n" or (tiling.raster == "auto" and tall != apart)
-    across, aspect = (tiles_n, height / width) if along_n else (tiles_m, width / height)
-    band = across if tiles <= workers else ceil_div(across, max(1, round(across / math.sqrt(workers * aspect))))
-    band = min(tiling.swizzle, across) if tiling.swizzle else band
+    tall, apart = tiles_m * height > tiles_n * width, where(tiles <= workers, tiling.blocks > 1, False)
+    along_n = tall != apart if tiling.raster == "auto" else tiling.raster == "along_n"
+    sides = (round(FRACTIONS * math.sqrt(workers * x)) or 1 for x in (height / width, width / height))
+    across, side = where(along_n, tiles_n, tiles_m), where(along_n, *sides)
+    band = where(tiles <= workers, across, ceil_div(across, maximum(1, (FRACTIONS * across + side // 2) // side)))
+    band = minimum(tiling.swizzle, across) if tiling.swizzle else band
     return Schedule(
-        min(workers, tiles), tiles_m, tiles_n, batches, band, int(along_n), k_tiles, tiles, 1, k_tiles, 0, 1
+        minimum(workers, tiles), tiles_m, tiles_n, batches, band, along_n + 0, k_tiles, tiles, 1, k_tiles, 0, 1
     )
 
 
 def split_k(whole: Schedule, workers: int, splits: int) -> Schedule:
     """Every tile in `splits` parts, or in as many as it has iterations."""
-    splits = min(splits, whole.k_tiles, MAX_ITEMS // whole.tiles)
+    splits = minimum(minimum(splits, whole.k_tiles), MAX_ITEMS // whole.tiles)
     if splits == 1:
         return whole
     pieces = whole.tiles * splits
-    finishers = _finishers(splits) if pieces <= workers else 1
-    return whole._replace(workers=min(workers, pieces), whole_tiles=0, splits=splits, finishers=finishers)
+    finishers = where(pieces <= workers, _finishers(splits), 1)
+    return whole._replace(workers=minimum(workers, pieces), whole_tiles=0, splits=splits, finishers=finishers)
 
 
-def stream_k(whole: Schedule, workers: int, splits: int, tail_cost: float | None) -> Schedule:
+def stream_k(whole: Schedule, workers: int, splits: int, tail_cost: int) -> Schedule:
     """Whole waves stay data-parallel, and the tiles of the last are cut into `splits` parts that run at once.
 
-    Unless `tail_cost` is None, the workers that are still idle take the tiles' tails. They are given less by that
-    many iterations for each tile that they touch, which is what writing its partial sum costs.
+    Unless `tail_cost` is NO_TAILS, the workers that are still idle take the tiles' tails. They are given less by that
+    many FRACTIONS of an iteration for each tile that they touch, which is what writing its partial sum costs.
     """
     tiles = whole.whole_tiles
     shared, k_tiles = tiles % workers, whole.k_tiles
     if not shared:
         return whole
-    splits = min(splits, workers // shared, k_tiles)
-    idle, head = workers - shared * splits, k_tiles
-    if idle and tail_cost is not None and shared * k_tiles < MAX_ITEMS:
-        per_worker = shared / idle
-        part = (per_worker * k_tiles + (per_worker + 1) * tail_cost) / (1 + per_worker * splits)
-        head = min(k_tiles, splits * math.ceil(part))
-    if splits == 1 and head == k_tiles:
+    splits = minimum(minimum(splits, workers // shared), k_tiles)
+    idle, work = workers - shared * splits, shared * k_tiles
+    part = ceil_div(FRACTIONS * work + (shared + idle) * tail_cost, FRACTIONS * workers)
+    has_tails = minimum(minimum(idle, tail_cost - NO_TAILS), MAX_ITEMS - work) > 0
+    head = where(has_tails, minimum(k_tiles, splits * part), k_tiles)
+    if maximum(splits - 1, k_tiles - head) == 0:
         return whole
-    tail_workers = min(idle, shared * (k_tiles - head))
-    busy = workers if tiles > workers else shared * splits + tail_workers
+    tail_workers = minimum(idle, shared * (k_tiles - head))
+    busy = where(tiles > workers, workers, shared * splits + tail_workers)
     return Schedule(busy, *whole[1:7], tiles - shared, splits, head, tail_workers, _finishers(splits))
 
 
 def _finishers(splits: int) -> int:
     """Two parts are quickest summed in the registers of the first; more, by all of them."""
-    return splits if splits > 2 else 1
+    return where(splits > 2, splits, 1)

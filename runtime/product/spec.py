@@ -11,7 +11,7 @@ from ..core.manifest import Kernel
 from ..dtypes import ALL_DTYPES, DTYPES
 from ..epilogue import ANY, Epilogue, parse
 from ..formats import Format, scales_in
-from ..integers import ceil_div
+from ..integers import ceil_div, minimum
 from .schedule import Choice, Tiling
 
 INVARIANT_RUN = 32  # columns
@@ -86,8 +86,8 @@ class Strip(NamedTuple):
 
     def count_down(self, rows: int) -> int:
         """The strips that start within this many rows of the output."""
-        (whole, rest), interleaved = divmod(rows, self.slices * self.stride), self.stride // 16
-        return whole * interleaved + min(ceil_div(rest, 16), interleaved)
+        height, interleaved = self.slices * self.stride, self.stride // 16
+        return rows // height * interleaved + minimum(ceil_div(rows % height, 16), interleaved)
 
 
 @dataclass(frozen=True)

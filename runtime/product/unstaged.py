@@ -19,7 +19,7 @@ _H100 = facts(HOPPER)
 class UnstagedRates(NamedTuple):
     """Fitted as `Rates` are. Times are in µs, rates per µs."""
 
-    launch: float = 0.793
+    launch: float = 1.143
     block: float = 0.000536  # to start each
     cold: float = 1  # more, where the inputs are too large to be taken for granted in L2
     trip: float = 0.357  # of a step's loads

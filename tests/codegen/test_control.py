@@ -52,7 +52,7 @@ def test_the_swizzle_and_programmatic_launch_can_be_swept(config, fake_gpu, tmp_
         ("plain", "8192x8192x8192", "the tensor cores"),
         ("old", "8192x8192x8192", "the tensor cores"),
         ("narrow", "16x16384x16384", "memory"),
-        ("small", "16x64x64", "the latency of loads"),
+        ("small", "16x64x64", "starting the kernel"),
     ],
 )
 def test_explain_leads_with_the_expected_time_and_what_limits_it(command, config, name, shape, limit):

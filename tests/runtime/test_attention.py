@@ -178,3 +178,13 @@ def test_one_model_compiles_at_most_three_kernels(jit, fake_gpu):
             for causal in (False, True):
                 jit.attention(Array(2, 8, queries, 128), Array(2, 2, keys, 128), Array(2, 2, keys, 128), causal=causal)
     assert len(fake_gpu.compiled) <= 3
+
+
+@pytest.mark.parametrize(("batch", "page"), [(1, 4), (40, 4), (64, 16), (3, 48), (300, 128)])
+def test_an_fp8_cache_is_decoded_by_the_kernel_of_16_rows(fake_gpu, batch, page):
+    def kernel(queries, **options):
+        pool, table = Array(9000, 2, page, 128, dtype="e4m3"), Array(batch, 3072 // page, dtype="int32")
+        q, lengths = Array(batch, 8, queries, 128), Array(batch, dtype="int32")
+        return codegen.jit(**options).plan("attention", q, pool, pool, page_table=table, kv_lengths=lengths).kernel
+
+    assert ["_16x" in x for x in (kernel(1), kernel(3), kernel(2000), kernel(1, invariant=True))] == [1, 1, 0, 0]

@@ -28,7 +28,7 @@ from runtime.planning import dispatch
 from . import matrix
 from .helpers import ROOT
 
-COMMANDS = ("codegen/bench/", "codegen/commands/", "codegen/tune/", "codegen/export.py")  # which few tests reach
+COMMANDS = ("codegen/bench/", "codegen/commands/", "codegen/tune/", "codegen/export/")  # which few tests reach
 EVERYTHING = ("codegen", "runtime", "templates", "examples", "tools", "docs", "tests/stored", "README.md", "tiles.yaml")
 
 

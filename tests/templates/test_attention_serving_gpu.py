@@ -87,6 +87,21 @@ def test_an_fp8_cache_with_a_scale_for_each_head(jit, torch, ints, queries, layo
     assert_attends(jit.attention(given[0], *cache, **options), q, *exact, causal=True, lengths=lengths)
 
 
+@pytest.mark.parametrize(("batch", "page", "sms"), [(2, 16, None), (40, 4, 7), (64, 128, None), (3, 48, 5)])
+def test_decoding_from_fp8_with_a_window_sinks_and_uneven_lengths(torch, ints, batch, page, sms):
+    kernels, (q, *wide) = codegen.jit(), qkv(batch, 8, 3, 3072, 128, group=4)
+    k, v = (x.to(torch.float8_e4m3fn) for x in wide)
+    exact, lengths = (k.double(), v.double()), [3072, 0, 1301, 2][:batch] + [3072 - 3 * x for x in range(batch - 4)]
+    for row, length in enumerate(lengths):
+        k.view(torch.uint8)[row, :, length:] = v.view(torch.uint8)[row, :, length:] = 0x7F  # NaN
+    *pools, table = paged(torch, k, v, page)
+    cache = {"page_table": table, "kv_lengths": ints(lengths), "sms": sms}
+    assert "_16x" in kernels.plan("attention", q, *pools, **cache).kernel
+    for options in ({}, {"window": 700, "sinks": 3 * randn(8)}):
+        out, lse = kernels.attention(q, *pools, causal=True, return_lse=True, **cache, **options)
+        assert_attends(out, q, *exact, lse, causal=True, lengths=lengths, **options)
+
+
 def test_every_finite_fp8_value_is_widened_exactly(jit, torch):
     codes = torch.arange(256, device="cuda").to(torch.uint8).view(2, 1, 1, 128)
     v = torch.where(codes & 0x7F == 0x7F, 0, codes).view(torch.float8_e4m3fn)
@@ -139,3 +154,14 @@ def test_an_fp8_q_with_one_scale_or_one_for_each_head(torch, ints, queries, head
     assert problem.worst(out)[0].ratio <= 1
     with pytest.raises(runtime.DeviceError, match="a q of e4m3 needs the kernels of sm_90a"):
         codegen.jit(arch="sm_90").attention(q, k, v)
+
+
+def test_a_long_fp8_prompt_has_its_v_widened_once(torch, ints):
+    kernels, lengths = codegen.jit(), [2900, 1333]
+    q, k, v = ((8 * x).to(torch.float8_e4m3fn) for x in qkv(2, 16, 3000, 2900, 128, group=4))
+    exact, scale = [x.double() / 8 for x in (q, k, v)], torch.tensor(1 / 8, device="cuda")
+    v.view(torch.uint8)[1, :, 1333:] = 0x7F  # NaN
+    arrays = [runtime.Scaled(x, scale) for x in (q, k, v)]
+    assert "wide_v" in kernels.plan("attention", *arrays, kv_lengths=ints(lengths)).kernel
+    problem = reference.Attention(*exact, "e4m3", window_of(False, None), None, parse(None, SCORE), {}, lengths)
+    assert problem.worst(kernels.attention(*arrays, kv_lengths=ints(lengths)))[0].ratio <= 1

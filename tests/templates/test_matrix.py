@@ -57,6 +57,9 @@ def test_compiles_to_wgmma_and_tma_without_spills(case, tmp_path):
         assert all((word in code) != ("empty" in spec) for word in ("HMMA", "BAR.SYNC"))
         assert "LDG.E.128" in code or "empty" in spec
         return
+    if getattr(case.context["geometry"], "FORM", "") == "decoding":
+        assert all(word in code for word in ("HMMA", "LDSM", "UTMALDG"))
+        return
     op = "gemm" if "pointwise" in spec else case.kernel.op.removesuffix("_backward")
     assert ("IM2COL" in code) == op.startswith("conv")
     assert ("LDGSTS" in code) == (op not in ("gemm", "attention", "grouped_weight_grad") and "turned" not in spec)

@@ -29,6 +29,9 @@ SOURCE = """
         assert (jit.gemm(a, b.T, splits=3).cpu() == 520).all()
     short = torch.ones(4, 12, 197, 64, dtype=torch.bfloat16).cuda()
     assert (jit.attention(short, short, short, sms=12).cpu() - 1).abs().max() < 0.01
+    if sys.argv[1] == "sm_90a":
+        cache = short.to(torch.float8_e4m3fn)
+        assert (jit.attention(short[:, :, :2], cache, cache, sms=12).cpu() - 1).abs().max() < 0.01
     assert (jit.quantize(torch.ones(130, 3).half().cuda()).to("cpu").dequantize() == 1).all()
     print("finished")
 """

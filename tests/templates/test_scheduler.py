@@ -50,8 +50,8 @@ def cases():
 
     def add(whole, workers, depth):
         whole = whole._replace(k_tiles=depth // 64, head=depth // 64)
-        found = {schedule.stream_k(whole, workers, workers, draw.choice([0.0, 0.4, 3.0]))}
-        found.add(schedule.stream_k(whole, workers, draw.choice(SPLITS), None))
+        found = {schedule.stream_k(whole, workers, workers, draw.choice([0, 6, 48]))}
+        found.add(schedule.stream_k(whole, workers, draw.choice(SPLITS), schedule.NO_TAILS))
         found.add(schedule.split_k(whole, workers, draw.choice(SPLITS)))
         for case in found:
             rows.extend((*case, case.slots))

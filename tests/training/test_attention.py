@@ -75,6 +75,22 @@ def test_a_gradient_is_within_twice_torchs_own_error(kernels, case, dtype):
         assert (got[name] - expected[name]).norm() <= 2 * (theirs[name] - expected[name]).norm()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("d", "options"), [(128, {}), (64, {"causal": True}), (128, {"window": (700, 300)})])
+def test_a_chain_passes_over_the_tiles_that_a_mask_hides_and_repeats_its_bits(d, options):
+    kernels = runtime.torch.wrap(codegen.jit())
+    with torch.device("cuda"):
+        shapes = {"q": (2, 16, 2100, d), "k": (2, 8, 2250, d), "v": (2, 8, 2250, d)}
+        odds = torch.tensor([0, 0, 0.5, 1])[torch.randint(4, (2, 16, 14, 15))]
+        mask = torch.rand(2, 16, 2100, 2250) < odds.repeat_interleave(150, 2).repeat_interleave(150, 3)
+        inputs = {name: leaf(*shape, dtype=torch.bfloat16) for name, shape in shapes.items()} | options
+        inputs |= {"mask": mask, "sinks": leaf(16, dtype=torch.bfloat16)}  # so that a row which sees nothing has a sum
+        got, again = (gradients(ours(kernels.attention), inputs) for _ in range(2))
+        assert_close(got, gradients(formula, inputs, torch.float64))
+    assert all(torch.equal(got[name], again[name]) for name in "qkv")
+    assert any("masked" in x.name and x.spec.get("chained") for x in kernels.library._store._binaries)
+
+
 @pytest.mark.parametrize("used", [(1,), (0, 1)])
 def test_the_log_sum_exp_has_a_gradient_too(kernels, used):
     inputs = inputs_for("sinks", d=72, d_v=40)

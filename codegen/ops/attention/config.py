@@ -77,7 +77,7 @@ class SharedConfig(KernelConfig):
 class Config(SharedConfig):
     """Fused attention, forward."""
 
-    TILING: ClassVar = ("tile", "warps", "stages", "programmatic_launch")
+    TILING: ClassVar = ("tile", "warps", "stages", "wide_v", "programmatic_launch")
     SWEEPABLE: ClassVar = (
         "dtype",
         "kv_dtype",
@@ -102,7 +102,9 @@ class Config(SharedConfig):
     tile: Annotated[tuple[int, ...], PlainValidator(fields.extents((128, 128))), fields.extents_schema(2)] = ()
     """The queries of a block, and the keys that it takes at a time."""
     warps: Annotated[tuple[int, ...], PlainValidator(fields.extents((8, 1))), fields.extents_schema(2)] = ()
-    """The warps along the queries, on sm_90a in warpgroups of 4, and 1 along the keys."""
+    """The warps along the queries, and along the keys, which only a tile of 16 shares out."""
+    wide_v: Flag = False
+    """Beside a Q of fp8, a helper first copies V to fp16. That is quicker for long prompts, and takes no pages."""
     backward: Flag = False
     """Also emits the kernel for its gradients."""
 

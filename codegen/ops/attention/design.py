@@ -31,7 +31,7 @@ from ...language import cpp
 from ...render import CPP_TYPES, Design
 from ...targets.product import Extents, times
 from .config import Config, SharedConfig
-from .rules import RULES, wide
+from .rules import RULES, decoding, wide
 from .rules.shared import MAX_STAGES, Budget, Geometry
 
 _NOT_SHARED = ("name", "stages", "template", "params")
@@ -44,7 +44,8 @@ def design(config: Config, family: str) -> Design:
     score = epilogue.parse(config.score, SCORE)
     spec = shared_keys(config, score, geometry.head_dim_v) | {"layout": {"v": "row", **config.layout}}
     spec |= {"tile": geometry.tile, "warps": geometry.warps, "stages": budget.stages}
-    spec |= {"kv_dtype": geometry.kv_dtype} if geometry.widens else {}
+    spec |= {"kv_dtype": geometry.kv_dtype} if geometry.scaled else {}
+    spec |= {"wide_v": True} if config.wide_v else {}
     signature = _signature(geometry, score, spec)
     entry = Entry(
         f"attention_{config.name}", budget.threads, 1, budget.shared_bytes, tuple(signature.parameters), budget.resident
@@ -87,6 +88,11 @@ def gradient_kernels(config: Config, forward: Design) -> Iterator[Companion]:
         yield Companion("backward_operands", keys | {"gradients": arrays})
 
 
+def helpers(spec: dict[str, Any]) -> list[str]:
+    masking = ("pack_mask", "mark_keys", "list_blocks") * ("mask" in spec)
+    return ["repack", *masking, *["widen"] * (spec["dtype"] in FP8)]
+
+
 def advice(config: Config, key: str) -> str:
     if key == "arch":
         return ""
@@ -125,16 +131,21 @@ def _candidates(arch: str, request: AttentionRequest) -> tuple[Design, ...]:
     base = Config.model_construct(name="", op="attention", arch=arch, **keys)
     words = words_for(request, dict(request.operands))
 
-    def legal(tiles: Iterable[Extents]) -> Iterator[Design]:
+    def legal(tiles: Iterable[Extents], wide_v: bool = False) -> Iterator[Design]:
         for tile in tiles:
-            name = "_".join(filter(None, [*words, times(tile), designing.arch_tag(arch)]))
+            name = "_".join(filter(None, [*words, "wide_v" * wide_v, times(tile), designing.arch_tag(arch)]))
             with contextlib.suppress(RuleError):
-                yield design(base.model_copy(update={"name": name, "tile": tile}), name)
+                yield design(base.model_copy(update={"name": name, "tile": tile, "wide_v": wide_v}), name)
 
     tiles = _geometry(base).tiles
     designs = [next(legal(x), None) for x in (tiles("long"), tiles("short"), tiles("decode"))]
     if not request.invariant:
         designs += () if request.causal else legal(tiles("encoder"))
+        if arch == HOPPER and request.kv_dtype:
+            designs += legal(_geometry(base.model_copy(update={"tile": (decoding.ROWS, 0)})).tiles("decode"))
+        if request.dtype in FP8 and not request.paged:
+            wide_tiles = dataclasses.replace(_geometry(base), wide_v=True).tiles
+            designs += [next(legal(x, True), None) for x in (wide_tiles("long"), wide_tiles("short"))]
     elif short := designs[1]:  # they must all take its keys at a time
         designs = [short, *legal((x.kernel.spec["tile"][0], short.kernel.spec["tile"][1]) for x in designs if x)]
     return tuple({found.kernel.name: found for found in designs if found}.values())
@@ -150,7 +161,8 @@ def words_for(request: AttentionRequest, operands: Mapping[str, str]) -> list[st
 
 def _rules(config: Config) -> type[Geometry]:
     if max(config.head_dim, config.head_dim_v or 0) <= MAX_HEAD_DIM:
-        return RULES[skeleton_for(config.target)]
+        decodes = config.target == HOPPER and config.tile[:1] == (decoding.ROWS,)
+        return decoding.Geometry if decodes else RULES[skeleton_for(config.target)]
     if config.target != HOPPER:
         raise RuleError(
             "arch", f"head sizes over {MAX_HEAD_DIM} need {HOPPER}. The portable kernel has no room for them."
@@ -168,6 +180,8 @@ def _geometry(config: Config) -> Geometry:
         )
     if (kv_dtype := config.kv_dtype or config.dtype) not in (config.dtype, *FP8):
         raise RuleError("kv_dtype", f"beside {config.dtype}, K and V are that, e4m3 or e5m2, and not {kv_dtype}.")
+    if config.wide_v and config.dtype not in FP8:
+        raise RuleError("wide_v", f"it is for a Q of fp8, and this one is {config.dtype}.")
     score = epilogue.parse(config.score, SCORE)
     # fp8 is widened to fp16 in one instruction, and to bf16 in several.
     sizes = (
@@ -188,6 +202,7 @@ def _geometry(config: Config) -> Geometry:
         config.mask,
         config.dtype,
         config.dropout,
+        config.wide_v,
     )
 
 

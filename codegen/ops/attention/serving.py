@@ -1,6 +1,7 @@
 """The `attention-serving` suite: sinks, fp8 caches, latent attention and masks. Importing this imports torch."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -72,6 +73,7 @@ class LatentContest(Contest):
         super().__init__("attention", call_of(workload), workload.flops)
         (q, k, _), pages, width = self.inputs.arrays, Pages(workload), workload.head_dim_v
         self.inputs.arrays[2], pool = k[..., :width], pages.pool(k)
+        self._pool, self._paging = pool, pages.options
         self.runs = [lambda attend: attend(q, pool, pool[..., :width], out=self.inputs.outputs[0], **pages.options)]
 
     @property
@@ -82,6 +84,16 @@ class LatentContest(Contest):
         q, k, v = (x.flatten(1, 2) for x in self.inputs.arrays)
         q = q * q.shape[2] ** -0.5
         return {"unfused": lambda: (q @ k.mT).softmax(-1) @ v}
+
+    def specialists(self) -> dict[str, Callable[[], Callable[[], Any]]]:
+        return {"flash_mla": self._flash_mla}
+
+    def _flash_mla(self) -> Callable[[], Any]:
+        """Its schedule is made by the first call, and is not part of its time."""
+        flash_mla, width = importlib.import_module("flash_mla"), self.inputs.outputs[0].shape[3]
+        q, pool = (x.transpose(1, 2).contiguous() for x in (self.inputs.arrays[0], self._pool))
+        arguments = q, pool, *self._paging.values(), width, *flash_mla.get_mla_metadata()
+        return lambda: flash_mla.flash_mla_with_kvcache(*arguments, use_legacy=True)[0].transpose(1, 2)
 
 
 class MaskContest(Contest):

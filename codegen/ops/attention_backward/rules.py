@@ -160,8 +160,8 @@ class Chained(Hopper):
         return [(128, 128 if self.widths[0] == 64 else 64)]
 
     def _check_shape(self) -> None:
-        if self.score_operands is not None or self.masked or self.drops or self.widths[0] > 128:
-            raise RuleError("chained", "a chained kernel has no score, mask or dropout, and head sizes up to 128.")
+        if self.score_operands is not None or self.drops or self.widths[0] > 128:
+            raise RuleError("chained", "a chained kernel has no score or dropout, and head sizes up to 128.")
         if self.tile not in self.tiles():
             raise RuleError("tile", f"a chained kernel's tile is {times(self.tiles()[0])} at this head size.")
 

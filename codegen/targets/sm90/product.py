@@ -148,7 +148,7 @@ class Geometry(shared.Geometry):
         return ((4, 1), (8, 1), (4, 2)) if self.pingpong else _WARPS
 
     def tunings(self) -> list[dict[str, Any]]:
-        rows, columns = (16, 32, 48, 96) * self.turned + (64, 128, 192, 256), (*range(32, 257, 32), 112)
+        rows, columns = (8, 16, 24, 32, 48, 96) * self.turned + (64, 128, 192, 256), (*range(32, 257, 32), 112)
         tiles = itertools.product(rows, columns, dict.fromkeys(tile_depth(self.format, k) for k in (64, 128)))
         choices = itertools.product(tiles, itertools.product((1, 2), repeat=2), (False, True))
         return [dict(zip(("tile", "cluster", "pingpong"), values, strict=True)) for values in choices]
@@ -228,7 +228,12 @@ def _summing_bytes(geometry: Geometry) -> int:
         need = f"the epilogue needs {geometry.epilogue.columns} columns of the output together"
         raise RuleError("warps", f"{need}, and with a cluster along K each warp must have them.")
     warps = math.prod(geometry.warps)
-    return ceil_div(warps, parts) * (parts - 1) * 4 * geometry.tile[0] * geometry.tile[1] // warps + 128
+    return ceil_div(warps, parts) * (parts - 1) * 4 * _sums(geometry) // warps + 128
+
+
+def _sums(geometry: Geometry) -> int:
+    """Of a tile, whose strips have whole slices."""
+    return round_up(geometry.tile[0], shared.STORE_ROWS) * geometry.tile[1]
 
 
 def _map_format(dtype: str, box: Box) -> MapFormat:
@@ -257,9 +262,8 @@ def _check_shape(geometry: Geometry) -> None:
         reason = f"a {times(cluster)} cluster has {blocks} blocks, and sm_90a allows {MAX_CLUSTER}."
         raise RuleError("cluster_k" if geometry.cluster_k > MAX_CLUSTER else "cluster", reason)
     geometry.check_layouts()
-    if tile_m % (16 if geometry.turned else 64):
-        why = "16" if geometry.turned else "64, the rows of one wgmma"
-        raise RuleError("tile", f"tile M is {tile_m}, and must be a multiple of {why}.")
+    if tile_m % (step := _row_step(geometry))[0]:
+        raise RuleError("tile", f"tile M is {tile_m}, and must be a multiple of {step[0]}{step[1]}.")
     if tile_n % 8:
         raise RuleError("tile", f"tile N is {tile_n}, and must be a multiple of 8.")
     if tile_k % (32 // size) or tile_k > MAX_BOX:
@@ -275,6 +279,17 @@ def _check_shape(geometry: Geometry) -> None:
         _check_exchanged_warps(geometry)
     else:
         (_check_turned_warps if geometry.turned else _check_warps)(geometry)
+
+
+def _row_step(geometry: Geometry) -> tuple[int, str]:
+    """What tile M is a multiple of, and why."""
+    if not geometry.turned:
+        return 64, ", the rows of one wgmma"
+    if geometry.product not in ("exchanged", "quantized") or geometry.gather or geometry.tile[2] % 64:
+        return 16, ""
+    if geometry.trades or any(x.reduction for x in geometry.epilogue.statements):
+        return 16, " where the epilogue reduces, or needs another warp's columns"
+    return 8, ""
 
 
 def _check_width(geometry: Geometry) -> None:
@@ -338,7 +353,7 @@ def _check_turned_warps(geometry: Geometry) -> None:
 
 def _registers(geometry: Geometry, limit: int) -> tuple[int, int]:
     """A consumer thread's accumulators, and how far ahead it can load [m, n] operands."""
-    accumulators = geometry.tile[0] * geometry.tile[1] // (32 * math.prod(geometry.warps))
+    accumulators = _sums(geometry) // (32 * math.prod(geometry.warps))
     form = geometry.format
     if form.promotes:
         accumulators += accumulators if geometry.turned else math.prod(geometry.promotion) // 2

@@ -7,7 +7,7 @@ from ...core.archs import PORTABLE_SKELETON
 from ...core.errors import ArgumentError
 from ...core.manifest import Kernel
 from ...dtypes import FLOATS
-from ...helpers import repack
+from ...helpers import repack, widen
 from ...integers import ceil_div, minimum
 from ...planning.arguments import (
     Bytes,
@@ -33,7 +33,7 @@ from ...product.scales import NO_SCALES, Blocks
 from ...tracing import fixed
 from .choose import Chosen, tiling_of, usable
 from .cost import best_strategy
-from .infer import Checked
+from .infer import MAX_HEAD_DIM, Checked
 from .schedule import UNBOUNDED, Division, Window, divide
 from .spec import SEQUENCE_ARRAYS, spec_of
 
@@ -215,6 +215,8 @@ def _inputs(planner: Planner, checked: Checked, kernel: Kernel, query_box: tuple
     v = checked.v if spec.layout["v"] == "row" else checked.v.transposed()
     given = {"q": checked.q, "k": checked.k, "v": v} | ({"k_rest": checked.k_rest} if checked.k_rest else {})
     views = {name: readable(planner, view) for name, view in given.items()}
+    if spec.wide_v:
+        views["v"] = widen.widened(planner, views["v"]) if v.elements else readable(planner, v._replace(dtype="fp16"))
     if kernel.skeleton == PORTABLE_SKELETON:
         values: Values = {}
         for name, view in views.items():
@@ -230,7 +232,7 @@ def _inputs(planner: Planner, checked: Checked, kernel: Kernel, query_box: tuple
         values |= named(RunMap(Mapped(views[name], (widths[name], run, 1, 1))), name)
     for name, view in views.items():
         values |= named(MapAxes(view.strides[0] != 0, view.strides[1] != 0), name)
-    if spec.warps[1] > 1:
+    if spec.head_dim > MAX_HEAD_DIM:
         values |= named(Halves(views["k"], views["v"] if views["v"].strides == views["k"].strides else None, slots))
     return values
 
@@ -239,7 +241,7 @@ def _scratch(planner: Planner, kernel: Kernel, work: Division, rows: int) -> Val
     spec, slots = spec_of(kernel), work.slots
     tickets = planner.words("tickets", 2 if work.draws_tickets else 0)
     counters = planner.words("counters", 2 * slots * math.prod(spec.warps))
-    sums = planner.words("sums", slots * rows * spec.warps[1])
+    sums = planner.words("sums", slots * rows * (2 if spec.head_dim > MAX_HEAD_DIM else 1))
     partials = planner.words("partials", slots * rows * spec.head_dim_v)
     return named(Tickets(tickets, work.in_turn)) | named(Partials(counters, partials, sums, rows))
 

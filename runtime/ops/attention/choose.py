@@ -22,6 +22,7 @@ from .schedule import Problem, Tiling
 from .spec import spec_of
 
 MAX_EXTENT = 2**29  # a position plus a window must fit in 32 bits
+_WIDE_V_SHARE = 0.85  # of the time of a kernel that widens V itself
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class AttentionRequest(Request):
     dropout: bool = False
     op: str = "attention"
     invariant: bool = False
+    paged: bool = False
 
     def config(self) -> dict[str, object]:
         return {
@@ -67,20 +69,23 @@ class AttentionRequest(Request):
 
     def serving(self, kernels: Sequence[Kernel], name: str | None) -> Sequence[Kernel]:
         if found := [kernel for kernel in kernels if not self._mismatch(kernel)]:
-            # The softmax goes by blocks of keys, and each row decides for itself.
-            return agreeing(found, lambda x: (x.skeleton, spec_of(x).tile[1])) if self.invariant else found
+            # The softmax goes by each warp's share of a block of keys, and each row decides for itself.
+            return (
+                agreeing(found, lambda x: (x.skeleton, spec_of(x).tile[1], spec_of(x).warps[1]))
+                if self.invariant
+                else found
+            )
         if not name:
             raise no_kernel(self.config())
         reason = self._mismatch(min(kernels, key=lambda kernel: spec_of(kernel).dtype != self.dtype))
         raise (ArgumentTypeError if "dtype" in reason else ArgumentError)(f"kernel '{name}' {reason}.")
 
     def estimate(self, kernel: Kernel, problem: Problem, device: Device, sms: int) -> Estimate:
-        spec, copied_bytes = spec_of(kernel), 0
-        if spec.layout["v"] not in self.usable_v:
-            copied_bytes = (
-                problem.kv_size * problem.batches * problem.heads // problem.group * problem.keys * self.head_dim_v
-            )
-        us = best_strategy(problem, tiling_of(kernel), device, sms).us + copy_us(copied_bytes, device)
+        spec, us = spec_of(kernel), best_strategy(problem, tiling_of(kernel), device, sms).us
+        v_bytes = problem.kv_size * problem.batches * problem.heads // problem.group * problem.keys * self.head_dim_v
+        copied_bytes = v_bytes * (spec.layout["v"] not in self.usable_v)
+        us = _WIDE_V_SHARE * us + copy_us(2 * v_bytes, device) if spec.wide_v else us
+        us += copy_us(copied_bytes, device)
         return Estimate(us, copies=copied_bytes > 0, second_best=checked_causal(spec.causal) != self.causal)
 
     def follows_tuning(self, kernel: Kernel) -> bool:
@@ -97,6 +102,8 @@ class AttentionRequest(Request):
                 return f"takes {key} with dtype {spec.operands.get(key)}, not {dtype}"
         if spec.layout["v"] not in self.v_layouts:
             return "reads V column-major, which page_table and cu_seqlens_k do not allow"
+        if spec.wide_v and self.paged:
+            return "has wide_v, which would copy the whole pool of pages"
         if self.needs_portable and kernel.skeleton == HOPPER_SKELETON:
             return "needs pages of an even size at this head size, or for fp8 a multiple of 4. Add one with arch: sm_90"
         if self.sinks and not any(x.name == "sinks" for x in kernel.launch.parameters):
@@ -161,6 +168,7 @@ def request_of(checked: Checked, hopper: bool) -> AttentionRequest:
         kv_dtype=v.dtype if v.size == 1 else None,
         mask=bool(checked.mask),
         dropout=bool(checked.dropout),
+        paged="page_table" in checked.sequences,
     )
 
 

@@ -80,9 +80,10 @@ def _block_us(problem: Problem, tiling: Tiling, device: Device) -> float:
         multiplying = (tile[0] + _READING_ROWS) * tile[1] * problem.columns / facts(device.arch).multiplies
         softmax_us = (math.prod(tile) * _SOFTMAX_CLOCKS + _BLOCK_CLOCKS) / _CLOCKS_PER_US / 2
         return tiling.resident * max(multiplying + softmax_us, loading)
-    softmax = _SOFTMAX_CLOCKS / min(tile[0] // 64, 3)
+    softmax = _SOFTMAX_CLOCKS / min(ceil_div(tile[0], 64), 3)
     clocks = math.prod(tile) * (problem.columns * _PRODUCT_CLOCKS + softmax) + _BLOCK_CLOCKS
-    return max(clocks / _CLOCKS_PER_US, loading, tile[1] // math.gcd(problem.page, tile[1]) * _COPY_US)
+    copy_us = _COPY_US if tile[0] >= 64 else _COPY_US / 2  # the decoding kernel looks up its pages together
+    return max(clocks / _CLOCKS_PER_US, loading, tile[1] // math.gcd(problem.page, tile[1]) * copy_us)
 
 
 class _Timer:

@@ -49,6 +49,7 @@ class Spec:
     kv_dtype: str | None = None  # if it is fp8
     mask: bool = False
     dropout: bool = False
+    wide_v: bool = False
 
 
 @functools.lru_cache(maxsize=65536)

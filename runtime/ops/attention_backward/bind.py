@@ -92,7 +92,8 @@ def bind(planner: Planner, chosen: Chosen) -> Outcome:
     inputs = {name: forward.readable(planner, x.broadcast(x.shape)) for name, x in inputs.items()}
     values = _inputs(kernel, inputs)
     if call.mask:
-        values |= call.mask.bind(planner, (queries, call.keys), (CELL, CELL))
+        rows, block = spec_of(kernel).tile if own_spec(kernel).chained else (CELL, CELL)
+        values |= call.mask.bind(planner, (queries, call.keys), (block, rows))
 
     copies, targets = [], {}
     for name in "qkv":

@@ -45,4 +45,5 @@ def some_query_may_see_nothing(call: Checked, problem: Problem) -> bool:
     """No tile would write its gradient."""
     queries, (left, right, top_left) = call.q.shape[2], problem.window
     shift = 0 if top_left else call.keys - queries
-    return bool(call.sequences or not call.keys or shift + right < 0 or queries + shift - left > call.keys)
+    outside = not call.keys or shift + right < 0 or queries + shift - left > call.keys
+    return bool(call.mask or call.sequences or outside)

@@ -22,7 +22,7 @@ from ...product.outputs import Outputs
 from ...product.reductions import Reductions
 from ...product.schedule import Schedule, Tiles, Tiling, data_parallel
 from ...product.spec import strip_of
-from ...tracing import opaque, where
+from ...tracing import folded, where
 from ..pack_filter.packing import Packing, by_taps
 from .choose import STAGE_BYTES, WIDE, Chosen, Gemm, Loader, filters_fit, is_turned, loadable, pointwise_filters
 from .infer import AXIS_NAMES, Axis, Checked
@@ -232,7 +232,7 @@ def _launch_strips(
     reductions.finish()
 
 
-@opaque
+@folded
 def _row_by_row(tiles: Tiles, tiling: Tiling, blocks: int) -> Schedule:
     """With a multiple of the tiles along a row for its blocks, each keeps to the same channels."""
     return data_parallel(tiles, tiling, blocks // tiles.n * tiles.n or blocks)._replace(band=tiles.n)

@@ -5,9 +5,11 @@
 #pragma once
 
 #include <codegen/strip.cuh>
+//
+#include <cutlass/gemm/gemm.h>
 
 namespace cutlass {
-using namespace cute;  // as the next header takes for granted
+using namespace cute;  // which the next header takes for granted, like the last
 }
 #include <cutlass/detail/collective/mixed_input_utils.hpp>
 

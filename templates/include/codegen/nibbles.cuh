@@ -24,9 +24,9 @@ struct NibbleCodes : Codes<uint16_t, 4, Group, Run> {
   struct Factors {
     float of_product, of_row;
 
-    __device__ void add(float& sum, float product, float row) const {
-      sum = fmaf(product, of_product, fmaf(row, of_row, sum));
-    }
+    __device__ void add_row(float& sum, float row) const { sum = fmaf(row, of_row, sum); }
+    __device__ void add_product(float& sum, float product) const { sum = fmaf(product, of_product, sum); }
+    __device__ void add(float& sum, float product, float row) const { add_row(sum, row), add_product(sum, product); }
   };
 
   template <class Sums>

@@ -21,16 +21,22 @@ struct Scales {
     return static_cast<const char*>(data) + batch * batch_stride + int64_t(stage >> shift) * k_stride;
   }
 
-  // With no branch, and with the conversion left to `value`, so that nothing waits for the load.
-  __device__ uint32_t load(const char* start, int index) const {
-    uint32_t bits = 0;
-    asm volatile(
-        "{ .reg .pred half, word, byte; .reg .b64 at; mad.wide.s32 at, %2, %3, %1;"
-        " setp.le.s32 half, %4, 1; setp.eq.s32 word, %4, 2; setp.eq.s32 byte, %4, 3;"
-        " @half ld.global.u16 %0, [at]; @word ld.global.u32 %0, [at]; @byte ld.global.u8 %0, [at]; }"
-        : "+r"(bits)
-        : "l"(start), "r"(index), "r"(stride), "r"(type));
-    return bits;
+  // The conversion is left to `value`, so that nothing waits for the loads. Each width has a branch of its own: a load
+  // that is only predicated off would still wait for the one before it into the same register.
+  template <int Count>
+  __device__ void load(const char* start, const int (&indices)[Count], uint32_t (&bits)[Count]) const {
+    const auto load_as = [&](auto word) {
+      CUTE_UNROLL
+      for (int i = 0; i < Count; ++i)
+        bits[i] = *reinterpret_cast<const decltype(word)*>(start + int64_t(indices[i]) * stride);
+    };
+    if (type == kFp32) {
+      load_as(uint32_t{});
+    } else if (type == kE8m0) {
+      load_as(uint8_t{});
+    } else if (type != kAbsent) {
+      load_as(uint16_t{});
+    }
   }
 
   __device__ float value(uint32_t bits) const {
@@ -38,6 +44,13 @@ struct Scales {
     const uint32_t power = bits << 23 | (bits == 0 || bits == 255) << 22;
     const float wide = __uint_as_float(type == kFp32 ? bits : type == kBf16 ? bits << 16 : power);
     return type == kFp16 ? __half2float(__ushort_as_half(bits)) : wide;
+  }
+
+  // One that does not change along K.
+  __device__ float read(int batch, int index) const {
+    uint32_t bits[1] = {};
+    load(at(batch, 0), {index}, bits);
+    return value(bits[0]);
   }
 };
 

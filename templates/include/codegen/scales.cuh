@@ -137,10 +137,8 @@ class Scaler {
 
   __device__ void fetch(bool a, bool b) {
     const int stage = ::max(0, ::min(next_, last_));
-    CUTE_UNROLL
-    for (int i = 0; i < kOfA * a; ++i) a_bits_[i] = a_.load(a_.at(batch_, stage * BlockA::kByStage), rows_[i]);
-    CUTE_UNROLL
-    for (int i = 0; i < kOfB * b; ++i) b_bits_[i] = b_.load(b_.at(batch_, stage * BlockB::kByStage), columns_[i]);
+    if (a && kOfA) a_.load(a_.at(batch_, stage * BlockA::kByStage), rows_, a_bits_);
+    if (b && kOfB) b_.load(b_.at(batch_, stage * BlockB::kByStage), columns_, b_bits_);
   }
 
   __device__ void convert(bool a, bool b) {
@@ -153,7 +151,7 @@ class Scaler {
   const Scales &a_, &b_;
   int batch_, step_, next_, last_;
   int rows_[cute::max(kOfA, 1)], columns_[cute::max(kOfB, 1)];  // of the scales
-  uint32_t a_bits_[cute::max(kOfA, 1)], b_bits_[cute::max(kOfB, 1)];
+  uint32_t a_bits_[cute::max(kOfA, 1)] = {}, b_bits_[cute::max(kOfB, 1)] = {};
   float a_values_[cute::max(kOfA, 1)], b_values_[cute::max(kOfB, 1)];
 };
 

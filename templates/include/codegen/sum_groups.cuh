@@ -79,7 +79,7 @@ __device__ __forceinline__ void run(const RoutedRows& source, const Owners& owne
         targets.sums[int64_t(index / columns.group_parts) * targets.pitch + row] = sum;
     }
     if (targets.scales && threadIdx.x == 0) {
-      targets.scales[row] = scales.value(scales.load(scales.at(0, 0), scales.block_of(source.source(row))));
+      targets.scales[row] = scales.read(0, scales.block_of(source.source(row)));
     }
   });
 }

@@ -69,7 +69,9 @@ class Tiles {
 
   // A warp that has no strip gets one that is outside the output.
   static __device__ WarpStrip strip_of(const TileWork& tile, int warp, const Extents& output) {
-    const int rows = kGrouped ? tile.end : output.rows, column = Strips::column(tile.column, warp);
+    constexpr bool kHalfSlice = Mainloop::kTileM % 16 != 0;  // whose other half has the next tile's rows
+    const int end = kHalfSlice ? ::min(output.rows, tile.row + Mainloop::kTileM) : output.rows;
+    const int rows = kGrouped ? tile.end : end, column = Strips::column(tile.column, warp);
     const int row = Strips::kCount < Mainloop::kWarps && warp >= Strips::kCount ? rows : tile.row + Strips::row(warp);
     if constexpr (kGrouped) {
       return {{::max(tile.batch, 0), row, column, rows, output.columns}, output.order, tile.batch < 0};

@@ -1,6 +1,7 @@
 """What the rules of every attention kernel have in common."""
 
 import abc
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -47,6 +48,7 @@ class Geometry(abc.ABC):
     MMA: ClassVar[str]
     WARPS: ClassVar[Sequence[Extents]]  # tried in order where the config is silent
     LEAST_STAGES: ClassVar[int]
+    FORM: ClassVar = ""  # names a kernel that is not its skeleton's usual one
 
     arch: str
     tile: Extents
@@ -61,6 +63,7 @@ class Geometry(abc.ABC):
     masked: bool
     q_dtype: str
     drops: bool
+    wide_v: bool = False  # a helper has widened it
 
     @abc.abstractmethod
     def budget(self) -> Budget:
@@ -91,14 +94,9 @@ class Geometry(abc.ABC):
         return round_up(self.head_dim, 32), round_up(self.head_dim_v, 32)
 
     @property
-    def wide(self) -> bool:
-        """Whether two warpgroups share out V's columns."""
-        return False
-
-    @property
     def widens(self) -> bool:
-        """Whether K and V are stored in fp8."""
-        return self.kv_dtype != self.dtype
+        """Whether the kernel loads a V of fp8."""
+        return self.kv_dtype != self.dtype and not self.wide_v
 
     @property
     def narrow(self) -> bool:
@@ -108,7 +106,7 @@ class Geometry(abc.ABC):
     @property
     def scaled(self) -> str:
         """The arrays that may have scales."""
-        return "kv" * self.widens + "q" * self.narrow
+        return "kv" * (self.kv_dtype != self.dtype) + "q" * self.narrow
 
     @property
     def q_size(self) -> int:
@@ -151,7 +149,7 @@ class Geometry(abc.ABC):
     def check_shape(self, rows: int, counts: Sequence[int]) -> None:
         """The queries come in multiples of `rows`, and the warps number one of `counts`."""
         (queries, keys), (warps, across) = self.tile, self.warps
-        if self.widens and not self.v_by_rows:
+        if self.scaled and not self.v_by_rows:
             raise RuleError("layout", "a V of fp8 is read row-major. A call repacks other layouts.")
         for what, extent, step in (("queries", queries, rows), ("keys", keys, self.key_step)):
             if extent % step or extent > MAX_SIDE:
@@ -169,8 +167,8 @@ class Geometry(abc.ABC):
         if accumulators + others > limit:
             raise RuleError(
                 "tile",
-                f"a {times(self.tile)} tile on {self.warps[0]} warps needs {accumulators} registers a thread for its"
-                f" scores, weights and sums and {others} for the rest, and the limit is {limit}.",
+                f"a {times(self.tile)} tile on {math.prod(self.warps)} warps needs {accumulators} registers a thread"
+                f" for its scores, weights and sums and {others} for the rest, and the limit is {limit}.",
             )
 
     def check_stages(self, stages: int, other_bytes: int) -> None:

@@ -72,9 +72,10 @@ class Geometry(shared.Geometry):
 
     def add_input(self, signature: Signature, name: str) -> None:
         box = self.boxes(self.kv_size)[name]
+        dtypes = {"q": self.q_dtype, "k": self.kv_dtype, "v": self.dtype if self.wide_v else self.kv_dtype}
 
         def format_of(*outer: int) -> MapFormat:
-            return MapFormat(self.q_dtype if name == "q" else self.kv_dtype, (box.inner, *outer), box.swizzle)
+            return MapFormat(dtypes[name], (box.inner, *outer), box.swizzle)
 
         if name == "q":  # its box is queries by heads
             signature.add(bind.BlockMap, bind.MapAxes, prefix=name, maps=[format_of(1, box.outer, 1)]).add(

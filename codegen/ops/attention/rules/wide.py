@@ -21,10 +21,7 @@ _HANDOVER_BYTES = 128 * (64 + 8)  # each thread's weights and multipliers
 @dataclass(frozen=True)
 class Geometry(sm90.Geometry):
     WARPS: ClassVar = ((4, 2),)
-
-    @property
-    def wide(self) -> bool:
-        return True
+    FORM: ClassVar = "wide"  # two warpgroups share out V's columns
 
     @property
     def producer_registers(self) -> int:

@@ -118,12 +118,23 @@ class Scheduler {
       tickets_ = division.whole_tiles + (tiles - division.whole_tiles) * division.splits;
       return;
     }
-    // A few tiles are cut to make one wave. More get two pieces a worker, which hides their uneven lengths.
-    // Either way the parts of all tiles that are cut number at most 4 a worker, which is what the scratch holds.
+    // A few tiles are cut to make one wave. More make one or two if their pieces come out even. Otherwise they get two
+    // pieces a worker or more, which hides their uneven lengths. The parts of all tiles that are cut number at most 4 a
+    // worker, which is what the scratch holds.
     const int tiles = sum_over_batches([](Load load) { return load.tiles; });
     const float blocks = sum_over_batches([](Load load) { return float(load.tiles) * load.blocks; });
-    const int chunk = 1 + int(Lanes::divide(blocks, unsigned(tiles) <= workers / 4 ? workers - tiles : 2 * workers));
-    if (chunk > chunk_) chunk_ = chunk;
+    const auto cut_into = [&](int pieces) {
+      chunk_ = 1 + int(Lanes::divide(blocks, pieces));
+      if (chunk_ < division.chunk) chunk_ = division.chunk;
+    };
+    const auto fills = [&](int pieces) {
+      if (unsigned(tiles) >= pieces) return false;
+      cut_into(pieces - tiles);
+      const float most = Lanes::divide(1.125f * blocks, pieces);
+      return tiles <= workers / 4 ||
+             !sum_over_batches([&](Load load) { return int(load.blocks > most * splits_of(load)); });
+    };
+    if (!fills(workers) && !fills(2 * workers)) cut_into(2 * workers);
     tickets_ = sum_over_batches([&](Load load) { return load.tiles * splits_of(load); });
   }
 

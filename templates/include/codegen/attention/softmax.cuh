@@ -40,8 +40,9 @@ class Softmax {
     for (Total& row : rows_) row = {minus_infinity(), 0.0f};
   }
 
-  // Gives a row one more exponent, which has no value. Each lane of the quad counts a quarter of its weight.
-  __device__ void start_with(int r, float exponent) { rows_[r] = {exponent, 0.25f}; }
+  // Gives a row one more exponent, which has no value. Each lane of the quad counts a quarter of its weight. The peak
+  // starts well below it, so that the first block sets the peak, and not a later one that would have sums to rescale.
+  __device__ void start_with(int r, float exponent) { rows_[r] = {exponent - 16.0f, 0.25f * (1 << 16)}; }
 
   // Turns a block's scores into weights, 2^(scale * score - peak). The scale is positive.
   template <class Scores>

@@ -19,7 +19,7 @@ __device__ uint4 widen(uint2 bytes) {
 // The scales are absent where an array of fp8 has none.
 template <bool Narrow>
 __device__ float scale_at(const Scales& scales, int batch, int head) {
-  return Narrow && scales.data ? scales.value(scales.load(scales.at(batch, 0), head)) : 1.0f;
+  return Narrow && scales.data ? scales.read(batch, head) : 1.0f;
 }
 
 // Of K or V.

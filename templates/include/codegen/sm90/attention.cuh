@@ -36,7 +36,7 @@ class Attention {
   using Output = attention::Output<Result, Kernel::kHeadDimV, kWarps, Kernel::kConsumerRegisters>;
   using Mask = typename Kernel::Mask;
   using Stored = Widening<Kernel>;
-  static constexpr bool kWidens = Stored::kWidens;
+  static constexpr bool kWidens = Stored::kWidens, kScaled = kWidens || kNarrow;
 
   using QueryRing = Ring<Kernel::kQueryStages>;
   using BlockRing = Ring<Kernel::kStages>;
@@ -67,8 +67,7 @@ class Attention {
 
   // The host divides the work and encodes the tensor maps by these numbers, so an edit must not change them.
   static constexpr bool is_launched_as(const int (&tile)[2], const int (&boxes)[3]) {
-    return tile[0] == Q::kRows && tile[1] == kKeys && boxes[0] == Q::kInner && boxes[1] == Stored::K::kInner &&
-           boxes[2] == Stored::V::kInner;
+    return has_boxes<Q, typename Stored::K, typename Stored::V>(tile, boxes);
   }
 
   template <class... Operands>
@@ -86,11 +85,7 @@ class Attention {
       shared.landed.init(1);
       cutlass::arch::fence_barrier_init();
     }
-    if (threadIdx.x == 6 * 32) {
-      cute::prefetch_tma_descriptor(in.q.block);
-      cute::prefetch_tma_descriptor(in.pages.table.data ? in.k.run : in.k.block);
-      cute::prefetch_tma_descriptor(in.pages.table.data ? in.v.run : in.v.block);
-    }
+    if (threadIdx.x == 6 * 32) prefetch_maps(in);
     if (warp == 0) shared.pieces.find_first(schedule);
     __syncthreads();
     release_next_kernel();
@@ -154,7 +149,7 @@ class Attention {
       if (const int blocks = uniform(piece.blocks)) {
         const float of_q = attention::scale_at<kNarrow>(in.q_scales, piece.batch, piece.head);
         const Scorer scorer(piece, output.packing, rows_,
-                            in.scale * of_q * attention::scale_of<kWidens>(in.k_scales, piece));
+                            in.scale * of_q * attention::scale_of<kScaled>(in.k_scales, piece));
         multiply(uniform(piece.key), blocks, sums, start, [&](auto& scores, int place) {
           scorer.apply(scores, in.mask.key_at(place), operands...);
           in.mask.hide(scores, place, piece, output.packing, rows_);
@@ -165,7 +160,7 @@ class Attention {
       } else {
         start();
       }
-      output.write(piece, rows_, sums, softmax, in.dropout.gain * attention::scale_of<kWidens>(in.v_scales, piece),
+      output.write(piece, rows_, sums, softmax, in.dropout.gain * attention::scale_of<kScaled>(in.v_scales, piece),
                    shared_.pieces.one_wave());
     }
 

@@ -37,6 +37,20 @@ struct Slabs {
   }
 };
 
+template <class Q, class K, class V>
+constexpr bool has_boxes(const int (&tile)[2], const int (&boxes)[3]) {
+  return tile[0] == Q::kRows && tile[1] == K::kRows && boxes[0] == Q::kInner && boxes[1] == K::kInner &&
+         boxes[2] == V::kInner;
+}
+
+// By one thread.
+template <class Inputs>
+__device__ void prefetch_maps(const Inputs& in) {
+  cute::prefetch_tma_descriptor(in.q.block);
+  cute::prefetch_tma_descriptor(in.pages.table.data ? in.k.run : in.k.block);
+  cute::prefetch_tma_descriptor(in.pages.table.data ? in.v.run : in.v.block);
+}
+
 // The map's axes are (column, head, query, batch), so one box interleaves the heads of a pack. It has `rows` rows.
 template <class Tile>
 __device__ void load_queries(const HeadMatrix& q, int rows, const Piece& piece, Barrier& full,
@@ -73,6 +87,23 @@ struct RowPerKey : Slabs<Element, Keys, Width, Inner> {
       position += pages.run;
       if (position == pages.size) position = 0, ++entry;
     }
+  }
+
+  // The same, with a lane for each run. One lane that looks up small pages in turn is slower than memory brings fp8.
+  // For a single run, or many slabs, `load` is quicker.
+  static __device__ void load_by_lanes(const HeadMatrix& x, const PagedRuns& pages, const Piece& piece, int key,
+                                       Barrier& full, Element* tile) {
+    if (!pages.table.data || pages.run == Keys) return load(x, pages, piece, key, full, tile);
+    const int keys = ::min(Keys, piece.k.length - key);
+    if (cute::elect_one_sync())
+      full.arrive_and_expect_tx(attention::count_of(keys, pages.run) * pages.run * Tile::kRowBytes);
+    CUTE_NO_UNROLL
+    for (int row = lane_index() * pages.run; row < keys; row += 32 * pages.run) {
+      const int entry = unsigned(key + row) / pages.size, page = pages.of(piece.batch)[entry];
+      Tile::copy(x.run, full, tile, row, 0, piece.k.begin + key + row - entry * pages.size, piece.kv_head * x.by_head,
+                 pages.in_pool(page) ? page * x.by_batch : -1, piece.q.length == 1);
+    }
+    __syncwarp();
   }
 
   static __device__ void clear(int begin, int end, Element* tile) {

@@ -73,6 +73,9 @@ class ChainedBackward {
  private:
   using Tiles = attention::backward::Tiles<kRows>;
   using Scores = attention::Accumulators<1, kBlockRows>;
+  static constexpr bool kMasked = cute::is_same_v<typename Kernel::Mask, attention::backward::Mask>;
+  using Walk = cute::conditional_t<kMasked, attention::backward::MaskedChainWalk<kRows, kBlockRows>,
+                                   attention::backward::ChainWalk<kRows, kBlockRows>>;
   // Barrier kTurn + g is shared by warpgroup g, which waits there, and the other.
   static constexpr int kTurn = ChainTerms::kBarriers, kSlopes = kTurn + 2;
 
@@ -98,8 +101,8 @@ class ChainedBackward {
       if (!more) return queue(tile, {-1}, {Link::kNoMoreTiles}), stages.tiles.acquire(turn).arrive();
 
       const bool follows = Tiles::follows(problem, tile, index % problem.shares[0].tiles);
-      attention::backward::ChainWalk<kRows, kBlockRows> walk(problem, tile, follows);
-      for (bool first = true, live = true; live; first = false, walk.advance(problem)) {
+      Walk walk(problem, tile, follows, call.mask);
+      for (bool first = true, live = true; live; first = false, walk.advance(problem, tile)) {
         live = !walk.done();
         queue(tile, live ? walk.block(problem, tile) : Block{-1},
               live ? walk.link(problem, chains, tile) : Link{Link::kNoMoreBlocks});
@@ -157,7 +160,10 @@ class ChainedBackward {
         each(scores, [&](float& x, int, int column) {
           x = attention::power2(fmaf(x, call.scale * attention::kLog2E, -totals[column].x));
         });
-        if (uniform(stages.blocks[stage].partly)) hide(tile, stages.blocks[stage].first, scores);
+        if (uniform(stages.blocks[stage].partly)) {
+          hide(tile, stages.blocks[stage].first, scores);
+          if constexpr (kMasked) apply_mask(tile, stages.blocks[stage], scores);
+        }
         cute::warpgroup_wait<0>(), fence(slopes);
         each(slopes, [&](float& x, int index, int column) { x = scores.values[index] * (x - totals[column].y); });
         auto weights = narrowed<Element>(scores), excess = narrowed<Element>(slopes);
@@ -205,6 +211,24 @@ class ChainedBackward {
         begin[r] = low - first - fragment_column(), count[r] = high > low ? high - low : 0;
       }
       each(weights, [&](float& x, int i, int column) { x = column - begin[i / 2 % 2] < count[i / 2 % 2] ? x : 0; });
+    }
+
+    // A warp's 16 keys are in one word of each query's bits, and its lanes share out the queries.
+    __device__ void apply_mask(const Tile& tile, const Block& block, Scores& weights) const {
+      const MaskBits& bits = call.mask.bits;
+      unsigned words[kBlockRows / 32], word;
+      CUTE_UNROLL
+      for (int i = 0; i < kBlockRows / 32; ++i) {
+        const int query = ::min(block.first + 32 * i + lane_index(), tile.q.length - 1);
+        const unsigned* row = bits.row(tile.batch, block.head, quotient(query, bits.queries));
+        words[i] = bits.word(row, tile.first / 32 + warp / 2) >> warp % 2 * 16;
+      }
+      CUTE_UNROLL
+      for (int i = 0; i < Scores::kCount; ++i) {
+        const int column = i / 4 * 8 + i / 2 % 2, index = i / 4 * 4 + i % 2 * 2 + i / 2 % 2;
+        if (i % 2 == 0) word = __shfl_sync(~0u, words[column / 32], column + fragment_column()) >> fragment_row();
+        if (!(word >> i % 2 * 8 & 1)) weights.values[index] = 0;
+      }
     }
 
     // Both warpgroups' terms take the slopes of all the tile's keys.

@@ -1,4 +1,4 @@
-// Multiplies tiles that are both in shared memory, with A and B exchanged. So a tile's M is any multiple of 16, which
+// Multiplies tiles that are both in shared memory, with A and B exchanged. So a tile's M is any multiple of 8, which
 // wastes less on a product of few rows.
 #pragma once
 
@@ -28,6 +28,7 @@ struct ExchangedProduct : TurnedProduct<TileShape, WarpLayout, Instruction, A, B
     const Tensor b = B::template Stages<kTileN, kTileK>::template of<Stages, Matrices, Base::kRun>(
         storage.smem_B.data(), uniform(thread / 128) * 64);
     auto released = state;
+    if constexpr (kTileM % 16 != 0) clear(accumulators);
     CUTE_NO_UNROLL
     for (int k = 0; k < k_count; ++k, ++state) {
       pipeline.consumer_wait(state);
@@ -36,7 +37,7 @@ struct ExchangedProduct : TurnedProduct<TileShape, WarpLayout, Instruction, A, B
       CUTE_UNROLL
       for (int step = 0; step < size<2>(a); ++step) {
         mma.accumulate_ = step > 0 || k > 0 ? GMMA::ScaleOut::One : GMMA::ScaleOut::Zero;
-        gemm(mma, b(_, _, step, state.index()), a(_, _, step, state.index()), accumulators);
+        gemm(mma, b(_, _, step, state.index()), a(_, _, step, state.index()), Base::multiplied(accumulators));
       }
       warpgroup_commit_batch();
       warpgroup_wait<1>();

@@ -4,6 +4,7 @@
 
 #include <codegen/nibbles.cuh>
 #include <codegen/sm90/quantized_product.cuh>
+#include <codegen/sm90/turns.cuh>
 
 namespace codegen::sm90 {
 
@@ -21,6 +22,7 @@ struct NibbleProduct : QuantizedProduct<TileShape, WarpLayout, Instruction, A, B
     const Tensor a = Base::template descriptors<Stages>(storage.smem_A.data());
     const int first_column = Base::strip_column(uniform(thread / 32)) + fragment_row();
     auto products = Base::make_accumulators();
+    const GroupTurns<Base::kWarps / 4> turns(thread);
     clear(accumulators);
     // The rows' sums come from L2, so a warp loads each once, a stage ahead, and hands them round by shuffles.
     float spread[B::kGroups][ceil_div(Base::kTileM, 32)];
@@ -50,21 +52,24 @@ struct NibbleProduct : QuantizedProduct<TileShape, WarpLayout, Instruction, A, B
         for (int half = 0; half < 2 * kMmaM; ++half) {
           factors[half] = B::factors(stage(half), group, column(half), row_sums);
         }
-        start(codes, group, a(_, _, _, state.index()), products);
+        start(codes, group, a(_, _, _, state.index()), products, turns);
+        turns.pass(k_count == 1 && group + 1 == B::kGroups);
         float rows[kRows];
         CUTE_UNROLL
         for (int i = 0; i < kRows; ++i) {
           rows[i] = __shfl_sync(~0u, spread[group][i / 8], fragment_column() + i / 2 % 4 * 8 + i % 2);
         }
         load_rows(group, 1);
+        const auto of = [&](int i) -> auto& { return factors[i / (2 * kRows) * 2 + i / 2 % 2]; };
+        CUTE_UNROLL
+        for (int i = 0; i < size(accumulators); ++i) {
+          of(i).add_row(accumulators(i), rows[i % (2 * kRows) / 4 * 2 + i % 2]);
+        }
         warpgroup_wait<0>();
         warpgroup_fence_operand(products);
         if (group + 1 == B::kGroups) pipeline.consumer_release(state);
         CUTE_UNROLL
-        for (int i = 0; i < size(accumulators); ++i) {
-          const int own = i % (2 * kRows);
-          factors[i / (2 * kRows) * 2 + own / 2 % 2].add(accumulators(i), products(i), rows[own / 4 * 2 + own % 2]);
-        }
+        for (int i = 0; i < size(accumulators); ++i) of(i).add_product(accumulators(i), products(i));
       }
     }
   }
@@ -76,8 +81,9 @@ struct NibbleProduct : QuantizedProduct<TileShape, WarpLayout, Instruction, A, B
   }
 
  private:
-  template <class Steps, class Products>
-  static __device__ void start(const uint4 (&codes)[2 * kMmaM], int group, const Steps& a, Products& products) {
+  template <class Steps, class Products, class Turns>
+  static __device__ void start(const uint4 (&codes)[2 * kMmaM], int group, const Steps& a, Products& products,
+                               const Turns& turns) {
     using namespace cute;
     uint32_t words[kParts][kMmaM][4];
     CUTE_UNROLL
@@ -89,6 +95,7 @@ struct NibbleProduct : QuantizedProduct<TileShape, WarpLayout, Instruction, A, B
     const Tensor b =
         make_tensor(make_rmem_ptr(reinterpret_cast<float_e4m3_t*>(words)), Shape<_16, Int<kMmaM>, Int<kParts>>{});
     MMA_Atom<Instruction> mma;
+    turns.await();
     warpgroup_fence_operand(products);
     warpgroup_arrive();
     CUTE_UNROLL

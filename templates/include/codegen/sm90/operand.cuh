@@ -39,15 +39,6 @@ struct TiledOperand {
   template <int Extent, int Depth>
   using Stages = Descriptors<Element, Order, Inner, Extent, Depth>;
 
-  static constexpr auto smem_atom() {
-    using namespace cute::GMMA;
-    constexpr int kBytes = Inner * sizeof(Element);
-    if constexpr (kBytes == 128) return Layout_SW128_Atom<Element, Order>{};
-    if constexpr (kBytes == 64) return Layout_SW64_Atom<Element, Order>{};
-    if constexpr (kBytes == 32) return Layout_SW32_Atom<Element, Order>{};
-    if constexpr (kBytes == 16) return Layout_INTER_Atom<Element, Order>{};
-  }
-
   using Stride =
       cute::conditional_t<kKMajor, cute::Stride<int64_t, cute::_1, int64_t>, cute::Stride<cute::_1, int64_t, int64_t>>;
 };

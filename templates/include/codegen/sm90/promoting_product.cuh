@@ -23,11 +23,13 @@ struct PromotingProduct : SharedProduct<TileShape, WarpLayout, Instruction, A, B
     cute::clear(accumulators);
     auto* totals = reinterpret_cast<Fragment*>(accumulators.data());
     int k = 0;
+    if constexpr (!Overlaps) pipeline.consumer_wait(state);
     CUTE_NO_UNROLL
     for (; Overlaps && k + kTogether <= k_count; k += kTogether)
-      take<kTogether>(pipeline, state, storage, slice, totals, scaler, 0);
+      take<kTogether>(pipeline, state, storage, slice, totals, scaler, 0, true);
     CUTE_NO_UNROLL
-    for (; k < k_count; ++k) take<1>(pipeline, state, storage, slice, totals, scaler, k & kTogether - 1);
+    for (; k < k_count; ++k)
+      take<1>(pipeline, state, storage, slice, totals, scaler, k & kTogether - 1, k + 1 < k_count);
   }
 
   template <class... Unused>
@@ -41,8 +43,8 @@ struct PromotingProduct : SharedProduct<TileShape, WarpLayout, Instruction, A, B
 
   template <int Count, class Slice, class Scaler>
   static __device__ void take(typename Base::Pipeline& pipeline, typename Base::PipelineState& state,
-                              typename Base::Storage& storage, Slice slice, Fragment* totals, Scaler& scaler,
-                              int phase) {
+                              typename Base::Storage& storage, Slice slice, Fragment* totals, Scaler& scaler, int phase,
+                              bool more) {
     using namespace cute;
     const Tensor a = slice.partition_A(storage.smem_A);
     const Tensor b = slice.partition_B(storage.smem_B);
@@ -51,16 +53,18 @@ struct PromotingProduct : SharedProduct<TileShape, WarpLayout, Instruction, A, B
     const auto start = [&](int run, auto& sums) {
       typename Base::TiledMma mma;
       const int first = run / (kMmaM * kMmaN) * 4;
-      if (run == 0) pipeline.consumer_wait(state);
+      if (Overlaps && run == 0) pipeline.consumer_wait(state);
       warpgroup_fence_operand(sums);
       warpgroup_arrive();
       CUTE_UNROLL
-      for (int step = first; step < cute::min(first + 4, kSteps); ++step) {
+      for (int step = first; step < cute::min(first + 4, int{kSteps}); ++step) {
         mma.accumulate_ = step > first ? GMMA::ScaleOut::One : GMMA::ScaleOut::Zero;
         gemm(mma, a(_, run / kMmaN % kMmaM, step, state.index()), b(_, run % kMmaN, step, state.index()), sums);
       }
       warpgroup_commit_batch();
       if (run + 1 == kRuns) ++state;
+      // Otherwise the next stage is awaited here, while the tensor cores have work.
+      if (!Overlaps && run + 1 == kRuns && more) pipeline.consumer_wait(state);
     };
     decltype(scaler.stage(0)) scales;
     const auto promote = [&](int run, auto& sums) {

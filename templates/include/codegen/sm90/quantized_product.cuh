@@ -56,7 +56,7 @@ struct QuantizedProduct : TurnedProduct<TileShape, WarpLayout, Instruction, A, B
         warpgroup_arrive();
         CUTE_UNROLL
         for (int step = 0; step < 2 * kParts; ++step) {
-          gemm(mma, b(_, _, step), a(_, _, 2 * kParts * chunk + step, state.index()), accumulators);
+          gemm(mma, b(_, _, step), a(_, _, 2 * kParts * chunk + step, state.index()), Base::multiplied(accumulators));
         }
         warpgroup_commit_batch();
         warpgroup_wait<1>();

@@ -9,6 +9,16 @@
 
 namespace codegen::sm90 {
 
+// `Descriptors` knows how a stage is swizzled, so the collective needs its layout only for its size. Tiling a real atom
+// would take a tenth of the compile.
+struct AnyStride {};
+using StageAtom = cute::Layout<cute::Shape<cute::_1, cute::_1>, cute::Stride<AnyStride, AnyStride>>;
+
+template <class Shape, class Order>
+constexpr auto tile_to_shape(const StageAtom&, const Shape&, const Order&) {
+  return cute::Layout<Shape>{};
+}
+
 // With two Matrices, each warpgroup has `gate` columns, then the matching `up` columns.
 template <class TileShape, class WarpLayout, class Instruction, class A_, class B_, int Stages, int Matrices>
 struct SharedProduct {
@@ -55,10 +65,11 @@ struct SharedProduct {
   };
 
   // Only its load side needs the cluster, and it would insist that the cluster divides the tile.
-  using Collective = cutlass::gemm::collective::CollectiveMma<
-      cutlass::gemm::MainloopSm90TmaGmmaWarpSpecialized<Stages>, TileShape, typename A::Element, typename A::Stride,
-      typename B::Element, typename B::Stride, TiledMma, cute::SM90_TMA_LOAD, decltype(A::smem_atom()), void,
-      cute::identity, cute::SM90_TMA_LOAD, decltype(B::smem_atom()), void, cute::identity>;
+  using Collective =
+      cutlass::gemm::collective::CollectiveMma<cutlass::gemm::MainloopSm90TmaGmmaWarpSpecialized<Stages>, TileShape,
+                                               typename A::Element, typename A::Stride, typename B::Element,
+                                               typename B::Stride, TiledMma, cute::SM90_TMA_LOAD, StageAtom, void,
+                                               cute::identity, cute::SM90_TMA_LOAD, StageAtom, void, cute::identity>;
   using Pipeline = typename Collective::MainloopPipeline;
   using PipelineState = typename Collective::PipelineState;
   using Storage = typename Collective::TensorStorage;

@@ -8,8 +8,8 @@
 namespace codegen::sm90 {
 
 // A warp has up to Buffers boxes in flight, of any of the outputs. One that TMA cannot address is written by ordinary
-// stores.
-template <int BufferBytes, int Buffers>
+// stores, and so is a tile's last slice if it has only 8 rows.
+template <int BufferBytes, int Buffers, bool HalfSlice = false>
 class TmaStore {
  public:
   static constexpr int kWarpBytes = Buffers * BufferBytes;
@@ -25,7 +25,8 @@ class TmaStore {
         if (strip.order || row + 16 > strip.rows)
           return Box::template scatter<uint4>(output, strip, buffer, row, column);
       } else {
-        if (!output.mapped) return Box::copy_rows(output, strip, buffer, row, column);
+        if (!output.mapped || (HalfSlice && row + 16 > strip.rows))
+          return Box::copy_rows(output, strip, buffer, row, column);
       }
       if (lane_index() == 0) cute::SM90_TMA_STORE_3D::copy(output.map, buffer, column, row, strip.output_batch());
     });

@@ -1,5 +1,5 @@
 // What the products have in common that put B on the wide side of the wgmma. The instruction's rows
-// are B's columns, and its columns are A's rows. So B may come from registers, and a tile may have as few as 16 rows.
+// are B's columns, and its columns are A's rows. So B may come from registers, and a tile may have as few as 8 rows.
 #pragma once
 
 #include <codegen/sm90/operand.cuh>
@@ -28,14 +28,15 @@ struct TurnedProduct {
 
   using Pipeline = cutlass::PipelineTmaAsync<Stages>;
   using PipelineState = cutlass::PipelineState<Stages>;
-  using WarpStrip = Strip<kTileM / 16, 16, kRun / kWarps>;
+  static constexpr int kSlices = cute::ceil_div(kTileM, 16);  // the last may be half empty
+  using WarpStrip = Strip<kSlices, 16, kRun / kWarps>;
 
   static __device__ int strip_row(int) { return 0; }
   static __device__ int strip_column(int warp) { return warp * WarpStrip::kColumns; }
 
   static __device__ auto make_accumulators() {
     using namespace cute;
-    return make_tensor<Sum>(Shape<Shape<_2, _2, Int<kTileM / 8>>, Int<kMmaM>, _1>{});
+    return make_tensor<Sum>(Shape<Shape<_2, _2, Int<2 * kSlices>>, Int<kMmaM>, _1>{});
   }
 
   // For a product that leaves its last stage running.
@@ -48,6 +49,15 @@ struct TurnedProduct {
   }
 
  protected:
+  // Those of the accumulators that the instruction has.
+  template <class Accumulators>
+  static __device__ auto multiplied(Accumulators& accumulators) {
+    using namespace cute;
+    using Own =
+        Layout<Shape<Shape<_2, _2, Int<kTileM / 8>>, Int<kMmaM>, _1>, Stride<Stride<_1, _2, _4>, Int<8 * kSlices>, _0>>;
+    return make_tensor(accumulators.data(), Own{});
+  }
+
   // The instruction's second operand, by step along K and by buffer.
   template <int Buffers>
   static __device__ auto descriptors(typename A::Element* tiles) {
@@ -63,7 +73,7 @@ struct TurnedProduct {
     CUTE_UNROLL
     for (int i = 0; i < cute::size(accumulators); i += 2) {
       const int fragment = i / 4, rows = fragment / (2 * kMmaM) * 2 + i / 2 % 2, columns = fragment % (2 * kMmaM);
-      const Sum* block = &accumulators(columns / 2 * kTileM / 2 + rows * 4);
+      const Sum* block = &accumulators(columns / 2 * 8 * kSlices + rows * 4);
       if constexpr (Interleaved) {
         const int row = columns % 2 * 4 + fragment_column() / 2;
         const Sum got[] = {from(block[0], row), from(block[1], row), from(block[2], row), from(block[3], row)};

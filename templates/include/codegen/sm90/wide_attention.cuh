@@ -76,8 +76,7 @@ class WideAttention {
 
   // The host divides the work and encodes the tensor maps by these numbers, so an edit must not change them.
   static constexpr bool is_launched_as(const int (&tile)[2], const int (&boxes)[3]) {
-    return tile[0] == Q::kRows && tile[1] == kKeys && boxes[0] == Q::kInner && boxes[1] == K::kInner &&
-           boxes[2] == V::kInner;
+    return has_boxes<Q, K, V>(tile, boxes);
   }
 
   template <class... Operands>
@@ -94,6 +93,7 @@ class WideAttention {
       shared.landed.init(1);
       cutlass::arch::fence_barrier_init();
     }
+    if (threadIdx.x == 6 * 32) prefetch_maps(in);
     if (warp == 0) shared.pieces.find_first(schedule);
     __syncthreads();
     release_next_kernel();
