@@ -8,7 +8,7 @@ from cutlass_codegen.runtime import epilogue
 from cutlass_codegen.runtime.core.errors import ArgumentError
 from cutlass_codegen.runtime.dtypes import FLOATS
 from cutlass_codegen.runtime.epilogue import MAIN, Epilogue
-from cutlass_codegen.runtime.epilogue.derivative import SUMS, Derivative, derive, obstacle
+from cutlass_codegen.runtime.epilogue.derivative import SUMS, Derivative, derive, is_scattered
 from cutlass_codegen.runtime.product import derivatives
 from cutlass_codegen.runtime.product.spec import types_of
 
@@ -32,12 +32,15 @@ Gradients = Callable[[Any, Design], Iterator[Companion]]  # that give those of a
 
 
 def derivative_of(design: Design, calls: Epilogue | None, own: Mapping[str, Function]) -> Derivative:
-    """For everything that can have a gradient. `calls` is the kernel's program, if it uses the config's functions."""
+    """`calls` is the kernel's program, if it uses the config's functions.
+
+    Tables such as RoPE's are left out. They seldom learn, and the forward pass would have to keep its sums for them.
+    """
     types = types_of(design.kernel)
     if types.format.a.dtype not in FLOATS:
         raise RuleError("backward", f"a product of {types.format.a.dtype} has no gradients.")
     program, dialect = calls or types.formula, functions.dialect_with(epilogue.ANY, own)
-    wanted = [name for name, dtype in types.operands if dtype in FLOATS and not obstacle(program, name)]
+    wanted = [name for name, dtype in types.operands if dtype in FLOATS and not is_scattered(program, name)]
     try:
         found = derive(
             program,

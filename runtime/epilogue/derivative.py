@@ -6,6 +6,7 @@ Those are epilogues too, of a product that has no terms. So they need no kernel 
 import functools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..core.errors import ArgumentError
 from ..dtypes import FLOATS
@@ -20,6 +21,7 @@ from .tree import INTERLEAVED, Node
 
 SUMS = "acc"  # stands for whichever terms a program has its sums in
 BY_GROUP = ("group", "group_column")  # these operands' gradients are `[m, n]`, and are summed after the steps
+GROUP_NUMBERS = "group_numbers_"  # a step's operand that holds `e`, which is only an index
 _ACC, _M, _N = (Node("term", text=x) for x in (SUMS, "m", "n"))
 _TERM_NAMES = dict(zip(INTERLEAVED, ("even", "odd"), strict=True))
 
@@ -34,10 +36,12 @@ class Derivative:
     incoming: dict[str, str]  # the name of each output's gradient
     steps: tuple[Step, ...]
     gradients: dict[str, str]  # the array that is each term's or operand's gradient, if it has one
+    scattered: tuple[tuple[str, ...], ...] = ()  # a use of an operand: its name, its terms, and each of their indices
 
     def steps_for(self, wanted: Collection[str]) -> tuple[list[Step], set[str]]:
         """Those that the gradients of these terms and operands take, and the names of all that is read."""
         read, steps = {self.gradients[x] for x in wanted if x in self.gradients}, list[Step]()
+        read |= {x for name, *arrays in self.scattered if name in wanted for x in arrays}
         for step in reversed(self.steps):
             if read & step.outputs.keys():
                 steps.insert(0, step)
@@ -50,17 +54,12 @@ def terms_of(program: Epilogue) -> tuple[str, ...]:
     return INTERLEAVED if program.interleaved else ("gate", "up") if program.b_parts > 1 else (SUMS,)
 
 
-def obstacle(program: Epilogue, name: str) -> str:
-    """Why an operand cannot have a gradient, or nothing."""
+def is_scattered(program: Epilogue, name: str) -> bool:
+    """Whether no reduction can make an operand's gradient. Its steps then give each term, and where it is to go."""
     uses = program.indexed.get(name)
     if not uses or (_is_by_blocks(uses[0]) and len(uses) == 1):
-        return ""
-    if len(uses[0].args) == 1 and {axis for x in uses for axis in x.axes()} in (set(), {"m"}, {"n"}):
-        return ""
-    return (
-        f"'{uses[0]}' needs a gradient. At a computed index, only x[m, n // G] can have one, or a vector whose indices"
-        " follow m alone or n alone. Detach it, or look it up before the call."
-    )
+        return False
+    return len(uses[0].args) > 1 or {axis for x in uses for axis in x.axes()} not in (set(), {"m"}, {"n"})
 
 
 def derive(
@@ -73,7 +72,7 @@ def derive(
 ) -> Derivative:
     """`dtypes` has the types of the arrays, of the outputs, and under `SUMS` of the sums' gradient.
 
-    `wanted` are `SUMS`, and operands with no `obstacle`. `given` are the outputs that have gradients, by default all
+    `wanted` are `SUMS` and operands. `given` are the outputs that have gradients, by default all
     that can. What the forward pass keeps does not depend on `given`, which is known only afterwards.
     """
     for statement in (x for x in program.outputs.values() if x.kind == "indexed"):
@@ -82,6 +81,13 @@ def derive(
         return _Deriver(program, dtypes, wanted, dialect, partials).derivative(given)
     except ProgramError as error:
         raise ArgumentError(f"the backward pass of '{program.text}' cannot be written: {error.reason}") from None
+
+
+class _Results(NamedTuple):
+    outputs: dict[Statement, str]  # of the steps, with their types
+    folds: list[Step]  # of some of those
+    gradients: dict[str, str]
+    scattered: list[tuple[str, ...]]
 
 
 class _Deriver:
@@ -103,11 +109,11 @@ class _Deriver:
         for name in (name for name in program.arrays if name in wanted):
             self._uses[name] = program.indexed.get(name) or [Node(dict(program.operands)[name], text=name)]
         self._kept: dict[tuple[Node, str], Node] = {}  # the operand for each value, in a type
-        self._cut = self._cut_for(self._results(self._incoming)[0])
+        self._cut = self._cut_for(self._results(self._incoming).outputs)
 
     def derivative(self, given: Collection[str] | None) -> Derivative:
         incoming = {name: x for name, x in self._incoming.items() if given is None or name in given}
-        results, folds, gradients = self._results(incoming)
+        results, folds, gradients, scattered = self._results(incoming)
         own = {self._main, *self._program.outputs}
         kept = {x.text: dtype for (_, dtype), x in self._kept.items() if x.text not in own}
         more = [Statement(x, self._forward.trees[value]) for (value, _), x in self._kept.items() if x.text in kept]
@@ -117,14 +123,13 @@ class _Deriver:
             (self._names.taken - self._program.locals.keys()) | {x.name for x in results} | {*gradients.values()}
         )
         steps = Packer(self._tape, self._cut, names, self._dialect).steps(results)
-        return Derivative(forward, kept, self._main, incoming, (*steps, *folds), gradients)
+        return Derivative(forward, kept, self._main, incoming, (*steps, *folds), gradients, tuple(scattered))
 
-    def _results(self, incoming: Mapping[str, str]) -> tuple[dict[Statement, str], list[Step], dict[str, str]]:
-        """The outputs of the steps, with their types; the steps that fold some of them; and each gradient's name."""
+    def _results(self, incoming: Mapping[str, str]) -> _Results:
         names, leaves = Names(self._names.taken), [x for uses in self._uses.values() for x in uses]
         exact = functools.partial(self._keep, dtype="fp32")
         sweep = Sweep(self._forward, incoming, leaves, names, exact, self._partials)
-        results, folds, gradients = dict.fromkeys(sweep.totals, "fp32"), [], {}
+        results, folds, gradients, scattered = found = _Results(dict.fromkeys(sweep.totals, "fp32"), [], {}, [])
         arriving = {Node("element", text=x): self._dtypes[name] for name, x in incoming.items()}
         for name, uses in self._uses.items():
             is_term = uses[0].op == "term"
@@ -139,6 +144,13 @@ class _Deriver:
                     gradients[name] = value.text
                 else:
                     results[Statement(Node("element", text=gradients[name]), value)] = dtype
+            elif is_scattered(self._program, name):
+                for x, term in values.items():
+                    own = [names.new(f"{gradients[name]}_{word}") for word in ("term", *["at"] * len(x.args))]
+                    stored = term, *(index.rebuilt(_as_value) for index in x.args)
+                    parts = [Statement(Node("element", text=y), z) for y, z in zip(own, stored, strict=True)]
+                    results |= dict.fromkeys(parts, "fp32")
+                    scattered.append((name, *own))
             elif use.op != "indexed" or _is_by_blocks(use):
                 kind = "block" if use.op == "indexed" else use.op
                 results[Statement(use._replace(op=kind, text=gradients[name]), value, "sum")] = "fp32"
@@ -146,7 +158,7 @@ class _Deriver:
                 parts, fold = _folded(values, gradients[name], names)
                 results |= dict.fromkeys(parts, "fp32")
                 folds.append(fold)
-        return results, folds, gradients
+        return found
 
     def _cut_for(self, results: Collection[Statement]) -> dict[Node, Node]:
         """The values to keep, one at most for each term, and the operands that they become.
@@ -173,6 +185,10 @@ class _Deriver:
         label = self._tape.labels.get(value) or _TERM_NAMES.get(value.text, value.text * (value.op == "term"))
         name = next(own, None) or self._names.new(f"kept_{label}".rstrip("_"))
         return self._kept.setdefault((value, dtype), Node("element", text=self._main if name == MAIN else name))
+
+
+def _as_value(node: Node) -> Node:
+    return Node("group", text=GROUP_NUMBERS) if node == Node("term", text="e") else node
 
 
 def _is_by_blocks(use: Node) -> bool:

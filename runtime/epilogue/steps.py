@@ -81,4 +81,11 @@ class Packer:
     def _program(self, results: Sequence[Statement]) -> Epilogue:
         *before, last = self._tape.written(results, self._read, self._names.taken)
         last = dataclasses.replace(last, value=_ACC if last.value == number(0) else Node("+", (last.value, _ACC)))
-        return parse("; ".join(map(str, [*before, last])), self._dialect)
+        statements = (dataclasses.replace(x, value=x.value.rebuilt(_still_computed)) for x in (*before, last))
+        return parse("; ".join(map(str, statements)), self._dialect)
+
+
+def _still_computed(use: Node) -> Node:
+    """`x[n]` beside `x[n + 1]` may have any length. In a step that has only the first, it would have to be N."""
+    plain = use.op == "indexed" and all(x.op == "term" for x in use.args)
+    return use._replace(args=(*use.args[:-1], Node("+", (use.args[-1], number(0))))) if plain else use

@@ -21,7 +21,7 @@ from ..product.outputs import result_type
 from ..product.spec import types_of
 from . import registry
 from .backward import BACKWARD, COMPOSED
-from .custom_ops import CUSTOM_OPS, NAMESPACE, is_traced
+from .custom_ops import CUSTOM_OPS, is_traced
 from .schemas import Arguments
 from .training import wanted_in
 
@@ -78,9 +78,6 @@ class Wrapped(Operations):
             if op.name in COMPOSED:
                 return COMPOSED[op.name](self, options, arrays, named, sms)
         elif not is_traced(arrays[0]):  # where torch's dispatcher would only cost time
-            if torch.autograd.profiler._is_profiler_enabled:
-                with torch.profiler.record_function(f"{NAMESPACE}::{name or op.name}"):
-                    return self.library._call(op, name, options, arrays, None, named, out, stream, sms)
             return self.library._call(op, name, options, arrays, None, named, out, stream, sms)
         if stream is not None:
             raise ArgumentError("under torch.compile, or any other tracer, there is no stream=.")

@@ -188,12 +188,6 @@ def test_a_scalar_of_numpy_is_traced():
     assert (make_fx(lambda x: kernels.gemm(x, x, epilogue="s * acc", s=numpy.float32(2)))(x)(x) == 16).all()
 
 
-def test_an_eager_call_has_a_name_in_the_profiler():
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        runtime.torch.wrap(stand_in.library()).gemm(torch.ones(8, 8), torch.ones(8, 8))
-    assert "cutlass_codegen::gemm" in {x.name for x in profile.events()}
-
-
 def test_symbolic_tracing_is_refused():
     with pytest.raises(TypeError, match="make_fx"):
         torch.fx.symbolic_trace(ones_layer(codegen.jit()))

@@ -119,12 +119,11 @@ def test_compiled_with_dynamic_shapes_it_is_one_graph_and_passes_opcheck(kernels
     assert_opcheck_passes(lambda: ours(kernels)(**inputs))
 
 
-def test_in_fp32_only_the_image_has_a_gradient(kernels):
-    inputs = inputs_for("stem", torch.float32)
-    with pytest.raises(runtime.ArgumentError, match="w needs a gradient, which conv2d gives only in 16 bits"):
-        ours(kernels)(**inputs)
-    inputs["w"].requires_grad_(False)
-    assert_close(gradients(ours(kernels), inputs), gradients(torchs, inputs, torch.float64))
+@pytest.mark.parametrize("geometry", ["stem", "same", "line"])
+def test_in_fp32_the_gradients_have_its_accuracy(kernels, geometry):
+    inputs = inputs_for(geometry, torch.float32)
+    got, expected = gradients(ours(kernels), inputs), gradients(torchs, inputs, torch.float64)
+    assert all((got[name] - exact).norm() < 2e-6 * exact.norm() for name, exact in expected.items())
 
 
 @pytest.mark.parametrize("geometry", ["plain", "shortcut", "depthwise", "wide", "tubes", "grouped volume"])

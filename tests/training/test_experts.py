@@ -53,6 +53,25 @@ def test_tokens_and_their_experts_have_gradients_that_repeat(kernels, x, experts
     assert all(torch.equal(x, got[name]) for name, x in gradients(ours(kernels), inputs).items())
 
 
+def test_an_interleaved_bias_of_each_expert_has_one(kernels):
+    def interleaved(x, w, experts, bias, scale, r):
+        source = SOURCE.replace("gate", "gate + both[e, 2 * n + 1]").replace("bias[e, n]", "both[e, 2 * n]")
+        return [kernels.moe_gemm(x, w.mT, experts, epilogue=source, both=bias, scale=scale, r=r)]
+
+    def added(bias, **others):
+        return routed(bias=bias[:, ::2] + bias[:, 1::2], **others)
+
+    inputs = inputs_for((T, K), (T, 2)) | {"bias": half(E, 2 * N)}
+    assert_close(gradients(interleaved, inputs), gradients(added, inputs, torch.float64))
+
+
+def test_in_fp32_they_have_its_accuracy(kernels):
+    inputs = inputs_for((T, K), (T, 2))
+    inputs |= {name: (x.detach().float() / 3).requires_grad_() for name, x in inputs.items() if x.requires_grad}
+    got, expected = gradients(ours(kernels), inputs), gradients(routed, inputs, torch.float64)
+    assert all((got[name] - exact).norm() < 2e-6 * exact.norm() for name, exact in expected.items())
+
+
 @pytest.mark.parametrize("turned", [False, True])
 def test_sorted_groups_have_them_in_either_layout(kernels, turned):
     def grouped(x, w, experts, **operands):

@@ -214,14 +214,33 @@ def test_the_custom_op_passes_opcheck(kernels, source):
     assert_opcheck_passes(lambda: kernels.gemm(a, b, epilogue=source, **operands))
 
 
+@pytest.mark.parametrize("batch", [(), (2,)], ids=["matrix", "batched"])
+@pytest.mark.parametrize(
+    ("source", "shapes"),
+    [
+        (ROPE, {"cos_": (M, 32), "sin_": (M, 32)}),
+        ("sin(acc + h[m - n + 95]) * h[n] + tab[m % 3, n // 8, pos[m] % 2]", {"h": (M + N,), "tab": (3, 12, 2)}),
+        ("tanh(acc * c[m // 2, n % 5])", {"c": (..., M, 5)}),
+    ],
+)
+def test_a_table_has_a_gradient_at_any_computed_index(kernels, source, shapes, batch):
+    a, w, operands = inputs_for(source, batch=batch)
+    operands |= {name: leaf(*(batch + x[1:] if x[0] is ... else x)) for name, x in shapes.items()}
+    assert_agrees(ours(kernels, source), source, a, w, operands)
+
+
+def test_an_index_that_is_out_of_range_passes_no_gradient(kernels):
+    (a, w, _), tab = inputs_for("acc"), leaf(M, 3)
+    kernels.gemm(a, w.T, epilogue="acc + tab[m + 1, n - 2]", tab=tab).backward(torch.ones(M, N))
+    assert tab.grad.tolist() == [[0] * 3] + [[1] * 3] * (M - 1)
+
+
 def test_what_autograd_cannot_follow_is_refused_by_name(kernels):
-    a, w, operands = inputs_for(ROPE)
+    a, w, _ = inputs_for("acc")
     with pytest.raises(runtime.ArgumentError, match="gemm has no second derivatives"):
         torch.autograd.grad(kernels.gemm(a, w.T).sum(), a, create_graph=True)
     with pytest.raises(runtime.ArgumentError, match="a needs a gradient, and autograd cannot follow out="):
         kernels.gemm(a, w.T, out=torch.empty(M, N))
-    with pytest.raises(runtime.ArgumentError, match=r"'sin_\[pos\[m\], n % 32\]' needs a gradient"):
-        kernels.gemm(a, w.T, epilogue=ROPE, **operands | {"sin_": leaf(M, 32)})
     with pytest.raises(runtime.ArgumentError, match="x needs a gradient, and to_scaled has no autograd"):
         kernels.to_scaled(a)
     with pytest.raises(runtime.ArgumentError, match=r"a\.scales needs a gradient"):

@@ -25,5 +25,5 @@ def gradient_kernels(config: Config, design: Design) -> Iterator[Companion]:
         and not (config.depthwise or config.patch)
     ):
         yield Companion("dx_turned", keys | {"turned": True})
-    if form.size == 2:
-        yield Companion("dw", {"op": f"conv{rank}_filter_grad", "dtype": dtype})
+    parts = {"a": "bf16", "b": "bf16", "out": "fp32"}  # that fp32 is split into
+    yield Companion("dw", {"op": f"conv{rank}_filter_grad", "dtype": dtype if form.size == 2 else parts})

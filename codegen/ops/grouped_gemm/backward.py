@@ -20,6 +20,8 @@ def gradient_kernels(config: Config, design: Design) -> Iterator[Companion]:
         yield Companion("dequantize", keys)
     keys = {"op": config.OP, "dtype": dtype, "precision": form.precision}
     yield Companion("dx", keys, [{"layout": {"b": "col" if form.quantized else turned}}])
+    if form.size == 4:  # which is split into parts
+        yield Companion("dw", {"op": "grouped_weight_grad", "dtype": {"a": "bf16", "b": "bf16", "out": "fp32"}})
     if form.size == 2 and not form.quantized:
         yield Companion("dw", {"op": "grouped_weight_grad", "dtype": dtype})
     if form.size == 2 and any(kind in BY_GROUP for _, kind in types.formula.operands):

@@ -3,13 +3,15 @@
 from collections.abc import Collection
 from typing import Any
 
+import torch
+
+from ...dtypes import dtype_name
 from ...ops import OPERATIONS
 from ...ops.conv2d.infer import LAYOUTS, axes_of
 from ...planning.views import View
 from . import steps
 from .record import Record
-
-NEEDS_16_BITS: tuple[str, ...] = ("_w",)
+from .splitting import in_pairs
 
 
 def inputs_read(wanted: Collection[str]) -> Collection[str]:
@@ -42,12 +44,20 @@ def gradients(kernels: Any, record: Record) -> dict[str, Any]:
 
     if "_x" in wanted:
         unread = tuple((axis.padded - axis.span) % axis.stride for axis in axes)
-        own = options.stride, padding, unread, *geometry, None, None, options.precision
+        own: Any = options.stride, padding, unread, *geometry, None, None, options.precision
         found["_x"] = call("conv_transpose{}d", own, dy, _filters(record, order))
     if "_w" in wanted:
-        own = tuple(axis.taps for axis in axes), options.stride, padding, *geometry, None, None, None
-        found["_w"] = call("conv{}d_filter_grad", own, record.inputs["_x"], dy)
+        own = tuple(axis.taps for axis in axes), options.stride, padding, *geometry, dtype_name(x.dtype), None, None
+        found["_w"] = call("conv{}d_filter_grad", own, *in_16_bits(record, record.inputs["_x"], dy))
     return found
+
+
+def in_16_bits(record: Record, x: Any, dy: Any) -> tuple[Any, ...]:
+    """For a filter's gradient. The parts of fp32 are more images of the batch."""
+    if x.dtype != torch.float32:
+        return x, dy
+    batched = x.ndim == len(LAYOUTS[record.options.layout])
+    return tuple(y.flatten(0, int(batched)) for y in in_pairs(x, dy, record.options.precision, 0))
 
 
 def _filters(record: Record, order: tuple[int, ...]) -> Any:

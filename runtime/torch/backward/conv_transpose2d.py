@@ -6,7 +6,7 @@ from ...ops.conv2d.infer import LAYOUTS
 from . import conv2d, steps
 from .record import Record
 
-NEEDS_16_BITS, inputs_read = conv2d.NEEDS_16_BITS, conv2d.inputs_read
+inputs_read = conv2d.inputs_read
 
 
 def gradients(kernels: Any, record: Record) -> dict[str, Any]:
@@ -22,5 +22,6 @@ def gradients(kernels: Any, record: Record) -> dict[str, Any]:
         found["_x"] = getattr(kernels, plain)(dy, record.inputs["_w"], precision=options.precision, **geometry)
     if "_w" in wanted:
         size = [record.shapes["_w"].sizes[order.index(axis)] for axis in range(1, max(order))]
-        found["_w"] = getattr(kernels, f"{plain}_filter_grad")(dy, record.inputs["_x"], size, **geometry)
+        arrays = conv2d.in_16_bits(record, dy, record.inputs["_x"])
+        found["_w"] = getattr(kernels, f"{plain}_filter_grad")(*arrays, size, out_dtype=x.dtype, **geometry)
     return found

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from ...epilogue.derivative import BY_GROUP
+from ...epilogue.derivative import BY_GROUP, GROUP_NUMBERS
 from ...ops import moe_gemm
 from . import steps
 from .quantized import dequantized
 from .record import Record
+from .splitting import in_pairs
 
-NEEDS_16_BITS: tuple[str, ...] = ("_w",)
 _ONES = 8  # columns, so that their rows start on 16 bytes
 
 
@@ -31,6 +31,9 @@ def gradients(kernels: Any, record: Record) -> dict[str, Any]:
     def step(a: Any, b: Any, **options: Any) -> Any:
         return rows.multiply(a, b.new_empty((groups, b.shape[1], 0)).mT, **options)
 
+    if record.derivative.scattered:
+        numbers = torch.arange(groups, dtype=torch.int32, device=like.device)
+        record = record._replace(inputs={**record.inputs, GROUP_NUMBERS: numbers})
     shape = (*rows.shape, columns // record.program.sums)
     sums, found = steps.over_rows(kernels, record, shape, -1, like, bool(wanted & {"_x", "_w"}), step)
     for name in (name for name, kind in record.program.operands if kind in BY_GROUP and name in found):
@@ -68,7 +71,11 @@ class _Sorted:
         return self._kernels.grouped_gemm(a, b, self._ends, **options)
 
     def outer(self, left: Any, right: Any, dtype: str | None = None) -> Any:
-        return self._kernels.grouped_weight_grad(left, right, self._ends, out_dtype=dtype, sms=self._record.sms)
+        ends = self._ends
+        if left.dtype == torch.float32:  # the parts of each row are more rows of its group
+            left, right = in_pairs(left, right, self._record.options.precision, 1)
+            left, right, ends, dtype = left.flatten(0, 1), right.flatten(0, 1), ends * left.shape[1], "fp32"
+        return self._kernels.grouped_weight_grad(left, right, ends, out_dtype=dtype, sms=self._record.sms)
 
     def grouped(self) -> Any:
         return torch.arange(self.shape[0], device=self._ends.device) < self._ends.max()

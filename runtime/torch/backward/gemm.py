@@ -15,7 +15,6 @@ from . import steps
 from .quantized import dequantized
 from .record import Record, Shape
 
-NEEDS_16_BITS: tuple[str, ...] = ()
 _AXES = {"element": "mn", "block": "mn", "row": "m", "column": "n", "device_scalar": ""}
 _PAIRS = ("_a", "_b"), *addends.NAMES
 

@@ -8,7 +8,7 @@ import torch
 from ...core.errors import ArgumentError
 from ...dtypes import FLOATS
 from ...epilogue import ANY, MAIN, parse
-from ...epilogue.derivative import BY_GROUP, SUMS, Derivative, obstacle, terms_of
+from ...epilogue.derivative import SUMS, Derivative, is_scattered, terms_of
 from ...library import Library
 from ...product import addends, derivatives
 from ...product.spec import Types
@@ -93,17 +93,11 @@ class ProductTraining(Training):
             raise ArgumentError(
                 f"{name.lstrip('_')} needs a gradient, which 8-bit factors and the scales of a weight cannot have."
             )
-        by_group = {name for name, kind in types.formula.operands if kind in BY_GROUP}
-        for name in sorted(keys & {*self._backward.NEEDS_16_BITS, *by_group}) if types.format.a.dtype == "fp32" else ():
-            raise ArgumentError(
-                f"{name.lstrip('_')} needs a gradient, which {self.custom.op.name} gives only in 16 bits."
-            )
-        for reason in filter(None, (obstacle(types.formula, name) for name in sorted(operands))):
-            raise ArgumentError(reason)
         store = registry.serve(library, kernel, lambda x: x._store)
         emitted = derivatives.emitted_for(
             types, (x for name in [kernel] * bool(kernel) or store.families for x in store.named(name))
         )
+        emitted = None if any(is_scattered(types.formula, name) for name in operands) else emitted
         asked = frozenset(operands | ({SUMS} if keys - operands else set()))
         return self._plans.setdefault(
             key, _Plan(types, asked, emitted or derivatives.made_for(types, asked), bool(emitted))

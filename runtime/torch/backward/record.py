@@ -29,8 +29,6 @@ class Record(NamedTuple):
 class Backward(Protocol):
     """An operation's module."""
 
-    NEEDS_16_BITS: tuple[str, ...]  # the arrays whose gradients have no kernel in fp32
-
     def inputs_read(self, wanted: Collection[str]) -> Collection[str]:
         """Those of the operation's own arrays that must be saved for these gradients."""
 

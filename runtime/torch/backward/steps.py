@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 
+from ...core.errors import ArgumentError
 from ...epilogue import ANY, Statement, parse
 from ...epilogue.derivative import SUMS, Derivative, terms_of
 from ...product.derivatives import STEP_DTYPE
 from ..custom_ops import torch_dtype
 from .record import Record
+
+_MOST_PLACES = 2**24  # along an axis, which fp32 counts exactly
 
 
 def as_operand(array: Any, statement: Statement, columns: int) -> Any:
@@ -53,7 +56,7 @@ def run(
         arrays |= {name: as_operand(x, program.outputs[name], n) for name, x in outputs._asdict().items()}
     if of_sums and sums is None:
         sums = found[derivative.gradients[SUMS]]
-    return sums, {name: _fitted(found[derivative.gradients[name]], record, name) for name in operands}
+    return sums, {name: _gradient(found, record, name) for name in operands}
 
 
 def over_rows(
@@ -73,6 +76,9 @@ def over_rows(
     n = rows.pop(channels)
     m, arrays, shapes = math.prod(rows), dict(record.inputs), dict(record.shapes)
 
+    # These have their own axes, and not those of `m`.
+    tables = {name for name, uses in record.program.indexed.items() if len(shapes[name].sizes) == len(uses[0].args)}
+
     def flat(x: Any, kind: str) -> Any:
         if kind == "row":
             return x if x.ndim == 1 and x.shape[0] == m else x.expand(rows).reshape(m)
@@ -82,13 +88,13 @@ def over_rows(
 
     def restored(x: Any, name: str) -> Any:
         sizes = record.shapes[name].sizes
-        if kinds[name] == "element" or (kinds[name] == "indexed" and len(sizes) > 2):
+        if kinds[name] == "element" or (kinds[name] == "indexed" and name not in tables):
             return x.reshape(*rows, x.shape[-1]).movedim(-1, channels)
         return x.reshape(rows) if kinds[name] == "row" and tuple(sizes) != (m,) else x
 
-    for name in (name for name in record.program.arrays if name in arrays):
+    for name in (name for name in record.program.arrays if name in arrays and name not in tables):
         arrays[name] = flat(arrays[name], kinds[name])
-    for name in (name for name in record.program.indexed if len(shapes[name].sizes) > 2):
+    for name in record.program.indexed.keys() - tables:
         shapes[name] = shapes[name]._replace(sizes=(m, shapes[name].sizes[channels]))
     for name, (output, array) in record.results.items():
         statement = parse(record.derivative.forward, ANY).outputs[output]
@@ -107,10 +113,27 @@ def _halves(sums: Any, derivative: Derivative, terms: Collection[str], interleav
     return {derivative.gradients[term]: part for term, part in zip(terms, parts, strict=True)}
 
 
-def _fitted(gradient: Any, record: Record, name: str) -> Any:
+def _gradient(found: Mapping[str, Any], record: Record, name: str) -> Any:
     sizes, kind = record.shapes[name].sizes, dict(record.program.operands)[name]
+    if uses := [[found[x] for x in arrays] for operand, *arrays in record.derivative.scattered if operand == name]:
+        return _scattered(name, uses, sizes)
+    gradient = found[record.derivative.gradients[name]]
     if kind == "device_scalar":
         return (gradient.sum() if gradient.ndim else gradient).reshape(sizes)
     if kind == "indexed" and len(record.program.indexed[name][0].args) == 2:  # it may have more blocks, or fewer
         return torch.nn.functional.pad(gradient, (0, sizes[-1] - gradient.shape[-1], 0, sizes[-2] - gradient.shape[-2]))
     return gradient
+
+
+def _scattered(name: str, uses: Sequence[Sequence[Any]], sizes: Sequence[int]) -> Any:
+    """Each use is its terms, and then their indices. Those that are out of range go to one more place, at the end."""
+    rank, count, like = len(uses[0]) - 1, math.prod(sizes), uses[0][0]
+    if any(size > _MOST_PLACES for size in sizes):
+        raise ArgumentError(f"{name} needs a gradient at a computed index, so its axes must be at most 2^24 long.")
+    total, batches = like.new_zeros(count + 1), torch.arange(math.prod(sizes[:-rank]), device=like.device)
+    for terms, *indices in uses:
+        place, inside = batches.reshape(*sizes[:-rank], 1, 1), torch.ones_like(terms, dtype=torch.bool)
+        for index, size in zip(indices, sizes[-rank:], strict=True):
+            place, inside = place * size + index.long(), inside & (index >= 0) & (index < size)
+        total.index_put_((place.where(inside, count).flatten(),), terms.flatten(), accumulate=True)
+    return total[:count].reshape(sizes)
