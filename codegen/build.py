@@ -19,6 +19,7 @@ from cutlass_codegen.runtime.compile import cache, toolchain
 from cutlass_codegen.runtime.core.program import Binary, Program
 
 from . import cluster, processes
+from .progress import track
 
 RETRIES = 3
 MIN_USES = 3  # of a precompiled header, that repay the time to write it
@@ -140,4 +141,5 @@ if __name__ == "__main__":  # for `compile_apart`
     with processes.exiting_on_signals():
         exchange = Path(sys.argv[1])
         given, folder = pickle.loads(exchange.read_bytes())
-        exchange.write_bytes(pickle.dumps({x.program.name: x.binary for x in compile_all(given, cache_dir=folder)}))
+        outcomes = track(compile_all(given, cache_dir=folder), "Compiling", len(given))
+        exchange.write_bytes(pickle.dumps({x.program.name: x.binary for x in outcomes}))

@@ -36,6 +36,7 @@ class Demand(NamedTuple):
 @dataclasses.dataclass
 class Rehearsal(Planner):
     demands: list[Demand] = dataclasses.field(default_factory=list)
+    arguments: dict[str, Array | None] = dataclasses.field(default_factory=dict)  # the call's inputs, by their slots
 
     def __post_init__(self) -> None:
         self.review = self._note
@@ -59,6 +60,7 @@ def rehearse(kernel: Kernel, shape: dict[str, int], device: Device) -> Rehearsal
 
     def plan(op: Operation, name: str, options: Any, arrays: Any, _: None, named: dict[str, Any], *rest: Any) -> None:
         given = {**dict(zip(op.arrays, arrays, strict=True)), **named, **call.operands}
+        planner.arguments = given
         layouts = [array and _layout(array) for array in (*given.values(), *call.outputs.values())]
         run_steps(op, call_of(op, options, [*given, *call.outputs], layouts, len(given), name, [kernel]), planner)
 
@@ -74,14 +76,16 @@ def _wrapped(array: Array, beside: str) -> Any:
         return Scaled(array, Array(scales_shape(array.shape, array.scales), "fp32"), array.scales)
     if not array.block:
         return array
+    layout = weight_layout(array, beside)
+    factors = Array(layout.factors_shape, "int32" if layout.kind else beside if beside in FLOATS else "bf16")
+    multipliers = Array((*array.shape[:-2], 1, array.shape[-1]), "fp32") if layout.kind else None
+    return QuantizedWeight(Array(layout.words_shape, "int32"), factors, None, layout, multipliers)
+
+
+def weight_layout(array: Array, beside: str) -> packed.Layout:
+    """With every term that a weight of its type may have."""
     bits, kind = Format.of(beside, array.dtype, block=array.block).b.bits, array.dtype * (array.dtype in FLOAT4_GROUPS)
-    layout = packed.Layout(array.shape, bits, array.block, ("scales",), kind)
-    return QuantizedWeight(
-        Array(layout.words_shape, "int32"),
-        Array(layout.factors_shape, beside if beside in FLOATS else "bf16"),
-        None,
-        layout,
-    )
+    return packed.Layout(array.shape, bits, array.block, ("scales",) if kind else packed.TERMS, kind)
 
 
 def _layout(array: Array) -> Layout:

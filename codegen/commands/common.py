@@ -2,9 +2,9 @@
 
 import importlib.util
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import rich.console
 import rich.progress
@@ -21,6 +21,7 @@ from ..config import loader
 from ..designing import problems
 from ..errors import UsageError
 from ..ops import OPERATIONS
+from ..progress import track
 from ..render import Design
 
 BundleArgument = Annotated[Path, typer.Argument(metavar="[BUNDLE]", help="A folder that `emit` wrote.")]
@@ -39,7 +40,6 @@ SmsOption = Annotated[
 RayOption = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Use this Ray cluster instead of local processes.")
 ]
-T = TypeVar("T")
 _SIZE = r"\s*([1-9][0-9]{0,8})\s*"
 
 
@@ -93,7 +93,7 @@ def serving(kernels: Sequence[Kernel], text: str) -> tuple[list[Kernel], dict[st
     """Those of the kernels that can run a `--shape`, and its sizes."""
     op, sizes = parse_shape(text)
     faults = {
-        kernel: OPERATIONS[op].fault(kernel.spec, sizes)
+        kernel: OPERATIONS[kernel.op].fault(kernel.spec, sizes)
         for kernel in kernels
         if kernel.op in OPERATIONS and OPERATIONS[kernel.op].shapes is OPERATIONS[op].shapes
     }
@@ -123,14 +123,6 @@ def print_table(headers: Sequence[str], rows: Sequence[Sequence[Any]], title: st
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines() if line.strip()))
-
-
-def track(items: Iterable[T], doing: str, total: int) -> Iterator[T]:
-    """A progress bar, on a terminal."""
-    console = rich.console.Console(stderr=True)
-    yield from rich.progress.track(
-        items, doing, total, console=console, transient=True, disable=not console.is_terminal
-    )
 
 
 def compile_with_progress(

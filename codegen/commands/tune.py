@@ -20,6 +20,7 @@ from ..config import loader
 from ..config.fields import show
 from ..config.tuned import Entry
 from ..errors import CheckError, UsageError
+from ..progress import track
 from ..tune.search import Search
 from ..tune.subjects import subjects
 from ..tune.workers import LocalWorker, RayWorker, Worker
@@ -68,7 +69,7 @@ def tune(
         timeout,
         functools.partial(print, file=sys.stderr),
     )
-    results = [entry for _, entry in common.track(search.run(wanted), "Tuning", len(wanted))]
+    results = [entry for _, entry in track(search.run(wanted), "Tuning", len(wanted))]
     if entries := [entry for entry in results if entry]:
         _show(entries, plot)
         print(f"Wrote {path} and {plot}." + f" Add `tuning: {path.name}` to {config}." * (not loaded.tuning))

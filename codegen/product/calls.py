@@ -13,6 +13,7 @@ from cutlass_codegen.runtime.epilogue import Epilogue, Node
 from cutlass_codegen.runtime.formats import FLOAT4_GROUPS, Format, scales_in
 from cutlass_codegen.runtime.integers import ceil_div, round_up
 from cutlass_codegen.runtime.product.spec import Types
+from cutlass_codegen.runtime.tracing import unguarded
 
 from ..checks.calls import Array, Call, operands_of
 
@@ -40,7 +41,7 @@ def types_in(spec: dict[str, Any]) -> Types:
 
 def inputs(spec: dict[str, Any], a: tuple[int, ...], b: tuple[int, ...], depth: int) -> tuple[Array, Array]:
     """A and B of these shapes. Their product over `depth` comes out near 1, unless they are integers."""
-    dtypes, layout, scale = spec["dtype"], spec.get("layout", {}), depth**-0.25
+    dtypes, layout, scale = spec["dtype"], spec.get("layout", {}), unguarded(depth) ** -0.25
     blocks = {key: tuple(block) for key, block in spec.get("scales", {}).items()}
     return (
         Array(a, dtypes["a"], layout.get("a", "row"), scale, scales=blocks.get("a")),

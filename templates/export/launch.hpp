@@ -4,6 +4,7 @@
 #include <cuda.h>
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <cstdint>
 
 namespace codegen::host {
@@ -14,12 +15,20 @@ inline const void* at(const void* data, int64_t bytes) { return static_cast<cons
 struct Map {
   CUtensorMapDataType type;
   CUtensorMapSwizzle swizzle;
-  CUtensorMapL2promotion promotion;
-  bool small;  // it does not start with 128 KiB of dense data
-  cuuint64_t extents[5], strides[4];
-  cuuint32_t box[5];
-  int lower[2], upper[2];  // of an im2col walk
-  cuuint32_t walk[2];      // its strides, or zeros
+  int64_t extents[5], strides[4], box[5];  // the strides are in bytes
+  int64_t lower[3], upper[3], walk[3];     // of an im2col walk, if it has strides
+
+  int rank() const { return std::find(extents, extents + 5, 0) - extents; }
+
+  // Whether it does not start with 128 KiB of dense data.
+  bool is_small() const {
+    const bool halves = type == CU_TENSOR_MAP_DATA_TYPE_FLOAT16 || type == CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+    int64_t covered = extents[0] * (type == CU_TENSOR_MAP_DATA_TYPE_UINT8 ? 1 : halves ? 2 : 4);
+    for (int axis = 1; axis < rank(); ++axis) {
+      if (extents[axis] > 1 && strides[axis - 1] == covered) covered *= extents[axis], axis = 0;
+    }
+    return covered < 128 * 1024;
+  }
 };
 
 // Remembers whether any encoding failed.
@@ -29,19 +38,24 @@ class Maps {
     static const auto tiled = find<decltype(&cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
     static const auto im2col = find<decltype(&cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
     CUtensorMap map{};
-    cuuint32_t rank = 0, steps[5] = {1, x.walk[0] ? x.walk[0] : 1, x.walk[0] ? x.walk[1] : 1, 1, 1};
-    while (rank < 5 && x.extents[rank]) ++rank;
+    cuuint64_t extents[5], strides[4];
+    cuuint32_t box[5], steps[5] = {1, 1, 1, 1, 1};
+    int lower[3], upper[3];
+    std::copy_n(x.extents, 5, extents), std::copy_n(x.strides, 4, strides), std::copy_n(x.box, 5, box);
+    std::copy_n(x.lower, 3, lower), std::copy_n(x.upper, 3, upper);
+    if (x.walk[0]) std::copy_n(x.walk, x.rank() - 2, steps + 1);
     void* address = const_cast<void*>(data);
     constexpr auto kOrder = CU_TENSOR_MAP_INTERLEAVE_NONE;
     constexpr auto kFill = CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
+    const auto ahead = strides[0] % 256 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
     failed_ |= !tiled || !im2col ||
-               (x.walk[0] ? im2col(&map, x.type, rank, address, x.extents, x.strides, x.lower, x.upper, x.box[0],
-                                   x.box[1], steps, kOrder, x.swizzle, x.promotion, kFill)
-                          : tiled(&map, x.type, rank, address, x.extents, x.strides, x.box, steps, kOrder, x.swizzle,
-                                  x.promotion, kFill));
+               (x.walk[0] ? im2col(&map, x.type, x.rank(), address, extents, strides, lower, upper, box[0], box[1],
+                                   steps, kOrder, x.swizzle, ahead, kFill)
+                          : tiled(&map, x.type, x.rank(), address, extents, strides, box, steps, kOrder, x.swizzle,
+                                  ahead, kFill));
     // Drivers up to 13.1 set a bit that is only safe if the tensor's first 128 KiB are mapped.
     int version = 0;
-    if (x.small && !cudaDriverGetVersion(&version) && version <= 13010) map.opaque[1] &= ~(uint64_t(1) << 21);
+    if (x.is_small() && !cudaDriverGetVersion(&version) && version <= 13010) map.opaque[1] &= ~(uint64_t(1) << 21);
     return map;
   }
 
@@ -59,7 +73,8 @@ class Maps {
 };
 
 struct Grid {
-  int blocks, threads, shared_bytes;
+  int64_t blocks;
+  int threads, shared_bytes;
   bool early;  // the kernel waits for its inputs itself, so it may start before the one before it ends
 };
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from cutlass_codegen.runtime.integers import maximum
 from cutlass_codegen.runtime.product import addends
 
 from ...checks.calls import Array, Call, Case
@@ -23,7 +24,7 @@ def shape_text(shape: dict[str, int]) -> str:
 def call(spec: dict[str, Any], shape: dict[str, int]) -> Call:
     batch = (shape["batch"],) if shape["batch"] > 1 else ()
     m, k, n = shape["m"], shape["k"], shape["n"] // product.formula_of(spec).sums
-    a, b = product.inputs(spec, (*batch, m, k), (*batch, k, shape["n"]), max(k, 1))
+    a, b = product.inputs(spec, (*batch, m, k), (*batch, k, shape["n"]), maximum(k, 1))
     extents = {"column": (n,), "row": (m,), "element": (*batch, m, n)}
     plain = product.call(spec, {"a": a, "b": b}, (*batch, m, n), extents, len(batch))
     for (left, right), dtype in zip(addends.NAMES, spec.get("addends", ()), strict=False):
