@@ -28,6 +28,13 @@ class Scaled:
         self.values, self.scales = values, scales
         self.block = block_of(tuple(values.shape), tuple(scales.shape), block)
 
+    @classmethod
+    def _unchecked(cls, block: Block, parts: Sequence[Any]) -> "Scaled":
+        """JAX rebuilds one around leaves that need not be arrays."""
+        made = object.__new__(cls)
+        (made.values, made.scales), made.block = parts, block
+        return made
+
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.values.shape)

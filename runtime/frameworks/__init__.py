@@ -8,8 +8,9 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from ..core.errors import ArgumentTypeError
+from ..dtypes import dtype_name
 from ..planning.views import Layout
-from .base import Framework, HostNumber, Readings
+from .base import Framework, HostNumber, Readings, TracedError
 
 # A library, the class of its arrays, and our module for it.
 _KNOWN = (("torch", "Tensor", ".torch"), ("cupy", "ndarray", ".cupy"), ("jax", "Array", ".jax"))
@@ -61,9 +62,12 @@ def layouts_of(host: Framework, sizes: Sequence[Sequence[int]], types: Sequence[
     return layouts
 
 
-def describe(array: object, name: str = "w") -> tuple[tuple[int, ...], str]:
+def describe(array: Any, name: str = "w") -> tuple[tuple[int, ...], str]:
     """Its shape and dtype."""
-    layout = _layout(array, name)
+    try:
+        layout = _layout(array, name)
+    except TracedError:
+        return tuple(array.shape), dtype_name(array.dtype)
     return layout.shape, layout.dtype
 
 

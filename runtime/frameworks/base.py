@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from ..core.errors import ArgumentError, ArgumentTypeError
@@ -14,6 +15,14 @@ Reading = tuple[Any, Sequence[int], Sequence[int], Hashable]
 # The same for a whole call: its slots, each shape followed by its strides, and the types.
 Readings = tuple[list[Any], tuple[Sequence[int], ...], tuple[Hashable, ...]]
 Recogniser = Callable[[Sequence[Any]], list[Any] | None]  # gives the slots of a call that it recognises
+
+
+class TracedError(ArgumentTypeError):
+    """An array stands for values to come. `stage` puts a call into the program that is being traced."""
+
+    def __init__(self, message: str, stage: Callable[..., Any]) -> None:
+        super().__init__(message)
+        self.stage = stage
 
 
 class Framework(abc.ABC):
@@ -35,6 +44,10 @@ class Framework(abc.ABC):
 
     def note_written(self, arrays: Sequence[Any], /) -> None:  # noqa: B027
         """Tells the library that a kernel has changed these arrays of its own."""
+
+    def profiled(self, name: str, /) -> AbstractContextManager[object] | None:
+        """A range of this name, if the library's profiler is running."""
+        return None
 
     def layout(self, shape: Shape, strides: Shape, kind: Any) -> Layout:
         """Expands a reading. This one is for those that `reading` has made."""

@@ -1,4 +1,4 @@
-"""JAX arrays, eagerly. JAX shows no stream, so a call waits for its inputs and then for its result."""
+"""JAX arrays. Outside `jax.jit`, JAX shows no stream, so a call waits for its inputs and then for its result."""
 
 from typing import Any
 
@@ -7,8 +7,16 @@ import jax
 from ..core.errors import ArgumentTypeError
 from ..dtypes import KNOWN_DTYPES
 from ..planning.views import Layout
+from ..quantized.weight import QuantizedWeight
+from ..scaled import Scaled
 from . import foreign
-from .base import Reading, Shape
+from .base import Reading, Shape, TracedError
+from .jax_staging import stage
+
+# So that either can be an argument of a jitted function.
+_WEIGHT_ARRAYS = ["_words", "_factors", "_order", "_multipliers"]
+jax.tree_util.register_dataclass(QuantizedWeight, _WEIGHT_ARRAYS, ["_layout"])
+jax.tree_util.register_pytree_node(Scaled, lambda x: ((x.values, x.scales), x.block), Scaled._unchecked)
 
 
 class Adapter(foreign.Adapter):
@@ -16,7 +24,7 @@ class Adapter(foreign.Adapter):
 
     def read(self, value: Any, name: str, stream: int) -> Reading:
         if isinstance(value, jax.core.Tracer):
-            raise ArgumentTypeError(f"{name} is being traced. Call these kernels outside jax.jit.")
+            raise TracedError(f"{name} is being traced. Plan and warm outside jax.jit.", stage)
         if len(value.devices()) > 1:
             raise ArgumentTypeError(f"{name} is sharded, and must be on one device.")
         return super().read(value.block_until_ready(), name, stream)

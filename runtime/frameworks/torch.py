@@ -12,7 +12,7 @@ from ..planning.views import ALIGNMENT, Layout
 from .base import Framework, Reading, Readings, Recogniser, Shape, not_on_gpu
 
 _DTYPES = {name: getattr(torch, dtype.array_name, None) for name, dtype in KNOWN_DTYPES.items()}
-_Parameter = torch.nn.Parameter
+_Parameter, _profiler = torch.nn.Parameter, torch.autograd.profiler
 
 
 def _public_current_stream(device: int) -> int:
@@ -117,6 +117,9 @@ class Adapter(Framework):
             return addresses and [x if type(x) is float else addresses.pop(0) for x in given]
 
         return (slots_of if any(numbers) else addresses_of) if addresses_of(tensors) else None
+
+    def profiled(self, name: str) -> Any:
+        return torch.profiler.record_function(f"cutlass_codegen::{name}") if _profiler._is_profiler_enabled else None
 
     def layout(self, shape: Shape, strides: Shape, kind: Any) -> Layout:
         dtype, device, misalignment = kind

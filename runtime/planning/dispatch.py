@@ -10,6 +10,7 @@ A plan comes from one of four places, and is the same whichever it comes from:
 """
 
 import collections
+import contextlib
 import threading
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
@@ -19,7 +20,7 @@ from ..core import driver
 from ..core.errors import ArgumentError, ArgumentTypeError, RepackWarning, log
 from ..core.launch import launch
 from ..frameworks import BY_TYPE, framework_of, layouts_of, read_each
-from ..frameworks.base import Framework, Recogniser, stream_handle
+from ..frameworks.base import Framework, Recogniser, TracedError, stream_handle
 from ..integers import is_whole
 from ..tracing import Sizes, Traces
 from .ahead import Background, Warming
@@ -128,7 +129,10 @@ class Dispatcher:
         if self.warmings and not op.prepares_weights and (warming := self.warmings.get(threading.get_ident())):
             return self._warm(warming, Asked._make(asked), values, stream)
         if not (known and known.recognise and (slots := known.recognise(values))):
-            known, slots = self._find(asked, values, stream, known)
+            try:
+                known, slots = self._find(asked, values, stream, known)
+            except TracedError as traced:
+                return traced.stage(self._plan_for, Asked._make(asked), values, stream)
         self._last, framework = known, known.key[1]
 
         device, steps, results, scratch_bytes, hazards, _, pack = known.plan
@@ -147,10 +151,10 @@ class Dispatcher:
         if scratch_bytes:
             _held_until_return, address = framework.scratch(device, scratch_bytes, stream)
             slots.append(address)
-        if on_device:
+        if (profiled := framework.profiled(name or op.name)) is None and on_device:
             launch(steps, slots, stream)
         else:
-            with driver.on_device(device):
+            with driver.on_device(device), profiled or contextlib.nullcontext():
                 launch(steps, slots, stream)
         for given in outs:
             (BY_TYPE.get(type(given)) or framework_of(given)).note_written((given,))
@@ -189,10 +193,19 @@ class Dispatcher:
         plan: Plan | None = traces.run(key[-1]) if traces and driver.current_device() == device else None
         if plan is None:
             plan = self._trace(kind, key, values, stream)
+        return self._announced(plan)
+
+    def _plan_for(self, asked: Asked, layouts: Sequence[Layout | None], device: int) -> Plan:
+        """For a framework that keeps the plan itself."""
+        with driver.on_device(device):
+            started = self._start(asked, layouts, device, may_load=True)
+            return self._announced(make_plan(asked.op, *started, self._repack != "error"))
+
+    def _announced(self, plan: Plan) -> Plan:
         if plan.repacking:
             log.info("%s", plan.repacking)
             if self._repack == "warn":
-                warnings.warn(plan.repacking, RepackWarning, stacklevel=5)
+                warnings.warn(plan.repacking, RepackWarning, stacklevel=6)
         return plan
 
     def _trace(self, kind: Hashable, key: Key, values: tuple[Any, ...], stream: int | None) -> Plan:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from ..core.errors import ArgumentError, ArgumentTypeError, WeightFileError
 from ..dtypes import dtype_name
+from ..frameworks import framework_of
 from ..integers import ceil_div
 from . import arrays, checkpoints, files, float4
 from .arrays import Array
@@ -60,6 +61,7 @@ class QuantizedWeight:
         codes, order = arrays.cast(codes, "int32"), _order(g_idx, layout)
         if order is not None:
             codes = _rows(codes, order)
+        framework_of(codes)  # which tells JAX of this class
         return QuantizedWeight(layout.pack(codes), layout.pack_factors(planes), order, layout)
 
     @staticmethod
@@ -230,6 +232,7 @@ def load_weights(
 
 def of_floats(plain: float4.Plain) -> QuantizedWeight:
     words, factors, multipliers, layout = float4.pack(plain)
+    framework_of(words)  # which tells JAX of this class
     return QuantizedWeight(words, factors, None, layout, multipliers)
 
 

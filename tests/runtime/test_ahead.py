@@ -132,3 +132,17 @@ def test_a_model_that_was_warmed_on_an_unpadded_batch_serves_a_padded_one(torch,
     model, mask = on(runtime.load(tmp_path / "bundle", compile=False)), torch.ones_like(words)
     mask[1, :30] = 0
     assert model.generate(words, attention_mask=mask, min_new_tokens=3, max_new_tokens=3).shape == (3, 93)
+
+
+@pytest.mark.gpu
+def test_results_are_right_while_a_better_kernel_compiles_and_afterwards(torch, tmp_path):
+    kernels = codegen.jit(background=True, cache_dir=tmp_path)
+    a, w = (torch.randint(-2, 3, (rows, 512), device="cuda").bfloat16() for rows in (8192, 1024))
+    kernels.gemm(a[:256], w.T, out_dtype="fp32")
+    exact, deadline, calls = a.double() @ w.double().T, time.monotonic() + 120, 0
+    while not kernels._dispatcher._forgotten:
+        assert torch.equal(kernels.gemm(a, w.T, out_dtype="fp32").double(), exact)
+        assert time.monotonic() < deadline
+        calls += 1
+    assert calls > 1
+    assert torch.equal(kernels.gemm(a, w.T, out_dtype="fp32").double(), exact)

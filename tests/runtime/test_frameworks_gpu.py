@@ -96,14 +96,45 @@ def test_a_jax_array_that_is_still_being_computed_is_waited_for(kernels, folder)
         a = jnp.ones((4, 33), jnp.bfloat16)
         assert bool((kernels["scaled"](a, a.T, alpha=2, scale=a[0, 0]) == 66).all())
         out = jnp.ones((9, 9), jnp.float16)
-        for call in (lambda: kernels.gemm(b.T, b, out=out), lambda: jax.jit(kernels.gemm)(b.T, b)):
+        for call in (lambda: kernels.gemm(b.T, b, out=out), lambda: jax.jit(kernels.gemm)(b.T, b, out=out)):
             try:
                 call()
             except runtime.Error as error:
                 print(error)
     """
     printed = run_python(source, folder, env={**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
-    assert printed.splitlines() == ["out is read-only.", "a is being traced. Call these kernels outside jax.jit."]
+    assert printed.splitlines() == ["out is read-only.", "inside jax.jit there is no out=."]
+
+
+def test_calls_inside_jax_jit_give_the_eager_bits():
+    pytest.importorskip("jax")
+    source = """
+        import jax, jax.numpy as jnp, numpy, codegen, runtime
+        kernels, random = codegen.jit(), numpy.random.default_rng(0)
+        normal = lambda *shape: jnp.asarray(random.normal(size=shape), jnp.bfloat16)
+
+        def layer(x, w, bias, packed, scaled):
+            y, ss = kernels.gemm(x, w, epilogue="y = t * acc + bias[n]; ss[m] = sum(y * y); y", t=2**-6, bias=bias)
+            heads = y.reshape(1, -1, 4, 64)
+            attended = kernels.attention(heads, heads, heads, layout="bshd", causal=True).reshape(y.shape)
+            image = kernels.conv2d(y.reshape(2, 10, 10, 256), w[:144].reshape(16, 3, 3, 256), padding=1)
+            narrow = kernels.gemm(kernels.to_scaled(x, block=(1, 128)), scaled.T)
+            return y, ss, attended, image, kernels.gemm(x, packed), narrow
+
+        w, jitted = normal(4096, 256), jax.jit(layer)
+        weights = w, normal(256), kernels.quantize(w, bits=4), kernels.to_scaled(w.T, block=(128, 128))
+        held = [normal(200, 4096) for _ in range(6)]  # so that each call has other addresses
+        for x, results in [(x, jitted(x, *weights)) for x in held]:
+            assert all((got == expected).all() for got, expected in zip(results, layer(x, *weights)))
+        exact = numpy.float64(x) @ numpy.float64(w) / 64 + numpy.float64(weights[1])
+        numpy.testing.assert_allclose(numpy.float64(results[0]), exact, rtol=2**-8, atol=1e-4)
+        square, stack = w[:256] / 16, normal(3, 8, 256)
+        scanned = jax.lax.scan(lambda x, _: (kernels.gemm(x, square), None), stack[0], length=2)[0]
+        assert (scanned == kernels.gemm(kernels.gemm(stack[0], square), square)).all()
+        assert (jax.vmap(lambda x: kernels.gemm(x, square))(stack)[2] == kernels.gemm(stack[2], square)).all()
+        print("alike")
+    """
+    assert run_python(source, env={**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}) == "alike"
 
 
 def test_dlpack_with_a_byte_offset_or_null_strides_works(kernels):

@@ -246,3 +246,11 @@ def test_a_swapped_model_runs_after_it_is_saved_and_loaded(jit, torch, tmp_path,
     runtime.torch.swap(model, jit, bits=bits)
     torch.save(model, tmp_path / "it")
     assert torch.equal(torch.load(tmp_path / "it", weights_only=False)(x), model(x))
+
+
+def test_an_eager_call_has_a_name_in_the_profiler(torch):
+    library, x = codegen.jit(), torch.ones(64, 64, device="cuda", dtype=torch.bfloat16)
+    for kernels in (library, runtime.torch.wrap(library)):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            kernels.gemm(x, x)
+        assert "cutlass_codegen::gemm" in {x.name for x in profile.events()}
