@@ -62,15 +62,16 @@ def _attend(
         options |= {"score": "cap * tanh(s / cap)", "cap": float(softcap)}
     if position_bias is not None:
         options |= {"score": f"{options['score']} + bias[b, h, i, j]", "bias": _spread(position_bias, query, key)}
-    # One query has no blocks to skip that would pay for packing its mask.
-    skips = skips and query.shape[2] > 1 and indices is None
-    attend = functools.partial(_masked, kernels, autocast(query, key, value), skips, options | {"indices": indices})
+    skips = skips and indices is None
+    attend = functools.partial(_masked, kernels, autocast(query, key, value), options | {"indices": indices})
     if not torch.compiler.is_compiling() and kernels.library._is_warming():  # another batch may be padded, or not
         padded = query.new_ones((1, 1, 1, key.shape[2]), dtype=torch.bool)
         for mask, alignment in ((None, False), (None, "top_left"), (padded, False)):
-            attend(mask, causal=alignment)
-    # A mask was left out for torch's own kernel, so its alignment holds.
-    return attend(attention_mask, causal="top_left" if causal else False), None
+            attend(mask, alignment, skips)
+        attend(padded, False, skips=False)
+    # A mask was left out for torch's own kernel, so its alignment holds. One query has no blocks to skip that would pay
+    # for packing its mask.
+    return attend(attention_mask, "top_left" if causal else False, skips and query.shape[2] > 1), None
 
 
 def _spread(x: Any, query: Any, key: Any) -> Any:
@@ -78,7 +79,7 @@ def _spread(x: Any, query: Any, key: Any) -> Any:
 
 
 def _masked(
-    kernels: Wrapped, arrays: tuple[Any, ...], skips: bool, shared: dict[str, Any], mask: Any, causal: Any
+    kernels: Wrapped, arrays: tuple[Any, ...], shared: dict[str, Any], mask: Any, causal: Any, skips: bool
 ) -> Any:
     (query, key, _), options = arrays, shared | {"causal": causal}
     if mask is not None and mask.dtype == torch.bool and skips:

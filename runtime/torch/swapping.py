@@ -10,11 +10,12 @@ import torch
 from ..core.errors import ArgumentError, log
 from ..library import Library
 from ..quantized.weight import QuantizedWeight
+from ..scaled import Scaled
 from . import layers as ours
 from .ops import Wrapped, wrap
 
-_THEIRS = {("torch.nn.modules.linear", "Linear"), ("torch.nn.modules.conv", "Conv2d")}
-_THEIRS |= {("transformers.pytorch_utils", "Conv1D")}
+THEIRS = {("torch.nn.modules.linear", "Linear"), ("torch.nn.modules.conv", "Conv2d")}
+THEIRS |= {("transformers.pytorch_utils", "Conv1D")}
 
 Patterns = str | Sequence[str] | None
 
@@ -44,7 +45,7 @@ def swap(
     for name, layer in model.named_modules():
         if name not in chosen:
             continue
-        if (type(layer).__module__, type(layer).__name__) not in _THEIRS:
+        if (type(layer).__module__, type(layer).__name__) not in THEIRS:
             if any(x.ndim > 1 for x in layer.parameters(recurse=False)) and not hasattr(layer, "kernels"):
                 log.info("swap leaves '%s' to torch: it is a %s.", name, type(layer).__name__)
             continue
@@ -57,7 +58,7 @@ def swap(
         matrices = {x: x.weight.T if isinstance(x, torch.nn.Linear) else x.weight for x in dense}
         quantized = {x: wrapped.quantize(w, bits=bits, group_size=group_size) for x, w in matrices.items() if bits}
         for layer in layers.values():
-            _move(layer, wrapped, quantized.get(layer))
+            move(layer, wrapped, quantized.get(layer))
     return list(layers)
 
 
@@ -96,7 +97,7 @@ def _held_forwards(layer: Any) -> list[str]:
     return [name for name in names if vars(layer).get(name) == own]
 
 
-def _move(layer: Any, kernels: Wrapped, quantized: QuantizedWeight | None) -> None:
+def move(layer: Any, kernels: Wrapped, quantized: QuantizedWeight | Scaled | None) -> None:
     """Changing the class keeps parameters, hooks and sharing as they are."""
     kind = getattr(ours, type(layer).__name__)
     vars(layer).update(dict.fromkeys(_held_forwards(layer), types.MethodType(kind.forward, layer)))
