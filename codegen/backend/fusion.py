@@ -15,7 +15,8 @@ from cutlass_codegen.runtime.core.errors import log
 
 from .kernels import Kernels, LeftError
 from .layers import FLOATS, Layer, aten, convolution_gradients, layer_of
-from .regions import VIEWS, Operand, Region, Value, leaving, operands_of, with_activations
+from .regions import Region, with_activations
+from .values import VIEWS, Operand, Value, leaving, operands_of
 
 
 def fuse(module: Any, kernels: Kernels) -> None:
@@ -95,10 +96,10 @@ def _take_region(start: Node, layer: Layer, values: dict[Node, Value], kernels: 
         values[x].name: x.meta["val"].dtype for x in reductions
     }
 
-    def run(a: Any, b: Any, *tensors: Any) -> tuple[Any, ...]:
-        rows = layer.rows(a, b)
-        arrays = {x.name: _fitted(x, tensor, rows) for x, tensor in zip(operands, tensors, strict=True)}
-        found = layer.run(kernels.wrapped, a, b, epilogue=program, out_dtype=dtypes, operands=arrays)
+    def run(*tensors: Any) -> tuple[Any, ...]:
+        own, rows = tensors[: len(layer.arrays)], layer.rows(*tensors[:2])
+        arrays = {x.name: _fitted(x, tensor, rows) for x, tensor in zip(operands, tensors[len(own) :], strict=True)}
+        found = layer.run(kernels.wrapped, *own, epilogue=program, out_dtype=dtypes, operands=arrays)
         found = {"out": found} if isinstance(found, torch.Tensor) else found._asdict()
         shapes = ([y if isinstance(y, int) else -1 for y in x.meta["val"].shape] for x in reductions)
         totals = (found[values[x].name].reshape(shape) for x, shape in zip(reductions, shapes, strict=True))
@@ -117,6 +118,8 @@ def _take_region(start: Node, layer: Layer, values: dict[Node, Value], kernels: 
 
 def _fitted(operand: Operand, tensor: Any, rows: Sequence[Any]) -> Any:
     """With the axes of our call's result, whose `m` runs over `rows`."""
+    if operand.half is not None:
+        tensor = tensor.chunk(2, operand.channels)[operand.half]
     if operand.kind in ("()", "n"):
         return tensor.reshape(-1 if operand.kind == "n" else ())
     tensor = tensor[(None,) * (-operand.channels - tensor.ndim)].movedim(operand.channels, -1)

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from rich.console import Console
 from ruamel.yaml import YAML
 from torch.utils._pytree import tree_map
 
@@ -76,8 +75,7 @@ class Kernels:
     def prepare(self, plans: Iterable[Planner]) -> None:
         wanted = {(launch.kernel, plan.device): None for plan in plans for launch in plan.launches}
         if missing := {kernel for kernel, _ in wanted if not self.library._store.has_binary(kernel)}:
-            with Console(stderr=True).status(f"Compiling {len(missing)} kernels"):
-                self.library._store.compile_all(missing)
+            self.library._store.compile_all(missing)
         self._used |= {kernel: None for kernel, _ in wanted}
         if self._folder:
             for kernel in self._used:

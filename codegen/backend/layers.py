@@ -15,13 +15,14 @@ _LAYOUTS = {3: "nlc", 4: "nhwc", 5: "ndhwc"}
 
 
 class Layer(NamedTuple):
-    arrays: tuple[Any, Any]  # nodes
+    arrays: tuple[Any, ...]  # nodes
     run: Callable[..., Any]  # takes a library, the tensors of those, and an epilogue's keywords
-    rows: Callable[..., list[Any]]  # the result's other axes, from those two tensors
+    rows: Callable[..., list[Any]]  # the result's other axes, from the first two of those tensors
     channels: int  # the axis of the operator's own result
     bias: Any = None
     batched: bool = False  # a reduction into [n] would keep the first axis
     may_repack: bool = False  # the peer copies or pads its arrays too
+    grouped: bool = False  # rows that belong to no group come out as zeros, whatever the epilogue
 
 
 def layer_of(node: Any) -> Layer | None:
@@ -42,7 +43,17 @@ def layer_of(node: Any) -> Layer | None:
             bias,
             batched=node.target is aten.bmm.default,
         )
+    if node.target is aten._grouped_mm.default:
+        return _grouped(node)
     return _convolution(node) if node.target is aten.convolution.default else None
+
+
+def _grouped(node: Any) -> Layer:
+    given: list[Any] = [*node.args, *node.kwargs.values(), None]
+    x, w, ends, *others = given
+    if (x.meta["val"].ndim, w.meta["val"].ndim) != (2, 3) or any(y is not None for y in others):
+        raise LeftError("it is not rows in groups, by a matrix for each")
+    return Layer((x, w, ends), Wrapped.grouped_gemm, lambda x, _: [x.shape[0]], 1, grouped=True)
 
 
 def _precision(x: Any, tf32: bool) -> str | None:

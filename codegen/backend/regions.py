@@ -2,20 +2,18 @@
 
 import functools
 import math
+import operator
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from .halves import SPLITS, halved
 from .layers import FLOATS, Layer, aten
+from .values import ALIASES, CONVERT, RESHAPES, VIEWS, Operand, Value, leaving, operands_of, same
 
-_CONVERT = torch.ops.prims.convert_element_type.default
-_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
-VIEWS = (*_RESHAPES, aten.permute.default)
-_ALIASES = (_CONVERT, aten.clone.default, aten.alias.default)
 _FUNCTIONS = ("relu", "sigmoid", "tanh", "exp", "log", "sqrt", "rsqrt", "erf", "abs", "sin", "cos")
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "gt": ">", "ge": ">=", "lt": "<", "le": "<="}
 _POINTWISE = {getattr(aten, name): f"{name}({{}})" for name in _FUNCTIONS}
@@ -34,24 +32,6 @@ _ACTIVATIONS = {
 }
 
 
-class Value(NamedTuple):
-    """A node of the region. With its channels moved last, it is the layer's result, reshaped."""
-
-    name: str  # of the local that holds it
-    channels: int
-    views: tuple[Node, ...] = ()  # that take the layer's result to its shape
-    statement: str = ""  # that sets the local, or reduces it
-    operands: tuple["Operand", ...] = ()
-    reduced: str = ""  # the index that a reduction keeps
-
-
-class Operand(NamedTuple):
-    name: str
-    node: Node
-    kind: str  # its indices
-    channels: int  # counted from the end
-
-
 class Term(NamedTuple):
     text: str
     operands: tuple[Operand, ...] = ()
@@ -67,16 +47,26 @@ class Region:
             kind = "n" if start.target is aten.convolution.default else self._kind(layer.bias, start, layer.channels)
             bias = Operand("bias", layer.bias, kind, -1)
             self.values[start] = Value("v0", layer.channels, (), f"v0 = acc + bias[{kind}]", (bias,))
-        for node in (x for x in start.graph.nodes if x in self._later):
+        self._whole: dict[Node, Value] = {}  # as they were, if they have been halved
+        for node in (x for x in start.graph.nodes if x in self._later and x not in self.values):
             steps = sum(bool(x.statement) for x in self.values.values())
-            if steps < _MOST_STEPS and (value := self._value(node)):
+            if not self._whole and (halves := halved(self.values, node)):
+                self._whole, self.values = self.values, halves
+            elif steps < _MOST_STEPS and (value := self._value(node)):
                 self.values[node] = value
 
     def cuts(self) -> Iterator[dict[Node, Value]]:
         """The choices of epilogue, from the one that leaves the least traffic to the layer alone."""
-        parts = [dict([*self.values.items()][:count]) for count in range(len(self.values), 0, -1)]
+        whole = self._prefixes(self._whole or self.values, 1)
+        halves = self._prefixes(self.values, len(self._whole) + 3) if self._whole else []
+        yield from (x for x in halves if _traffic(x) / 2 < _traffic(whole[0]))
+        yield from whole
+
+    def _prefixes(self, values: dict[Node, Value], least: int) -> list[dict[Node, Value]]:
+        parts = [dict([*values.items()][:count]) for count in range(len(values), least - 1, -1)]
         parts = [x for x in parts if sum(y.kind == "m, n" for y in operands_of(x)) <= _MOST_MATRICES]
-        yield from (x for x in sorted(parts, key=_traffic) if _traffic(x) < math.inf)
+        parts = [x for x in parts if not self._layer.grouped or _may_be_cleared(x)]
+        return [x for x in sorted(parts, key=_traffic) if _traffic(x) < math.inf]
 
     def _value(self, node: Node) -> Value | None:
         inside = [x for x in node.all_input_nodes if x in self.values]
@@ -89,15 +79,13 @@ class Region:
         if node.target in VIEWS:
             channels = _channels_after(node, own.channels)
             return None if channels is None else Value(own.name, channels, (*own.views, node))
-        if node.target in _ALIASES:
+        if node.target in ALIASES:
             keeps = node.kwargs.get("memory_format", torch.preserve_format) == torch.preserve_format
             return plain if keeps and result.dtype in FLOATS else None
         name = f"v{len(self.values)}"
         if node.target in _REDUCTIONS:
             return self._reduction(node, name, plain, source)
-        alike = all(
-            _same(x.meta["val"].shape, result.shape) and self.values[x].channels == own.channels for x in inside
-        )
+        alike = all(same(x.meta["val"].shape, result.shape) and self.values[x].channels == own.channels for x in inside)
         if not (alike and (term := self._applied(node, node, own.channels))):
             return None
         return plain._replace(name=name, statement=f"{name} = {term.text}", operands=term.operands)
@@ -128,7 +116,7 @@ class Region:
             return Term(f"({x!r})" if x < 0 else repr(x)) if type(x) in (int, float) and not math.isnan(x) else None
         if x in self.values:
             return Term(self.values[x].name)
-        while x.target is _CONVERT and x.meta["val"].dtype == torch.float32 and x.args[0].meta["val"].dtype in FLOATS:
+        while x.target is CONVERT and x.meta["val"].dtype == torch.float32 and x.args[0].meta["val"].dtype in FLOATS:
             x = x.args[0]
         given = x.meta.get("val")
         if x in self._later or not isinstance(given, torch.Tensor) or given.dtype not in (*FLOATS, torch.bool):
@@ -151,7 +139,7 @@ class Region:
         column, row = [*ones], [*shape]
         column[channels], row[channels] = shape[channels], 1
         kinds = {"()": ones, "n": column, "m": row, "m, n": shape}
-        return next((kind for kind, wanted in kinds.items() if _same(given, wanted)), "")
+        return next((kind for kind, wanted in kinds.items() if same(given, wanted)), "")
 
 
 def with_activations(program: str) -> str:
@@ -162,15 +150,6 @@ def with_activations(program: str) -> str:
     for name, pattern in _ACTIVATIONS.items():
         program = re.sub(pattern, functools.partial(joined, name), program)
     return program
-
-
-def operands_of(values: dict[Node, Value]) -> list[Operand]:
-    return [*dict.fromkeys(x for value in values.values() for x in value.operands)]
-
-
-def leaving(values: dict[Node, Value]) -> list[Node]:
-    """Those that the rest of the graph uses."""
-    return [node for node in values if any(user not in values for user in node.users)]
 
 
 def _traffic(values: dict[Node, Value]) -> float:
@@ -184,6 +163,21 @@ def _traffic(values: dict[Node, Value]) -> float:
     return float(sum(dtype.itemsize * (1 + 2 * again) for (_, dtype), again in stored.items()))
 
 
+def _may_be_cleared(values: dict[Node, Value]) -> bool:
+    """Whether zeros will do in rows that torch leaves undefined. A model may mask those, and count on what follows."""
+    zero, other = set[Node](), set[Node]()
+    for node in values:
+        packet, taken = getattr(node.target, "overloadpacket", None), [x for x in node.all_input_nodes if x in values]
+        if packet is aten.where:
+            constants = [x.args[1] for x in node.args[1:] if x.target is aten.full.default]
+            (zero if constants == [0] and not other & {*taken} else other).add(node)
+        elif node.target in (*VIEWS, *ALIASES, *SPLITS, operator.getitem) or packet is aten.div:
+            (zero if node.args[0] in zero else other if (zero | other) & {*taken} else set()).add(node)
+        elif (zero | other) & {*taken}:
+            (zero if packet is aten.mul and zero & {*taken} else other).add(node)
+    return not other & {*leaving(values)}
+
+
 def _form_of(node: Node) -> str | None:
     form, result = _POINTWISE.get(getattr(node.target, "overloadpacket", None)), node.meta.get("val")
     plain = form and not node.kwargs and len(node.args) == form.count("{}") and isinstance(result, torch.Tensor)
@@ -192,7 +186,7 @@ def _form_of(node: Node) -> str | None:
 
 def _users_of(node: Node) -> list[Node]:
     """Through conversions."""
-    return [x for user in node.users for x in (_users_of(user) if user.target is _CONVERT else [user])]
+    return [x for user in node.users for x in (_users_of(user) if user.target is CONVERT else [user])]
 
 
 def _is_inductors(node: Node) -> bool:
@@ -205,15 +199,11 @@ def _is_inductors(node: Node) -> bool:
 def _channels_after(view: Node, channels: int) -> int | None:
     """None if the view would mix the channels up with other axes, or put the rows in another order."""
     before, after = view.args[0].meta["val"].shape, view.meta["val"].shape
-    if view.target in _RESHAPES:
-        return len(after) - 1 if channels == len(before) - 1 and _same(before[-1:], after[-1:]) else None
+    if view.target in RESHAPES:
+        return len(after) - 1 if channels == len(before) - 1 and same(before[-1:], after[-1:]) else None
     order = [axis % len(before) for axis in view.args[1]]
     rows = [axis for axis in order if axis != channels]
     return order.index(channels) if rows == sorted(rows) else None
-
-
-def _same(first: Any, second: Any) -> bool:
-    return len(first) == len(second) and bool(statically_known_true(sym_eq(tuple(first), tuple(second))))
 
 
 def _descendants(node: Node) -> set[Node]:

@@ -16,6 +16,7 @@ from .report import Result
 
 SUITE = "models"
 _LAYERS = 4  # of a language model
+_SEQUENCES, _CACHED = 32, 1023  # in decoding
 _PEER_MODE = "max-autotune-no-cudagraphs"  # both sides are timed in our own graphs
 
 Made = tuple[Any, Any]  # a model, and its input
@@ -25,6 +26,7 @@ class Workload(NamedTuple):
     label: str
     make: Callable[[], Made]
     trains: bool = False
+    keywords: Callable[[Any], Callable[[], dict[str, Any]]] = lambda model: dict  # prepares those of each call
 
 
 def _transformer(kind: str, shape: Sequence[int], **keys: Any) -> Made:
@@ -36,6 +38,23 @@ def _transformer(kind: str, shape: Sequence[int], **keys: Any) -> Made:
     return model.get_encoder(), torch.randn(shape)
 
 
+def _cached(model: Any) -> Callable[[], dict[str, Any]]:
+    """A static cache with room for one more token, which each call decodes again."""
+    import transformers
+
+    cache, draw = transformers.StaticCache(model.config, _CACHED + 1), torch.Generator("cuda").manual_seed(0)
+    for layer in range(_LAYERS):
+        keys, values = torch.randn(2, _SEQUENCES, 8, _CACHED, 128, generator=draw, device="cuda").to(model.dtype)
+        cache.update(keys, values, layer)
+
+    def rewound() -> dict[str, Any]:
+        for layer in cache.layers:
+            layer.cumulative_length.fill_(_CACHED)
+        return {"past_key_values": cache, "use_cache": True}
+
+    return rewound
+
+
 def _vision(name: str) -> Made:
     import timm
 
@@ -44,6 +63,7 @@ def _vision(name: str) -> Made:
 
 
 _LLAMA = {"num_hidden_layers": _LAYERS, "intermediate_size": 14336, "num_key_value_heads": 8, "use_cache": False}
+_QWEN = {"num_hidden_layers": _LAYERS, "head_dim": 128, "use_cache": False}  # its config's defaults are the rest
 _WHISPER = {"d_model": 1280, "encoder_layers": 32, "encoder_attention_heads": 20, "encoder_ffn_dim": 5120}
 _WHISPER |= {"decoder_layers": 1, "decoder_attention_heads": 20, "num_mel_bins": 128}
 _TRAINED = (
@@ -53,6 +73,10 @@ _TRAINED = (
 )
 WORKLOADS = (
     *_TRAINED,
+    Workload(
+        "Llama-3-8B, decoding 32", functools.partial(_transformer, "llama", (_SEQUENCES, 1), **_LLAMA), keywords=_cached
+    ),
+    Workload("Qwen3-30B-A3B, 2048 tokens", functools.partial(_transformer, "qwen3_moe", (1, 2048), **_QWEN)),
     Workload("BERT-base, batch 64 of 128", functools.partial(_transformer, "bert", (64, 128))),
     Workload("ConvNeXt-T, batch 64", functools.partial(_vision, "convnext_tiny")),
     Workload(
@@ -75,19 +99,19 @@ def race(workload: Workload, peer_mode: str = _PEER_MODE) -> Result:
     model = copy.deepcopy(exact.train(workload.trains)).bfloat16()
     narrow, mode = x.bfloat16() if x.is_floating_point() else x, "default" if workload.trains else peer_mode
 
-    def step(forward: Any, x: Any, _: int = 0) -> Any:
+    def step(forward: Any, x: Any, keywords: Callable[[], dict[str, Any]], _: int = 0) -> Any:
         with torch.set_grad_enabled(workload.trains):
-            out = forward(x)
+            out = forward(x, **keywords())
             out = out if isinstance(out, torch.Tensor) else out[0]
             if workload.trains:
                 torch.autograd.grad(out, [*forward.parameters()], out.detach(), allow_unused=True)
         return out.detach().float()
 
-    expected = step(exact, x)
+    expected = step(exact, x, workload.keywords(exact))
     del exact
     calls, seconds, errors = [], [], []
     for forward in (torch.compile(model, backend=compile_graph), torch.compile(model, mode=mode), model):
-        calls.append(functools.partial(step, forward, narrow))
+        calls.append(functools.partial(step, forward, narrow, workload.keywords(model)))
         start = time.perf_counter()
         errors.append(float((calls[-1]() - expected).norm()))
         seconds.append(time.perf_counter() - start)

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from cutlass_codegen.runtime.torch import linear_cross_entropy, wrap
 
 from .. import jit
+from ..backend import compile_graph
 from ..errors import CheckError
 from . import timing
 from .report import Result
@@ -32,10 +33,10 @@ def measure(back_to_back: bool = False) -> Iterator[Result]:
     arrays = _leaf(8192, _HIDDEN), _leaf(_VOCABULARY, _HIDDEN, scale=1 / 64)
     inputs = *arrays, torch.randint(_VOCABULARY, (8192,), device="cuda")
     yield _race("the loss of 8192x128256x4096", functools.partial(linear_cross_entropy, kernels), _loss, inputs)
+    compiled = torch.compile(lambda *arrays: _layer(*arrays), backend=compile_graph, fullgraph=True)
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        yield _race(
-            "a Llama-3-8B layer of 4096 tokens", functools.partial(_fused, kernels), _layer, _layer_inputs(4096)
-        )
+        for how, ours in (("fused by hand", functools.partial(_fused, kernels)), ("under our backend", compiled)):
+            yield _race(f"a Llama-3-8B layer of 4096 tokens, {how}", ours, _layer, _layer_inputs(4096))
 
 
 def _leaf(*shape: int, scale: float = 1.0) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 from importlib import metadata
 
 import pytest
@@ -47,7 +48,9 @@ class Compiler:
         for node in graph.nodes:
             namespace, _, name = getattr(node.target, "_name", "").partition("::")
             if namespace == "cutlass_codegen":
-                self.calls.append((name, next((x for x in node.args[2:] if isinstance(x, str) and "acc" in x), None)))
+                self.calls.append(
+                    (name, next((x for x in node.args[2:] if isinstance(x, str) and re.search("acc|gate", x)), None))
+                )
             self.left.add(name)
 
 
@@ -147,6 +150,8 @@ FUNCTIONS = {
     "a row's total": lambda x, w: (x @ w).square().mean(-1),
     "a column's peak": lambda x, w: (x @ w).tanh().amax((0, 1), keepdim=True),
     "a gate": lambda x, w: functional.silu(x @ w) * (x @ w.flip(0)),
+    "halves": lambda x, w: (y := (x @ w + w[0]).chunk(2, -1))[0].sigmoid() * y[1] + x[..., :20],
+    "both halves": lambda x, w: torch.stack((x @ w * x[..., :40]).relu().split(20, -1)),
     "a mask": lambda x, w: (x @ w).masked_fill(x[..., :1] > 0, -2.5).clamp(-3, 0.5),
     "a product of itself": lambda x, w: (x @ x.mT / 8).exp2().sigmoid(),
     "its own sum": lambda x, w: (y := x @ w) - y.sum(-1, keepdim=True),
@@ -173,6 +178,52 @@ def test_what_follows_a_layer_keeps_its_meaning(compiler, name):
     with torch.no_grad():
         assert_within_twice_eagers_error(compiler(model, fullgraph=True), model, torch.randn(3, 16, 64).bfloat16())
     assert compiler.calls
+
+
+def test_frozen_products_that_share_an_input_are_joined(compiler):
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.up = nn.Linear(64, 96, bias=False), nn.Linear(64, 96, bias=False)
+
+        def forward(self, x):
+            return functional.silu(self.gate(x)) * self.up(x)
+
+    model, config = Gated().bfloat16().eval(), {"freezing": True, "cpp.enable_concat_linear": True}
+    with torch.no_grad(), torch.backends.mkldnn.flags(enabled=False), torch._inductor.config.patch(config):
+        assert_within_twice_eagers_error(compiler(copy.deepcopy(model)), model, torch.randn(3, 16, 64).bfloat16())
+    assert [name for name, _ in compiler.calls] == ["gemm"]
+    assert re.search(r"silu\((gate|up)\)", compiler.calls[0][1])
+
+
+@pytest.mark.parametrize("fill", [0, 2])
+def test_grouped_rows_take_an_epilogue_unless_it_gives_masked_rows_a_value(compiler, fill):
+    def experts(x, w, ends, hidden):
+        gate, up = torch._grouped_mm(x, w.mT, ends).masked_fill(hidden, fill).chunk(2, -1)
+        return functional.silu(gate) * up
+
+    arrays = torch.randn(40, 64).bfloat16(), torch.randn(2, 48, 64).bfloat16() / 8, torch.tensor([8, 32]).int()
+    arrays += (torch.arange(40)[:, None] >= 32,)
+    torch.testing.assert_close(compiler(experts)(*arrays), experts(*arrays), rtol=0.03, atol=0.03)
+    ((name, program),) = compiler.calls
+    assert (name, "silu(" in (program or "")) == ("grouped_gemm", not fill)
+
+
+def test_heads_that_a_model_repeats_are_not_copied(compiler):
+    def attend(q, k, v):
+        k, v = (x[:, :, None].expand(2, 2, 3, 24, 32).reshape(2, 6, 24, 32) for x in (k, v))
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    arrays = [torch.randn(2, heads, 24, 32).bfloat16() for heads in (6, 2, 2)]
+    torch.testing.assert_close(compiler(attend)(*arrays), attend(*arrays), rtol=0.02, atol=0.02)
+    assert "clone" not in compiler.left
+
+
+def test_the_attention_inside_torchs_own_layer_is_ours(compiler):
+    model = nn.TransformerDecoderLayer(64, 2, 128, dropout=0, batch_first=True).bfloat16()
+    inputs = torch.randn(2, 2, 24, 64).bfloat16()
+    assert_within_twice_eagers_error(compiler(model), model, *inputs)
+    assert [name for name, _ in compiler.calls].count("attention_backward") == 2
 
 
 def test_it_says_what_it_leaves_and_why(compiler, caplog):
