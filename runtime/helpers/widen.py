@@ -30,7 +30,8 @@ class Widened(NamedTuple):
 
 
 def widened(planner: Planner, v: View) -> View:
-    """`v` has aligned rows."""
+    """`v` has aligned rows. One that every batch shares, as packed sequences do, is copied once."""
+    v = v if v.strides[0] else v.narrowed(0, 0, 1)
     target = planner.scratch(v.name, v.shape, dense_strides(v.shape), "fp16").broadcast(v.shape)
     batch_stride, head_stride, key_stride = (stride // _VECTOR for stride in v.strides[:3])
     batches, heads, keys, columns = v.shape

@@ -188,3 +188,10 @@ def test_an_fp8_cache_is_decoded_by_the_kernel_of_16_rows(fake_gpu, batch, page)
         return codegen.jit(**options).plan("attention", q, pool, pool, page_table=table, kv_lengths=lengths).kernel
 
     assert ["_16x" in x for x in (kernel(1), kernel(3), kernel(2000), kernel(1, invariant=True))] == [1, 1, 0, 0]
+
+
+def test_packed_sequences_share_one_widened_v(jit):
+    q, cache, starts = Array(2**17, 32, 128, dtype="e4m3"), Array(2**17, 8, 128, dtype="e4m3"), ints(33)
+    plan = jit.plan("attention", q, cache, cache, cu_seqlens_q=starts, cu_seqlens_k=starts)
+    assert "wide_v" in plan.kernel
+    assert 2**28 <= plan.scratch_bytes < 2**29

@@ -165,3 +165,16 @@ def test_a_long_fp8_prompt_has_its_v_widened_once(torch, ints):
     assert "wide_v" in kernels.plan("attention", *arrays, kv_lengths=ints(lengths)).kernel
     problem = reference.Attention(*exact, "e4m3", window_of(False, None), None, parse(None, SCORE), {}, lengths)
     assert problem.worst(kernels.attention(*arrays, kv_lengths=ints(lengths)))[0].ratio <= 1
+
+
+def test_packed_fp8_prompts_share_one_widened_v(torch, ints):
+    kernels, scale = codegen.jit(), torch.tensor(1 / 8, device="cuda")
+    q, k, v = ((8 * x).to(torch.float8_e4m3fn) for x in qkv(1, 16, 6000, 6000, 128, group=4))
+    arrays = [runtime.Scaled(x[0].transpose(0, 1), scale) for x in (q, k, v)]
+    starts = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), ints([0, 3333, 6000]))
+    assert "wide_v" in kernels.plan("attention", *arrays, **starts).kernel
+    out = kernels.attention(*arrays, **starts).transpose(0, 1)[None]
+    for part in (slice(3333), slice(3333, None)):
+        exact = [x[:, :, part].double() / 8 for x in (q, k, v)]
+        problem = reference.Attention(*exact, "e4m3", window_of(False, None), None, parse(None, SCORE), {}, None)
+        assert problem.worst(out[:, :, part])[0].ratio <= 1
