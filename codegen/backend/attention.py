@@ -77,8 +77,10 @@ def _ours(
     enable_gqa: bool = False,
 ) -> Any:
     q, k, v = autocast(query, key, value)
-    if {q.ndim, k.ndim, v.ndim} != {4} or q.shape[0] != k.shape[0] or (q.shape[1] != k.shape[1] and not enable_gqa):
+    if {q.ndim, k.ndim, v.ndim} != {4} or q.shape[0] != k.shape[0]:
         raise LeftError("its arrays are not [batch, head, position, channel] alike")
+    if not (enable_gqa or k.shape[1] in (1, q.shape[1])):  # torch broadcasts a lone head
+        raise LeftError("its keys have neither one head nor one for each of the queries'")
     if q.dtype not in (torch.float16, torch.bfloat16) or any(
         x.shape[3] % 8 or x.shape[3] > MAX_HEAD_DIM for x in (q, v)
     ):

@@ -110,10 +110,10 @@ class Region:
         return Value(name, 0, (), f"{name}[{index}] = {_REDUCTIONS[node.target]}({term})", reduced=index)
 
     def _term(self, x: Any, user: Node, channels: int, depth: int) -> Term | None:
-        if isinstance(x, Node) and x.target is aten.full.default:
-            x = x.args[1]
+        if isinstance(x, Node) and x.target is aten.full.default and x.meta["val"].dtype in FLOATS:
+            x = x.args[1] if _is_literal(x.args[1]) else x
         if not isinstance(x, Node):
-            return Term(f"({x!r})" if x < 0 else repr(x)) if type(x) in (int, float) and not math.isnan(x) else None
+            return Term(f"({x!r})" if x < 0 else repr(x)) if _is_literal(x) else None
         if x in self.values:
             return Term(self.values[x].name)
         while x.target is CONVERT and x.meta["val"].dtype == torch.float32 and x.args[0].meta["val"].dtype in FLOATS:
@@ -178,10 +178,16 @@ def _may_be_cleared(values: dict[Node, Value]) -> bool:
     return not other & {*leaving(values)}
 
 
+def _is_literal(x: Any) -> bool:
+    return type(x) in (int, float) and abs(x) <= torch.finfo(torch.float32).max
+
+
 def _form_of(node: Node) -> str | None:
-    form, result = _POINTWISE.get(getattr(node.target, "overloadpacket", None)), node.meta.get("val")
-    plain = form and not node.kwargs and len(node.args) == form.count("{}") and isinstance(result, torch.Tensor)
-    return form if plain and result.dtype in (*FLOATS, torch.bool) else None
+    packet, result = getattr(node.target, "overloadpacket", None), node.meta.get("val")
+    if not isinstance(result, torch.Tensor) or result.dtype not in (*FLOATS, torch.bool) or node.kwargs:
+        return None
+    form = _POINTWISE.get(aten.maximum if packet is aten.add and result.dtype == torch.bool else packet)  # an "or"
+    return form if form and len(node.args) == form.count("{}") else None
 
 
 def _users_of(node: Node) -> list[Node]:

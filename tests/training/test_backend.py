@@ -153,6 +153,9 @@ FUNCTIONS = {
     "halves": lambda x, w: (y := (x @ w + w[0]).chunk(2, -1))[0].sigmoid() * y[1] + x[..., :20],
     "both halves": lambda x, w: torch.stack((x @ w * x[..., :40]).relu().split(20, -1)),
     "a mask": lambda x, w: (x @ w).masked_fill(x[..., :1] > 0, -2.5).clamp(-3, 0.5),
+    "an endless mask": lambda x, w: (x @ w).masked_fill(x[..., :1] > 0, -torch.inf).exp(),
+    "either of two": lambda x, w: (y := x @ w) * ((x[..., :40] > 0) + (x[..., 24:] > 0)) * ((y > -9) + (y < 9)),
+    "constants of other types": lambda x, w: x @ w * w.new_full([40], 5, dtype=bool) + w.new_full([], 2.7, dtype=int),
     "a product of itself": lambda x, w: (x @ x.mT / 8).exp2().sigmoid(),
     "its own sum": lambda x, w: (y := x @ w) - y.sum(-1, keepdim=True),
     "turned": lambda x, w: (x @ w).transpose(1, 2) * w[0, :, None] + (x @ w.neg()).permute(0, 2, 1),
@@ -217,6 +220,12 @@ def test_heads_that_a_model_repeats_are_not_copied(compiler):
     arrays = [torch.randn(2, heads, 24, 32).bfloat16() for heads in (6, 2, 2)]
     torch.testing.assert_close(compiler(attend)(*arrays), attend(*arrays), rtol=0.02, atol=0.02)
     assert "clone" not in compiler.left
+
+
+def test_a_lone_head_of_keys_serves_all_the_queries(compiler):
+    arrays, attend = [torch.randn(2, x, 24, 32).bfloat16() for x in (6, 1, 1)], functional.scaled_dot_product_attention
+    torch.testing.assert_close(compiler(lambda *x: attend(*x))(*arrays), attend(*arrays), rtol=0.02, atol=0.02)
+    assert [name for name, _ in compiler.calls] == ["attention"]
 
 
 def test_the_attention_inside_torchs_own_layer_is_ours(compiler):
