@@ -51,9 +51,15 @@ def layer_of(node: Any) -> Layer | None:
 def _grouped(node: Any) -> Layer:
     given: list[Any] = [*node.args, *node.kwargs.values(), None]
     x, w, ends, *others = given
-    if (x.meta["val"].ndim, w.meta["val"].ndim) != (2, 3) or any(y is not None for y in others):
-        raise LeftError("it is not rows in groups, by a matrix for each")
-    return Layer((x, w, ends), Wrapped.grouped_gemm, lambda x, _: [x.shape[0]], 1, grouped=True)
+    if x.meta["val"].ndim != 2 or any(y is not None for y in others):
+        raise LeftError("it is neither rows in groups, by a matrix for each, nor the gradient of those matrices")
+    if w.meta["val"].ndim == 3:
+        return Layer((x, w, ends), Wrapped.grouped_gemm, lambda x, _: [x.shape[0]], 1, grouped=True)
+
+    def run(kernels: Wrapped, turned: Any, ends: Any, dy: Any, **keywords: Any) -> Any:
+        return kernels.grouped_weight_grad(turned.T, dy, ends, **keywords)
+
+    return Layer((x, ends, w), run, lambda turned, ends: [ends.shape[0], turned.shape[0]], 2, batched=True)
 
 
 def _precision(x: Any, tf32: bool) -> str | None:

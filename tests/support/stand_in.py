@@ -13,6 +13,7 @@ from codegen.ops.conv_transpose2d.calls import transposed
 from codegen.ops.gemm import reference as products
 from codegen.ops.grouped_gemm.reference import grouped
 from codegen.ops.grouped_weight_grad import calls as weight_gradient
+from codegen.product.reference import Reference
 from codegen.rehearsal import typical_device
 from runtime import QuantizedWeight
 from runtime.dtypes import DTYPES, dtype_name
@@ -126,8 +127,11 @@ def _experts(checked, viewed, options, arrays, named):
 
 
 def _weight_gradient(checked, viewed, options, arrays, named):
-    sums = weight_gradient.sums(*map(_to_numpy, arrays), checked.product.types.format)
-    viewed(checked.product.outputs.views["out"]).copy_(torch.from_numpy(sums.value))
+    product = checked.product
+    sums = weight_gradient.sums(*map(_to_numpy, arrays), product.types.format)
+    expected = Reference(product.types, _operands(product, viewed, named), sums.value.shape, sums.value[:0])
+    expected.add(sums, numpy.arange(sums.value.shape[1]))
+    _store(expected, product.outputs, viewed)
 
 
 def _layout(x):

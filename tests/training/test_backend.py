@@ -212,6 +212,19 @@ def test_grouped_rows_take_an_epilogue_unless_it_gives_masked_rows_a_value(compi
     assert (name, "silu(" in (program or "")) == ("grouped_gemm", not fill)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_experts_weights_get_their_gradient_from_our_kernel(compiler, dtype):
+    def experts(x, w, ends):
+        return torch._grouped_mm(x, (w * 2).bfloat16().mT, ends)
+
+    x, dy, ends = torch.randn(40, 64).bfloat16(), torch.randn(40, 48).bfloat16(), torch.tensor([8, 8, 40]).int()
+    w = torch.randn(3, 48, 64, dtype=dtype, requires_grad=True)
+    (got,) = torch.autograd.grad(compiler(experts)(x, w, ends), w, dy)
+    expected = torch.stack([2 * dy[rows].double().T @ x[rows].double() for rows in map(slice, (0, 8, 8), (8, 8, 40))])
+    torch.testing.assert_close(got.double(), expected, rtol=2**-8, atol=1e-4)
+    assert [name for name, _ in compiler.calls] == ["grouped_gemm", "grouped_weight_grad"]
+
+
 def test_heads_that_a_model_repeats_are_not_copied(compiler):
     def attend(q, k, v):
         k, v = (x[:, :, None].expand(2, 2, 3, 24, 32).reshape(2, 6, 24, 32) for x in (k, v))
