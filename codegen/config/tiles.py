@@ -112,7 +112,8 @@ def doubt(config: KernelConfig, kernels: Sequence[Kernel]) -> str:
     at, best = max(((at, x) for at in range(len(own)) for x in options), key=lambda x: own[x[0]] / x[1].times[x[0]])
     if own[at] < _FAR * best.times[at]:
         return ""
+    changed = {key: x for key, x in best.keys.items() if key in ("tile", "warps") or x != kernels[0].spec.get(key)}
     return (
         f"the cost model expects {own[at]:.1f} µs for {OPERATIONS[kernels[0].op].shape_text(shapes.shapes[at])}, and"
-        f" {best.times[at]:.1f} with the tile {show(best.keys['tile'])}. `tile: auto` would choose for its shapes."
+        f" {best.times[at]:.1f} with {show(changed)}. `tile: auto` would choose for its shapes."
     )

@@ -1,5 +1,7 @@
 """Tiles that are chosen for a kernel's shapes."""
 
+import re
+
 import pytest
 
 import codegen
@@ -73,3 +75,26 @@ def test_emit_says_when_a_given_tile_is_far_from_the_best(command, here):
     assert "tiles.yaml:5: kernel 'k': tile: the cost model expects" in said("tile: 128x256x64", DECODING)
     assert said("tile: 128x256x64", "shapes: [{m: 4096, n: 4096, k: 4096}]") == said(DECODING) == ""
     assert said("sweep: {tile: [128x256x64, 64x64x128]}", DECODING) == ""
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tile", "shape"),
+    [
+        ("bf16", "128x256x64", (16, 6144, 4096)),
+        ("bf16", "128x256x64", (1, 256, 256)),
+        ("bf16", "16x64x128", (4096, 4096, 4096)),
+        ("{a: bf16, b: int4}", "128x128x128", (1, 4096, 4096)),
+    ],
+)
+def test_the_keys_that_emit_proposes_give_the_time_that_it_says(command, here, dtype, tile, shape):
+    keys = f"name: k, op: gemm, dtype: {dtype}, " + "shapes: [{{m: {}, n: {}, k: {}}}]".format(*shape)
+    (here / "tiles.yaml").write_text(f"kernels: [{{{keys}, tile: {tile}}}]")
+    time, proposed = re.search(r"and (\S+) with \{(.*)\}", command("emit").err).groups()
+    (here / "tiles.yaml").write_text(f"kernels: [{{{keys}, {proposed}}}]")
+    assert command("emit").err == ""
+    assert f"about {time} " in command("explain", "k", "--shape", "x".join(map(str, shape))).out
+
+
+@pytest.mark.parametrize(("tile", "warps"), [("16x64x128", (1, 4)), ("8x128x64", (1, 8)), ("64x64x64", (4, 1))])
+def test_a_tile_of_few_rows_exchanges_a_and_b(load, tile, warps):
+    assert load(kernel(f"tile: {tile}")).designs[0].kernel.spec["warps"] == warps

@@ -145,7 +145,10 @@ class Geometry(shared.Geometry):
     def default_warps(self) -> Sequence[Extents]:
         if self.turned:
             return _TURNED_WARPS
-        return ((4, 1), (8, 1), (4, 2)) if self.pingpong else _WARPS
+        if self.pingpong:
+            return (4, 1), (8, 1), (4, 2)
+        may_exchange = self.product == "shared" and self.a_k_major and self.tile[0] < 64
+        return (*_WARPS, *_TURNED_WARPS) if may_exchange else _WARPS
 
     def tunings(self) -> list[dict[str, Any]]:
         rows, columns = (8, 16, 24, 32, 48, 96) * self.turned + (64, 128, 192, 256), (*range(32, 257, 32), 112)
