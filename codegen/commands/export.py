@@ -1,6 +1,7 @@
 """`codegen export`."""
 
 import contextlib
+import math
 import re
 from pathlib import Path
 from typing import Annotated
@@ -17,7 +18,7 @@ from ..export import files
 from ..export.ranges import Ranges
 from ..export.weights import packed_files
 from ..rehearsal import typical_device
-from .common import SHAPE_HELP, ConfigOption, SmsOption, designs_for, serving
+from .common import SHAPE_HELP, ConfigOption, designs_for, serving
 
 _RANGE = re.compile(r"(\d+)\s*\.\.\s*(\d+)")
 
@@ -30,7 +31,10 @@ def export(
         list[str] | None,
         typer.Option("--shape", help=f"{SHAPE_HELP} A size may be a range, as in 1..8192x4096x4096. May be repeated."),
     ] = None,
-    sms: SmsOption = None,
+    sms: Annotated[
+        int | None,
+        typer.Option(min=1, max=1024, help="Of the GPU. The default is this one's, or a typical card's."),
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Overwrite files that differ.")] = False,
     weights: Annotated[Path | None, typer.Option(help="A weight file, to pack for a quantized kernel.")] = None,
 ) -> None:
@@ -55,7 +59,8 @@ def export(
         raise UsageError(f"{out / differ[0]} is in the way. Choose another folder, or pass --force.")
     for path, data in written.items():
         write_atomically(out / path, data)
-    print(f"Wrote '{name}' to {out}, for {len(sizes)} shape{'s' * (len(sizes) != 1)}.")
+    count = sum(math.prod(map(len, ranges.values())) for ranges in sizes)
+    print(f"Wrote '{name}' to {out}, for {count:,} shape{'s' * (count != 1)}.")
 
 
 def _ranges(kernel: Kernel, text: str) -> Ranges:

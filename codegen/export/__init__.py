@@ -73,7 +73,11 @@ def _checked_plan(design: Design, device: Device, parameters: Parameters, shape:
 def _in_cpp(ranges: Ranges, case: Case, tables: Tables) -> dict[str, Any]:
     writer = Writer(tables, (case.guards, case.plan))
     for guard in (x for x in case.guards if not writer.is_constant(x)):
-        test = writer.write(guard.parts[0]) if guard.form == "not {}" else f"!{writer.write(guard, nested=True)}"
+        tested, fails_if = (guard.parts[0], "!=") if guard.form == "not {}" else (guard, "==")
+        if isinstance(tested.value, bool):
+            test = writer.write(tested) if tested is not guard else f"!{writer.write(guard, nested=True)}"
+        else:
+            test = f"{writer.write(tested, nested=True)} {fails_if} 0"
         writer.lines.append(f"if ({test}) return kOtherSizes;")
     writer.lines.append(f"bytes = {writer.write(case.plan.scratch_bytes)};")
     launches = [
