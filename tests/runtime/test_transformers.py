@@ -99,15 +99,16 @@ def test_a_whole_model_runs_on_our_layers_experts_and_attention(device, model_ty
     assert device == "cuda" or ("moe_gemm" in kernels.calls) == (model_type not in ("gpt2", "t5"))
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("swaps_first", [True, False])
-def test_a_quantized_model_takes_lora_in_either_order(swaps_first, monkeypatch):
+def test_a_quantized_model_takes_lora_in_either_order(device, swaps_first, monkeypatch):
     def quantize(_, w, **options):  # the stand-in has no kernel for it
         scales = w.abs().amax(0, keepdim=True) / 127
         zeros = torch.full(scales.shape, 128)
         return runtime.QuantizedWeight.from_codes((w / scales).round().int() + 128, scales, zeros=zeros, bits=8)
 
     def gradients(swap):
-        model = small_models.build("llama", "eager").half()
+        model = small_models.build("llama", "eager").to(device, torch.float16)
         lora = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
         if swaps_first:
             swap(model)
@@ -115,10 +116,12 @@ def test_a_quantized_model_takes_lora_in_either_order(swaps_first, monkeypatch):
         model = peft.get_peft_model(model, lora)
         if not swaps_first:
             swap(model)
-        model(torch.arange(18).view(2, 9))[0][..., :8].float().sum().backward()
+        model(torch.arange(18, device=device).view(2, 9))[0][..., :8].float().sum().backward()
         return torch.cat([x.grad.flatten() for x in model.parameters() if x.requires_grad])
 
     peft = pytest.importorskip("peft")
-    monkeypatch.setattr(runtime.torch.Wrapped, "quantize", quantize)
-    got, expected = gradients(lambda x: runtime.torch.swap(x, stand_in.library(), bits=8)), gradients(id)
+    kernels = stand_in.library() if device == "cpu" else codegen.jit()
+    if device == "cpu":
+        monkeypatch.setattr(runtime.torch.Wrapped, "quantize", quantize)
+    got, expected = gradients(lambda x: runtime.torch.swap(x, kernels, bits=8)), gradients(id)
     assert 0 < (got - expected).norm() < 0.1 * expected.norm()
