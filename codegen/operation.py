@@ -23,6 +23,7 @@ Shape = dict[str, int]  # the sizes of one problem
 class Operation:
     name: str  # which is also that of its method in the runtime
     aliases: tuple[str, ...] = ()
+    also_serves: tuple[str, ...] = ()  # methods of the runtime that have no kernels of their own
 
     # The config.
     config: type[KernelConfig]

@@ -68,6 +68,8 @@ def read(path: Path) -> Item:
             problem = "YAML does not allow a tab here. Use spaces"
         elif source.lstrip().startswith("```"):
             problem = "this is a Markdown fence, not YAML. Remove the lines that start with ```"
+        elif "flow mapping" in problem and problem.endswith("'['"):
+            problem = "between braces, YAML needs quotes round text that has a bracket or a comma, such as an epilogue"
         elif error.context_mark and error.context_mark.line + 1 != line:
             problem += f" (that began on line {error.context_mark.line + 1})"
         raise ConfigError(f"{path}:{line}: {problem}.") from None

@@ -120,7 +120,7 @@ def scale_blocks(value: object) -> dict[str, tuple[int, ...]]:
     """Of `a [M, K]` and `b [K, N]`."""
 
     def block(item: object) -> tuple[int, ...]:
-        if named := _NAMED_BLOCKS.get(word_of(item)):
+        if named := _NAMED_BLOCKS.get("column" if (word := word_of(item)) == "col" else word):
             return named
         return extents((1, 128), lambda part: -1 if word_of(part) == "-1" else count(part))(item)
 
@@ -237,6 +237,7 @@ class KernelConfig(Section):
     DIALECT: ClassVar[Dialect]  # of its epilogue or score, whose key has the dialect's name
     SWEEPABLE: ClassVar[tuple[str, ...]] = ()
     TILING: ClassVar[tuple[str, ...]] = ()  # those that change a kernel's speed, and not the calls that it serves
+    OF_CALLS: ClassVar[tuple[str, ...]] = ()  # what users may take for keys, and every kernel leaves to its calls
 
     name: Name
     """What the kernel is called, in Python and on disk."""

@@ -158,10 +158,14 @@ def _entry(path: Path, item: Item, archs: Sequence[str]) -> Entry:
     place = Place(path, item, f"kernel {show(data['name'])}" if isinstance(data.get("name"), str) else "kernel")
     if "op" not in data:
         raise place.error(["op"], f"this key is required. Choose from: {', '.join(OPERATIONS)}.")
+    if other := next((x.name for x in OPERATIONS.values() if word_of(data["op"]) in x.also_serves), None):
+        raise place.error(["op"], f"calls of {word_of(data['op'])} run on kernels of {other}. Write that here.")
     try:
         operation = OPERATIONS[choice(list(OPERATIONS), ALIASES)(data["op"])]
     except ValueError as error:
         raise place.error(["op"], str(error)) from None
+    for key in (key for key in data if key in operation.config.OF_CALLS):
+        raise place.error([key], "each call chooses this, so it is no key of a kernel. Remove it.")
     sweep = data.get("sweep", {})
     if not isinstance(sweep, dict):
         raise place.error(["sweep"], f"expected a mapping from keys to lists, not {show(sweep)}.")

@@ -18,6 +18,8 @@ class Bundle:
     def __init__(self, path: Path) -> None:
         self.path = path
         text = self._read(MANIFEST)
+        if text is None and path.is_file():
+            raise BundleError(f"{path} is not a bundle: that is the folder that `codegen emit` writes, as generated.")
         if text is None:
             raise BundleError(f"{path} is not a bundle: it has no {MANIFEST}. Run `codegen emit --out {path}`.")
         self._text = text

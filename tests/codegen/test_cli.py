@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -230,7 +231,7 @@ MISTAKES = {
     "emit --out tiles.yaml": "cannot write a bundle to tiles.yaml",
     "init tiles.yaml/inner.yaml": "tiles.yaml: ",
     "build absent": "Run `codegen emit --out absent`",
-    "build tiles.yaml": "is not a bundle",
+    "build tiles.yaml": "is not a bundle: that is the folder",
     "build --jobs 0": "--jobs",
     "verify absent": "is not a bundle",
     "verify --kernel linear_glu": "Did you mean 'linear_gelu'?",
@@ -253,6 +254,10 @@ def test_a_mistake_exits_with_2_and_its_cause(command, emitted, no_gpu, line):
     status, out, message = command(*line.split())
     assert (status, out) == (2, "")
     assert MISTAKES[line] in message
+
+
+def test_it_says_its_version(command):
+    assert command("--version")[:2] == (0, metadata.version("cutlass-codegen") + "\n")
 
 
 def test_a_bundle_of_an_unknown_version_is_refused_and_left_alone(command, emitted):

@@ -49,6 +49,7 @@ class SharedConfig(KernelConfig):
     """The keys that the forward and the backward pass both have."""
 
     DIALECT: ClassVar = SCORE
+    OF_CALLS: ClassVar = ("window", "sinks", "scale", "paged", "page_size", "page_table", "kv_lengths")
 
     dtype: Annotated[str, PlainValidator(fields.dtype), WithJsonSchema(fields.DTYPE_SCHEMA)]
     """Of Q, K, V and the output: fp16 or bf16. On sm_90a it may be e4m3 or e5m2, and the output is then bf16."""

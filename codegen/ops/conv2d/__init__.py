@@ -7,6 +7,7 @@ from . import backward, calls, config, design, explain, reference, workloads
 OPERATION = Operation(
     name="conv2d",
     aliases=("conv",),
+    also_serves=("conv1d",),
     config=config.Config,
     shapes=config.ConvShapes,
     design=design.design,

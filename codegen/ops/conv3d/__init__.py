@@ -11,6 +11,7 @@ OPERATION = dataclasses.replace(
     conv2d.OPERATION,
     name="conv3d",
     aliases=(),
+    also_serves=(),
     config=config.Config,
     shapes=VolumeShapes,
     design=functools.partial(config.design, conv2d.OPERATION.design),

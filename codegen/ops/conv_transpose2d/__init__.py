@@ -33,6 +33,7 @@ OPERATION = dataclasses.replace(
     conv2d.OPERATION,
     name="conv_transpose2d",
     aliases=(),
+    also_serves=(),
     design=_design,
     call=calls.call,
     awkward_cases=calls.awkward_cases,

@@ -21,6 +21,7 @@ class Config(grouped.Config):
 OPERATION = dataclasses.replace(
     grouped_gemm.OPERATION,
     name="moe_gemm",
+    also_serves=("moe",),
     config=Config,
     helpers=lambda spec: [*grouped_gemm.OPERATION.helpers(spec), "combine"],
     candidates=functools.partial(catalog.candidates, Config, grouped.design, grouped.POOL),
