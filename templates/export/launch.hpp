@@ -15,8 +15,8 @@ inline const void* at(const void* data, int64_t bytes) { return static_cast<cons
 struct Map {
   CUtensorMapDataType type;
   CUtensorMapSwizzle swizzle;
-  int64_t extents[5], strides[4], box[5];  // the strides are in bytes
-  int64_t lower[3], upper[3], walk[3];     // of an im2col walk, if it has strides
+  int64_t extents[5], strides[4], box[5];     // the strides are in bytes
+  int64_t lower[3]{}, upper[3]{}, walk[3]{};  // of an im2col walk, if it has strides
 
   int rank() const { return std::find(extents, extents + 5, 0) - extents; }
 

@@ -120,7 +120,7 @@ def test_a_launcher_plans_any_size_of_its_ranges_as_the_runtime_does(load, comma
     (here / "shim.cpp").write_text(SHIM.format(name=name) + entries)
     sources = "shim.cpp", f"it/{name}.cpp", ROOT / "tests/templates/stand_in_runtime.cpp"
     folders = (f"-I{x}" for x in ("it", "it/include", *toolchain.include_folders()[1:-1]))
-    flags = "-std=c++17", "-Wall", "-Werror", "-shared", "-fPIC"
+    flags = "-std=c++17", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC"
     subprocess.run(["g++", *flags, *folders, *sources, "-o", "it.so"], check=True)
     launcher, kinds = Launcher(here / "it.so"), {"float": ctypes.c_float, "int": ctypes.c_int}
     values = [kinds.get(x, ctypes.c_void_p)(4096) for x in re.findall(r", (?:const )?(void|float|int)", header)]
