@@ -74,7 +74,9 @@ def _each(values: Any, rank: int) -> list[int]:
     return [*values] * (rank - 2 if len(values) == 1 else 1)
 
 
-def _geometry(rank: int, stride: Any, padding: Any, dilation: Any, groups: int) -> dict[str, Any]:
+def _geometry(rank: int, stride: Any, padding: Any, dilation: Any, extra: Any, groups: Any) -> dict[str, Any]:
+    if any(isinstance(x, torch.fx.Node) for x in (*stride, *padding, *dilation, *extra, groups)):
+        raise LeftError("its stride, padding, dilation or groups change from call to call")
     if rank == 5 and groups > 1:
         raise LeftError("a volume in groups is slow")
     each = {"stride": stride, "padding": padding, "dilation": dilation}
@@ -87,7 +89,8 @@ def _convolution(node: Any) -> Layer:
     rank, tf32 = node.meta["val"].ndim, torch.backends.cudnn.conv.fp32_precision == "tf32"
     if transposed and rank == 3:
         raise LeftError("there is no conv_transpose1d")
-    options = _geometry(rank, stride, padding, dilation, groups) | ({"output_padding": extra} if transposed else {})
+    options = _geometry(rank, stride, padding, dilation, extra, groups)
+    options |= {"output_padding": extra} if transposed else {}
 
     def run(kernels: Wrapped, x: Any, w: Any, **keywords: Any) -> Any:
         convolve = getattr(kernels, f"conv{'_transpose' * transposed}{rank - 2}d")
@@ -108,13 +111,13 @@ def _convolution(node: Any) -> Layer:
 
 def convolution_gradients(node: Any, kernels: Wrapped) -> Callable[..., tuple[Any, ...]]:
     """For `convolution_backward`: a function of its three tensors."""
-    dy, _, w, _, stride, padding, dilation, transposed, _, groups, wanted = node.args
+    dy, _, w, _, stride, padding, dilation, transposed, extra, groups, wanted = node.args
     rank = dy.meta["val"].ndim
+    options = _geometry(rank, stride, padding, dilation, extra, groups)
     if transposed or rank == 3 or groups > 1 or dy.meta["val"].dtype not in FLOATS[:2]:
         raise LeftError("only the gradients of a plain convolution of images or volumes, in 16 bits, are quicker")
     if wanted[1] and w.meta["val"].shape[1] % 8:
         raise LeftError("a filter's gradient is slower if the image's channels are not a multiple of 8")
-    options = _geometry(rank, stride, padding, dilation, groups)
 
     def run(dy: Any, x: Any, w: Any) -> tuple[Any, ...]:
         size, dy, found = w.shape[2:], _channels_last(dy), [None] * 3

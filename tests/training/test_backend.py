@@ -146,6 +146,20 @@ def test_the_backward_pass_runs_on_our_kernels_too(compiler, make, shape):
     assert {"attention_backward", "conv2d_filter_grad"} & {name for name, _ in compiler.calls}
 
 
+@pytest.mark.parametrize("varies", [None, "padding", "groups"])
+def test_a_convolution_trains_on_images_of_changing_sizes(compiler, varies):
+    def convolve(x, w):
+        if varies == "groups":  # a filter for each image
+            return functional.conv2d(x.flatten(0, 1), w.reshape(-1, 16, 4, 4).repeat(len(x), 1, 1, 1), groups=len(x))
+        return functional.conv2d(x, w.reshape(-1, 16, 4, 4), stride=2, padding=x.shape[2] // 4 if varies else 1)
+
+    model = Function(lambda x, w: convolve(x * w[0, :16, None, None], w))
+    compiled = compiler(model, dynamic=True, fullgraph=True)
+    for shape in [(2, 16, 9, 12), (3, 16, 10, 7)]:
+        assert_within_twice_eagers_error(compiled, model, torch.randn(shape).bfloat16())
+    assert bool(compiler.calls) == (not varies)
+
+
 FUNCTIONS = {
     "a row's total": lambda x, w: (x @ w).square().mean(-1),
     "a column's peak": lambda x, w: (x @ w).tanh().amax((0, 1), keepdim=True),
