@@ -36,7 +36,6 @@ def compile_graph(
 def compile_with(kernels: Kernels, graph: Any, inputs: Sequence[Any], config: dict[str, Any]) -> Callable[..., Any]:
     def compile_part(part: Any, *arguments: Any, **keywords: Any) -> Any:
         """The forward pass or the backward one, in ATen's operators."""
-        compile_fx.record_original_output_strides(part)
         fuse(part, kernels)
         return compile_fx.compile_fx_inner(part, *arguments, **keywords)
 

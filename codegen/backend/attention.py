@@ -11,7 +11,7 @@ from cutlass_codegen.runtime.core.errors import log
 from cutlass_codegen.runtime.ops.attention.infer import MAX_HEAD_DIM
 from cutlass_codegen.runtime.torch.autocast import autocast
 
-from .kernels import Kernels, LeftError
+from .kernels import Kernels, LeftError, check_sizes
 from .values import same
 
 _TORCHS = torch.nn.functional.scaled_dot_product_attention
@@ -76,7 +76,10 @@ def _ours(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
+    if torch._C._are_functorch_transforms_active():
+        raise LeftError("it is under a transform of torch.func")
     q, k, v = autocast(query, key, value)
+    check_sizes((q, k, v))
     if {q.ndim, k.ndim, v.ndim} != {4} or q.shape[0] != k.shape[0]:
         raise LeftError("its arrays are not [batch, head, position, channel] alike")
     if not (enable_gqa or k.shape[1] in (1, q.shape[1])):  # torch broadcasts a lone head

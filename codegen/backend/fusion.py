@@ -13,17 +13,16 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from cutlass_codegen.runtime import Error
 from cutlass_codegen.runtime.core.errors import log
 
-from .kernels import Kernels, LeftError
+from .kernels import Kernels, LeftError, check_sizes
 from .layers import FLOATS, Layer, aten, convolution_gradients, layer_of
+from .layouts import pin_layouts
 from .regions import Region, with_activations
-from .values import VIEWS, Operand, Value, leaving, operands_of
+from .values import VIEWS, Operand, Value, leaving, operands_of, output_of
 
 
 def fuse(module: Any, kernels: Kernels) -> None:
     graph, taken, left = module.graph, 0, collections.Counter[str]()
-    for node in [*graph.nodes]:
-        if node.target in (aten.as_strided.default, aten.as_strided_scatter.default):
-            _pin_layout(node.args[0], kernels)
+    pin_layouts(graph)
     for node in [*graph.nodes]:
         try:
             taken += not node._erased and _take(node, kernels)
@@ -39,32 +38,13 @@ def fuse(module: Any, kernels: Kernels) -> None:
     kernels.prepare(kernels.plans(graph.nodes))
 
 
-def _pin_layout(node: Any, kernels: Kernels) -> None:
-    """For an operator that reads memory as it lies. Our results, and so all that follow, may lie in another order."""
-
-    def is_view(x: Any) -> bool:
-        return is_view(x.args[0]) if x.target is operator.getitem else getattr(x.target, "is_view", False)
-
-    while is_view(node):
-        node = node.args[0]
-    if node.op != "call_function":
-        return
-    order, users = node.meta["val"].dim_order(), [*node.users]
-    back = [*map(order.index, range(len(order)))]
-
-    def pinned(x: Any) -> tuple[Any]:
-        return (x.permute(order).clone(memory_format=torch.contiguous_format).permute(back),)
-
-    (copy,) = _insert(node.next, kernels, pinned, [node], may_repack=True)
-    node.replace_all_uses_with(copy, lambda user: user in users)
-
-
 def _take(node: Node, kernels: Kernels) -> bool:
     is_gradient = node.target is aten.convolution_backward.default
     if not (is_gradient or (layer := layer_of(node))):
         return False
     arrays = [x.meta["val"] for x in (node.args[:3] if is_gradient or not layer else layer.arrays)]
     kernels.device_of(arrays[0])
+    check_sizes(arrays)
     if arrays[0].dtype not in FLOATS:
         raise LeftError(f"it is in {arrays[0].dtype}")
     if is_gradient or not layer:
@@ -84,15 +64,14 @@ def _take(node: Node, kernels: Kernels) -> bool:
 
 def _take_region(start: Node, layer: Layer, values: dict[Node, Value], kernels: Kernels) -> None:
     operands, results = operands_of(values), leaving(values)
-    # Several nodes may be one output, in other shapes.
-    keys = {x: (values[x].name, x.meta["val"].dtype) for x in results if not values[x].reduced}
+    keys = {x: output_of(x, values) for x in results if not values[x].reduced}
     stored = {key: f"out{index or ''}" for index, key in enumerate(dict.fromkeys(keys.values()))}
     reductions = [x for x in results if values[x].reduced]
     statements = [x.statement for x in values.values() if x.statement]
-    statements += [f"{name}[m, n] = {local}" for (local, _), name in stored.items() if name != "out"]
-    statements += [local for (local, _), name in stored.items() if name == "out"]
+    statements += [f"{name}[m, n] = {key.local}" for key, name in stored.items() if name != "out"]
+    statements += [key.local for key, name in stored.items() if name == "out"]
     program = with_activations("; ".join(statements))
-    dtypes = {name: dtype for (_, dtype), name in stored.items()} | {
+    dtypes = {name: key.dtype for key, name in stored.items()} | {
         values[x].name: x.meta["val"].dtype for x in reductions
     }
 

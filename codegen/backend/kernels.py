@@ -52,7 +52,7 @@ class Kernels:
             )
 
         with torch.utils._python_dispatch._disable_current_modes():
-            arrays, options = tree_map(_as_traced, (arrays, options))
+            arrays, options = tree_map(as_traced, (arrays, options))
             wrapped = self.wrapped._variant("")
             vars(wrapped).update(_call=rehearse, _name=None)
             getattr(wrapped, method)(*arrays, **options)
@@ -68,7 +68,7 @@ class Kernels:
             arguments = torch.fx.node.map_arg(node.args[: len(node.args) - (base != name)], lambda x: x.meta["val"])
             device = self.device_of(arguments[2])
             with torch.utils._python_dispatch._disable_current_modes():
-                _, kernel, *flat = tree_map(_as_traced, arguments)
+                _, kernel, *flat = tree_map(as_traced, arguments)
                 found.append(self._plan(custom, device, kernel, flat))
         return found
 
@@ -103,11 +103,15 @@ def config_of(kernels: Iterable[Kernel]) -> str:
     return f"# The kernels that torch.compile chose. It writes this file again, so edit a copy.\n{text.getvalue()}"
 
 
-def _as_traced(x: Any) -> Any:
+def check_sizes(arrays: Iterable[Any]) -> None:
+    """Raises unless they are known when a graph is called."""
+    tree_map(as_traced, [[*x.shape] for x in arrays])
+
+
+def as_traced(x: Any) -> Any:
+    """With the sizes of the call that is being compiled, and no guard on them."""
     if isinstance(x, torch.Tensor):
-        return torch.empty_strided(
-            *([*map(_as_traced, y)] for y in (x.shape, x.stride())), dtype=x.dtype, device="meta"
-        )
+        return torch.empty_strided(*([*map(as_traced, y)] for y in (x.shape, x.stride())), dtype=x.dtype, device="meta")
     if not isinstance(x, torch.SymInt | torch.SymFloat):
         return x
     if x.node.hint is None:

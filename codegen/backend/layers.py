@@ -11,6 +11,7 @@ from .kernels import LeftError
 
 aten = torch.ops.aten
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
 _LAYOUTS = {3: "nlc", 4: "nhwc", 5: "ndhwc"}
 
 
@@ -26,7 +27,7 @@ class Layer(NamedTuple):
 
 
 def layer_of(node: Any) -> Layer | None:
-    if node.target in (aten.mm.default, aten.bmm.default, aten.addmm.default):
+    if node.target in PRODUCTS:
         bias, a, b = (None, *node.args)[-3:]
         if any(x != 1 for x in node.kwargs.values()):
             raise LeftError("it has an alpha or a beta")

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from .halves import SPLITS, halved
 from .layers import FLOATS, Layer, aten
-from .values import ALIASES, CONVERT, RESHAPES, VIEWS, Operand, Value, leaving, operands_of, same
+from .values import ALIASES, CONVERT, RESHAPES, VIEWS, Operand, Output, Value, leaving, operands_of, output_of, same
 
 _FUNCTIONS = ("relu", "sigmoid", "tanh", "exp", "log", "sqrt", "rsqrt", "erf", "abs", "sin", "cos")
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "gt": ">", "ge": ">=", "lt": "<", "le": "<="}
@@ -154,13 +154,13 @@ def with_activations(program: str) -> str:
 
 def _traffic(values: dict[Node, Value]) -> float:
     """In bytes for each element. A result that Inductor takes up is read and written once more."""
-    stored: dict[tuple[str, Any], bool] = {}
+    stored: dict[Output, bool] = {}
     for node in (x for x in leaving(values) if not values[x].reduced):
-        key = values[node].name, node.meta["val"].dtype
+        key = output_of(node, values)
         stored[key] = stored.get(key, False) or any(_is_inductors(x) for x in node.users if x not in values)
-    if any(dtype not in FLOATS for _, dtype in stored):
+    if any(x.dtype not in FLOATS for x in stored):
         return math.inf
-    return float(sum(dtype.itemsize * (1 + 2 * again) for (_, dtype), again in stored.items()))
+    return float(sum(x.dtype.itemsize * (1 + 2 * again) for x, again in stored.items()))
 
 
 def _may_be_cleared(values: dict[Node, Value]) -> bool:

@@ -33,6 +33,20 @@ class Operand(NamedTuple):
     half: int | None = None  # of its channels, if it goes with `gate` or with `up`
 
 
+class Output(NamedTuple):
+    """Several nodes may be one, in other shapes. A copy is another, since the caller may write to it."""
+
+    local: str
+    dtype: Any
+    base: Node
+
+
+def output_of(node: Node, values: dict[Node, Value]) -> Output:
+    while node.target in (*VIEWS, aten.alias.default):
+        node = node.args[0]
+    return Output(values[node].name, node.meta["val"].dtype, node)
+
+
 def operands_of(values: dict[Node, Value]) -> list[Operand]:
     return [*dict.fromkeys(x for value in values.values() for x in value.operands)]
 

@@ -197,6 +197,35 @@ def test_what_follows_a_layer_keeps_its_meaning(compiler, name):
     assert compiler.calls
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_results_lie_in_memory_as_eager_torchs_do(compiler, dynamic):
+    def results(x, w):
+        y, rows, matrix = functional.conv2d(x, w), x.view(-1, 16), w.view(16, -1)
+        product, pairs = rows @ matrix, torch.view_as_complex(y.float().view(len(y), 16, -1, 2))
+        turned = rows.T.repeat(9, 1).T + product
+        return y.relu(), y.softmax(1)[:, :3], torch.view_as_real(pairs * 1j), turned, product, product.clone()
+
+    arrays = torch.randn(2, 16, 8, 8).bfloat16(), torch.randn(16, 16, 3, 3).bfloat16() / 16
+    got = compiler(results, dynamic=dynamic, fullgraph=True)(*arrays)
+    torch.testing.assert_close(got, results(*arrays), rtol=0.03, atol=0.03, check_stride=True)
+    assert got[-1].data_ptr() != got[-2].data_ptr()
+    assert sorted(name for name, _ in compiler.calls) == ["conv2d", "gemm"]
+
+
+def test_sizes_that_depend_on_the_data_and_transforms_are_left(compiler):
+    def attend(x):
+        return functional.scaled_dot_product_attention(x, x, x)
+
+    def results(x, w):
+        some = x[x[:, 0, 0, 0] > 0]
+        return some @ w, attend(some), torch.vmap(attend)(x[None])
+
+    arrays = torch.randn(4, 2, 8, 32).bfloat16(), torch.randn(32, 32).bfloat16() / 8
+    arrays[0][:, 0, 0, 0] = torch.tensor([1, -1, 1, 1])
+    torch.testing.assert_close(compiler(results, fullgraph=True)(*arrays), results(*arrays), rtol=0.03, atol=0.03)
+    assert compiler.calls == []
+
+
 def test_frozen_products_that_share_an_input_are_joined(compiler):
     class Gated(nn.Module):
         def __init__(self):

@@ -1,0 +1,71 @@
+"""Our results have their channels last, whatever the graph was traced with. This restores the layouts that matter."""
+
+import contextlib
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from .kernels import LeftError, as_traced
+from .layers import PRODUCTS, aten
+
+_READERS = (aten.as_strided.default, aten.as_strided_scatter.default, aten.view_as_complex.default, aten.view.dtype)
+
+
+def pin_layouts(graph: Any) -> None:
+    """For the operators that read memory as it lies, and the caller. It comes before the layers are taken."""
+    moved, output = set[Node](), graph.output_node()
+    for node in graph.nodes:
+        with contextlib.suppress(LeftError):
+            if node.target not in PRODUCTS and (moved.intersection(node.all_input_nodes) or _may_move(node)):
+                moved.add(node)
+    read = [node.args[0] for node in graph.nodes if node.target in _READERS]
+    read += [output.args[0][index] for index in output.meta.get("user_visible_output_idxs", ())]
+    for node in dict.fromkeys(_base(x) for x in read if x in moved and _is_tensor(x)):
+        with contextlib.suppress(LeftError):
+            _pin(node)
+
+
+def _may_move(node: Node) -> bool:
+    """Whether it could lie in another order than it did, even if its inputs do not."""
+    if not _is_tensor(node) or node.meta["val"].ndim < 2:
+        return False
+    source = node.args[0] if node.target is operator.getitem else node
+    if source.target in (aten.convolution.default, aten.convolution_backward.default):
+        return not as_traced(node.meta["val"]).movedim(1, -1).is_contiguous()
+    if torch.Tag.pointwise not in getattr(node.target, "tags", ()):
+        return False
+    result, *inputs = (as_traced(x.meta["val"]) for x in (node, *node.all_input_nodes) if _is_tensor(x))
+    return any(x.shape == result.shape and x.dim_order() != result.dim_order() for x in inputs)
+
+
+def _pin(node: Node) -> None:
+    """Inductor drops the copy if it changes nothing."""
+    order, copy = as_traced(node.meta["val"]).dim_order(), node
+    if len(order) < 2:
+        return
+    users = [x for x in node.users if x.op == "output" or x.target in _READERS or _is_view(x)]
+    for target, arguments, keywords in (
+        (aten.permute.default, ([*order],), {}),
+        (aten.clone.default, (), {"memory_format": torch.contiguous_format}),
+        (aten.permute.default, ([*map(order.index, range(len(order)))],), {}),
+    ):
+        with node.graph.inserting_after(copy), (value := copy.meta["val"]).fake_mode:
+            copy = node.graph.call_function(target, (copy, *arguments), keywords)
+            copy.meta["val"] = target(value, *arguments, **keywords)
+    node.replace_all_uses_with(copy, lambda user: user in users)
+
+
+def _is_tensor(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def _is_view(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_view(node.args[0])
+    return node.target is aten._unsafe_view.default or bool(getattr(node.target, "is_view", False))
+
+
+def _base(node: Node) -> Node:
+    return _base(node.args[0]) if _is_view(node) else node
