@@ -8,18 +8,20 @@ import torch
 from torch.fx import Node
 
 from .kernels import LeftError, as_traced
-from .layers import PRODUCTS, aten
+from .layers import PRODUCTS, aten, layer_of
+from .regions import Region
 
 _READERS = (aten.as_strided.default, aten.as_strided_scatter.default, aten.view_as_complex.default, aten.view.dtype)
 
 
 def pin_layouts(graph: Any) -> None:
     """For the operators that read memory as it lies, and the caller. It comes before the layers are taken."""
-    moved, output = set[Node](), graph.output_node()
+    moved, (output,) = set[Node](), graph.find_nodes(op="output")
     for node in graph.nodes:
+        if node.target not in PRODUCTS and moved.intersection(node.all_input_nodes):
+            moved.add(node)
         with contextlib.suppress(LeftError):
-            if node.target not in PRODUCTS and (moved.intersection(node.all_input_nodes) or _may_move(node)):
-                moved.add(node)
+            moved.update(_turned(node))
     read = [node.args[0] for node in graph.nodes if node.target in _READERS]
     read += [output.args[0][index] for index in output.meta.get("user_visible_output_idxs", ())]
     for node in dict.fromkeys(_base(x) for x in read if x in moved and _is_tensor(x)):
@@ -27,17 +29,15 @@ def pin_layouts(graph: Any) -> None:
             _pin(node)
 
 
-def _may_move(node: Node) -> bool:
-    """Whether it could lie in another order than it did, even if its inputs do not."""
-    if not _is_tensor(node) or node.meta["val"].ndim < 2:
-        return False
-    source = node.args[0] if node.target is operator.getitem else node
-    if source.target in (aten.convolution.default, aten.convolution_backward.default):
-        return not as_traced(node.meta["val"]).movedim(1, -1).is_contiguous()
-    if torch.Tag.pointwise not in getattr(node.target, "tags", ()):
-        return False
-    result, *inputs = (as_traced(x.meta["val"]) for x in (node, *node.all_input_nodes) if _is_tensor(x))
-    return any(x.shape == result.shape and x.dim_order() != result.dim_order() for x in inputs)
+def _turned(node: Node) -> list[Node]:
+    """Of the results that a call of ours could give for this layer, those that were traced in another layout."""
+    if node.target is aten.convolution_backward.default:
+        channels = {x: 1 for x in node.users if x.args[1] < 2}
+    else:
+        values = Region(node, layer).values if (layer := layer_of(node)) else {}
+        channels = {x: value.channels for x, value in values.items() if value.name and not value.reduced}
+    traced = {x: as_traced(x.meta["val"]).movedim(axis, -1) for x, axis in channels.items() if _is_tensor(x)}
+    return [x for x, tensor in traced.items() if not tensor.is_contiguous()]
 
 
 def _pin(node: Node) -> None:
