@@ -58,12 +58,13 @@ class Scaled:
 
     def dequantize(self) -> Array:
         """Each value times its scale, in fp32."""
-        xp, scales = arrays.namespace(values=self.values, scales=self.scales), arrays.cast(self.scales, "fp32")
+        xp = arrays.namespace(values=self.values, scales=self.scales)
+        values, scales = (xp.astype(x, xp.float32, copy=False) for x in (self.values, self.scales))
         scales = xp.reshape(scales, (1, 1, *scales.shape)[-max(scales.ndim, 2) :])
         for axis, size in zip((-2, -1), self.block, strict=True):
             if size > 1 and scales.shape[axis] > 1:
                 scales = xp.take(scales, arrays.positions(self.shape[axis], scales) // size, axis=axis)
-        return arrays.cast(self.values, "fp32") * scales
+        return values * scales
 
     def __repr__(self) -> str:
         types = f"{dtype_name(self.values.dtype)} by {dtype_name(self.scales.dtype)}"

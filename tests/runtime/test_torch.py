@@ -303,3 +303,10 @@ def test_a_recogniser_takes_only_tensors_that_would_read_the_same():
     for before_dispatch in (False, True):
         make_fx(lambda x: seen.append(recognise((a, 2.0, x))), pre_dispatch=before_dispatch)(b)
     assert seen == [None, None]
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo detected")
+def test_scaled_values_are_dequantized_inside_one_graph():
+    values, scales = torch.randn(8, 256).to(torch.float8_e4m3fn), torch.rand(8, 2)
+    compiled = torch.compile(lambda *x: runtime.Scaled(*x).dequantize(), backend="eager", fullgraph=True)
+    assert torch.equal(compiled(values, scales), values.float() * scales.repeat_interleave(128, 1))
