@@ -19,7 +19,8 @@ def disassembler() -> str:
 
 
 def disassemble(cubin: Path, source_lines: bool = False) -> str:
-    command = [disassembler(), "--print-code", *["--print-line-info"] * source_lines, str(cubin.absolute())]
+    flags = "--print-code", "--no-dataflow", *["--print-line-info"] * source_lines
+    command = [disassembler(), *flags, str(cubin.absolute())]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
         raise UsageError(f"{command[0]} cannot read {cubin}. It may be older than NVRTC. {done.stderr.strip()}")
