@@ -25,6 +25,9 @@ def _functions(xp: Any) -> dict[str, Callable[..., Array]]:
             return xp.erf(x)
         return numpy.fromiter(map(math.erf, x.flat), numpy.float64, x.size).reshape(x.shape)  # NumPy has none
 
+    def normal_cdf(x: Array) -> Array:
+        return 0.5 * (1 + erf(x / math.sqrt(2)))
+
     def sigmoid(x: Array) -> Array:
         return 1 / (1 + xp.exp(-x))
 
@@ -40,13 +43,13 @@ def _functions(xp: Any) -> dict[str, Callable[..., Array]]:
             name: getattr(xp, name)
             for name in ("tanh", "exp", "log", "sqrt", "abs", "exp2", "sin", "cos", "round", "floor")
         },
-        **{"//": operator.floordiv, "%": operator.mod, "erf": erf},
+        **{"//": operator.floordiv, "%": operator.mod, "erf": erf, "normal_cdf": normal_cdf},
         "rsqrt": lambda x: 1 / xp.sqrt(x),
         "softplus": lambda x: xp.clip(x, 0, None) + xp.log1p(xp.exp(-xp.abs(x))),
         "relu": lambda x: xp.clip(x, 0, None),
         "relu6": lambda x: xp.clip(x, 0, 6),
         "leaky_relu": lambda x, slope: xp.where(x > 0, x, x * slope),
-        "gelu": lambda x: 0.5 * x * (1 + erf(x / math.sqrt(2))),
+        "gelu": lambda x: x * normal_cdf(x),
         "gelu_tanh": lambda x: x * sigmoid(_gelu_exponent(x)),  # the usual 1 + tanh cancels where x is very negative
         "silu": lambda x: x * sigmoid(x),
         "hardswish": lambda x: x * xp.clip(x + 3, 0, 6) / 6,
@@ -107,8 +110,8 @@ class Evaluator:
                     for step in (-arg.error, arg.error)
                 )
                 error = error + xp.nan_to_num(xp.fmax(*(xp.abs(end - value) for end in ends)))
-        if node.op == "gelu":
-            error = error + 4 * FP32 * xp.abs(values[0])
+        if node.op in ("gelu", "normal_cdf"):
+            error = error + 4 * FP32 * (xp.abs(values[0]) if node.op == "gelu" else 1)
         elif node.op in ("sin", "cos"):  # the angle is reduced in turns, and a wide error may pass a peak
             error = error + FP32 * (8 + 4 * FP32 * xp.abs(values[0])) + (0 if args[0].error is None else args[0].error)
         elif node.op == "gelu_tanh" and node is self._program.tree and self._sixteen_bit:

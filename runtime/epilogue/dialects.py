@@ -16,7 +16,7 @@ RESERVED_FUNCTIONS = {
 }
 # Any other name is a function only where it is called, and where the config has no function of that name.
 FUNCTIONS = RESERVED_FUNCTIONS | dict.fromkeys(
-    ("rsqrt", "exp2", "erf", "sin", "cos", "softplus", "round", "floor"), (1, 1)
+    ("rsqrt", "exp2", "erf", "normal_cdf", "sin", "cos", "softplus", "round", "floor"), (1, 1)
 )
 ROTATIONS = ("rotate_half", "rotate_pairs")
 REDUCTIONS = ("sum", "max", "min", "logsumexp")

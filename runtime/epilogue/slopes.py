@@ -17,6 +17,8 @@ class Slope(NamedTuple):
     guard: Node | None = None  # where this is 0, nothing is passed back, not even NaN
 
 
+_NORMAL_DENSITY = "0.3989422804 * exp2(-0.7213475204 * {x} * {x})"
+GELU_SLOPE = "normal_cdf({x}) + {x} * " + _NORMAL_DENSITY
 _GELU_SIGMOID = "sigmoid(x * (1.5957691216 + 0.0713548163 * x * x))"
 _HALF_AT_A_TIE = "where(x == y, 0.5 * g, g)"
 # One for each argument, as "value" or "value if guard". An argument that has none gets no gradient.
@@ -31,7 +33,7 @@ _SLOPES = {
     "relu": ("g if result != 0",),
     "relu6": ("g if (x > 0) * (x < 6)",),
     "leaky_relu": ("where(x > 0, g, g * y)", "g * x if x <= 0"),
-    "gelu": ("g * (0.5 + 0.5 * erf(0.7071067812 * x) + 0.3989422804 * x * exp(-0.5 * x * x))",),
+    "gelu": (f"g * ({GELU_SLOPE.format(x='x')})",),
     "gelu_tanh": (f"g * {_GELU_SIGMOID} * (1 + x * (1 - {_GELU_SIGMOID}) * (1.5957691216 + 0.2140644488 * x * x))",),
     "silu": ("g * sigmoid(x) * (1 + x * (1 - sigmoid(x)))",),
     "sigmoid": ("g * result * (1 - result)",),
@@ -44,6 +46,7 @@ _SLOPES = {
     "sqrt": ("0.5 * g / result",),
     "rsqrt": ("-0.5 * g * result * result * result",),
     "erf": ("g * 1.1283791671 * exp(-x * x)",),
+    "normal_cdf": (f"g * {_NORMAL_DENSITY.format(x='x')}",),
     "sin": ("g * cos(x)",),
     "cos": ("-g * sin(x)",),
     "abs": ("g * ((x > 0) - (x < 0))",),

@@ -37,6 +37,7 @@ EXPECTED = {
     "rsqrt(acc + 5)": lambda x: (x + 5) ** -0.5,
     "exp2(acc)": lambda x: 2**x,
     "erf(acc)": math.erf,
+    "normal_cdf(acc)": statistics.NormalDist().cdf,
     "sin(acc) - 2 * cos(acc)": lambda x: math.sin(x) - 2 * math.cos(x),
     "softplus(acc)": lambda x: math.log(1 + math.exp(x)),
     "round(acc) + 10 * floor(acc)": lambda x: round(x) + 10 * math.floor(x),

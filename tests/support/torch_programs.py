@@ -25,6 +25,7 @@ _SAME = "tanh sigmoid exp exp2 log sqrt rsqrt abs erf sin cos round floor clamp"
 _FUNCTIONS = {
     **{name: getattr(torch, name) for name in _SAME.split()},
     **{name: getattr(functional, name) for name in ("relu", "relu6", "gelu", "silu", "hardswish", "softplus")},
+    "normal_cdf": torch.special.ndtr,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
     "leaky_relu": lambda x, slope=0.01: torch.where(x > 0, x, x * slope),
     "where": lambda condition, x, y: torch.where(condition != 0, x, y),

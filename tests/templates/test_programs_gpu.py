@@ -170,10 +170,11 @@ def test_the_new_functions_have_fp32_accuracy(jit, torch):
         .cuda()
         .half()[:, None]
     )
-    names = "rsqrt", "exp2", "erf", "sin", "cos", "softplus", "round", "floor"
+    names = "rsqrt", "exp2", "erf", "normal_cdf", "sin", "cos", "softplus", "round", "floor"
+    elsewhere = {"softplus": torch.nn.functional.softplus, "normal_cdf": torch.special.ndtr}
     source = "; ".join(f"{name}[m, n] = {name}(acc)" for name in names)
     for name, got in zip(names, jit.gemm(x, x.new_ones(1, 1), epilogue=source, out_dtype="fp32"), strict=True):
-        function = getattr(torch, name, None) or torch.nn.functional.softplus
+        function = elsewhere.get(name) or getattr(torch, name)
         torch.testing.assert_close(got, function(x.double()).float(), rtol=3e-6, atol=5e-7, equal_nan=True, msg=name)
 
 

@@ -87,15 +87,17 @@ __device__ __forceinline__ float sigmoid(float x) { return detail::logistic2(-de
 __device__ __forceinline__ float silu(float x) { return x * sigmoid(x); }
 
 // The normal distribution's tail beyond |x| is 2 to a polynomial, within 1e-7. That takes half of erff's instructions.
-__device__ __forceinline__ float gelu(float x) {
+__device__ __forceinline__ float normal_cdf(float x) {
   constexpr float kTerms[] = {1.38539817e-05f, -6.62329185e-05f, -0.000414691254f, 0.0073993369f,
                               -0.0527024157f,  -0.459151328f,    -1.15111017f,     -1.0f};
   float tail = -7.4414254e-07f;
 #pragma unroll
   for (const float term : kTerms) tail = fmaf(tail, fabsf(x), term);
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(tail));
-  return x * (x > 0.0f ? 1.0f - tail : tail);
+  return x > 0.0f ? 1.0f - tail : tail;
 }
+
+__device__ __forceinline__ float gelu(float x) { return x * normal_cdf(x); }
 
 __device__ __forceinline__ float gelu_tanh(float x) {
   return x * detail::logistic2(detail::gelu_cubic(x, -2.0f * detail::kLog2E));
