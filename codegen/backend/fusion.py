@@ -13,10 +13,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from cutlass_codegen.runtime import Error
 from cutlass_codegen.runtime.core.errors import log
 
+from .activations import with_activations
 from .kernels import Kernels, LeftError, check_sizes
 from .layers import FLOATS, Layer, aten, convolution_gradients, layer_of
 from .layouts import pin_layouts
-from .regions import Region, with_activations
+from .moments import split_variances
+from .regions import Region
 from .values import VIEWS, Operand, Value, leaving, operands_of, output_of
 
 
@@ -51,6 +53,8 @@ def _take(node: Node, kernels: Kernels) -> bool:
         found = _insert(node, kernels, convolution_gradients(node, kernels.wrapped), node.args[:3], may_repack=True)
         _replace({x: found[x.args[1]] for x in node.users if x.target is operator.getitem}, [node, *node.users])
         return True
+    if node.target is aten.convolution.default:
+        split_variances(node)
     *ambitious, last = Region(node, layer).cuts()
     for values in ambitious:
         try:

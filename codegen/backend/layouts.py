@@ -10,6 +10,7 @@ from torch.fx import Node
 from .kernels import LeftError, as_traced
 from .layers import PRODUCTS, aten, layer_of
 from .regions import Region
+from .values import call_after
 
 _READERS = (aten.as_strided.default, aten.as_strided_scatter.default, aten.view_as_complex.default, aten.view.dtype)
 
@@ -42,18 +43,13 @@ def _turned(node: Node) -> list[Node]:
 
 def _pin(node: Node) -> None:
     """Inductor drops the copy if it changes nothing."""
-    order, copy = as_traced(node.meta["val"]).dim_order(), node
+    order = as_traced(node.meta["val"]).dim_order()
     if len(order) < 2:
         return
     users = [x for x in node.users if x.op == "output" or x.target in _READERS or _is_view(x)]
-    for target, arguments, keywords in (
-        (aten.permute.default, ([*order],), {}),
-        (aten.clone.default, (), {"memory_format": torch.contiguous_format}),
-        (aten.permute.default, ([*map(order.index, range(len(order)))],), {}),
-    ):
-        with node.graph.inserting_after(copy), (value := copy.meta["val"]).fake_mode:
-            copy = node.graph.call_function(target, (copy, *arguments), keywords)
-            copy.meta["val"] = target(value, *arguments, **keywords)
+    copy = call_after(node, aten.permute.default, node, [*order])
+    copy = call_after(copy, aten.clone.default, copy, memory_format=torch.contiguous_format)
+    copy = call_after(copy, aten.permute.default, copy, [*map(order.index, range(len(order)))])
     node.replace_all_uses_with(copy, lambda user: user in users)
 
 

@@ -1,9 +1,7 @@
 """The work that follows a layer in a graph, written as an epilogue program."""
 
-import functools
 import math
 import operator
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -24,12 +22,6 @@ _POINTWISE |= dict.fromkeys((aten.minimum, aten.clamp_max), "min({}, {})")
 _REDUCTIONS = {aten.sum.dim_IntList: "sum", aten.mean.dim: "sum", aten.amax.default: "max", aten.amin.default: "min"}
 _OWN_KERNELS = (aten.mm, aten.bmm, aten.addmm, aten.convolution, aten.convolution_backward)
 _MOST_STEPS, _MOST_MATRICES, _DEEPEST = 24, 3, 8
-# What torch has taken apart, and we have a quicker function for. The last statement sets the result.
-_ACTIVATIONS = {
-    "gelu": r"(v\d+) = (?P<x>\w+) \* 0\.5; (v\d+) = (?P=x) \* 0\.70710678\d+; (v\d+) = erf\(\3\); (v\d+) = \4 \+ 1;"
-    r" (?P<y>v\d+) = \1 \* \5\b",
-    "silu": r"(v\d+) = -(?P<x>\w+); (v\d+) = exp\(\1\); (v\d+) = \3 \+ 1; (?P<y>v\d+) = (?P=x) / \4\b",
-}
 
 
 class Term(NamedTuple):
@@ -140,16 +132,6 @@ class Region:
         column[channels], row[channels] = shape[channels], 1
         kinds = {"()": ones, "n": column, "m": row, "m, n": shape}
         return next((kind for kind, wanted in kinds.items() if same(given, wanted)), "")
-
-
-def with_activations(program: str) -> str:
-    def joined(name: str, found: re.Match[str]) -> str:
-        parts, rest = {*found.groups()} - {found["x"], found["y"]}, found.string[found.end() :]
-        return found[0] if parts & {*re.findall(r"\w+", rest)} else f"{found['y']} = {name}({found['x']})"
-
-    for name, pattern in _ACTIVATIONS.items():
-        program = re.sub(pattern, functools.partial(joined, name), program)
-    return program
 
 
 def _traffic(values: dict[Node, Value]) -> float:

@@ -56,5 +56,13 @@ def leaving(values: dict[Node, Value]) -> list[Node]:
     return [node for node in values if any(user not in values for user in node.users)]
 
 
+def call_after(place: Node, target: Any, *arguments: Any, **keywords: Any) -> Node:
+    """A new node, whose first argument is a tensor."""
+    with place.graph.inserting_after(place), arguments[0].meta["val"].fake_mode:
+        node = place.graph.call_function(target, arguments, keywords)
+        node.meta["val"] = target(*torch.fx.map_arg(arguments, lambda x: x.meta["val"]), **keywords)
+    return node
+
+
 def same(first: Any, second: Any) -> bool:
     return len(first) == len(second) and bool(statically_known_true(sym_eq(tuple(first), tuple(second))))

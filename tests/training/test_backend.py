@@ -144,6 +144,20 @@ def test_the_backward_pass_runs_on_our_kernels_too(compiler, make, shape):
     assert_within_twice_eagers_error(compiler(model, fullgraph=True), model, torch.randn(shape).bfloat16())
     assert not {"addmm", "mm", "convolution", "convolution_backward"} & compiler.left
     assert {"attention_backward", "conv2d_filter_grad"} & {name for name, _ in compiler.calls}
+    assert "var_mean.correction" not in compiler.left or make is Block
+    assert any("normal_cdf(" in (epilogue or "") for _, epilogue in compiler.calls) == (make is Block)
+
+
+@pytest.mark.parametrize("mean", [0, 30])
+def test_batch_norms_statistics_are_an_epilogue_in_training(compiler, mean):
+    model = nn.Sequential(nn.Conv2d(16, 40, 3), nn.BatchNorm2d(40, momentum=1.0)).bfloat16()
+    nn.init.constant_(model[0].bias, mean)
+    own, x = copy.deepcopy(model), torch.randn(5, 16, 19, 12).bfloat16()
+    with torch.no_grad():
+        assert_within_twice_eagers_error(compiler(own), model, x)
+        variance = model[0].double()(x.double()).var((0, 2, 3))
+    torch.testing.assert_close(own[1].running_var.double(), variance, rtol=0.01, atol=0)
+    assert compiler.calls[0][1].count("sum(") == 2
 
 
 @pytest.mark.parametrize("varies", [None, "padding", "groups"])
