@@ -112,7 +112,7 @@ class SkeletonConfig(KernelConfig):
         return False
 
     def further_products(self) -> tuple[str, ...]:
-        """The dtype of each that is added to the sums."""
+        """The dtype of each that the epilogue adds to the sums."""
         return ()
 
     def template_name(self) -> str:

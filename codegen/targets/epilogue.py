@@ -10,6 +10,8 @@ from cutlass_codegen.runtime.product.spec import Strip
 
 from ..language.ports import ports_of
 
+ADDEND_TURN_REGISTERS = 24  # which are needed only once the mainloop has ended
+
 
 def port_registers(
     program: Epilogue, operands: Mapping[str, str], strip: Strip, keeps_periods: bool
@@ -46,7 +48,7 @@ def port_registers(
 def addend_registers(ports: int, strip: Strip) -> int:
     """Each holds its A, two fragments of its B and a batch of its sums. They take turns at the rest of K."""
     batch = min(strip.columns // 8, 4)
-    return ports * (4 * min(strip.slices, 4) + 4 + 4 * batch) + 24 * bool(ports)
+    return ports * (4 * min(strip.slices, 4) + 4 + 4 * batch) + ADDEND_TURN_REGISTERS * bool(ports)
 
 
 def kept_registers(program: Epilogue, operands: Mapping[str, str], strip: Strip) -> int:

@@ -128,7 +128,7 @@ class Geometry(abc.ABC):
 
     @abc.abstractmethod
     def add_input(self, signature: Signature, name: str) -> None:
-        """The parameters of `a`, `b` or `b_up`."""
+        """The parameters of `a`, `b` or `b_up`. On Hopper, the name may start with that of a later pair."""
 
     @abc.abstractmethod
     def add_map(self, signature: Signature, group: type, prefix: str, dtype: str) -> bool:

@@ -18,7 +18,7 @@ from .choose import batched, merges
 MAX_ADDENDS = 3
 DTYPES = ("fp16", "bf16")
 NAMES = tuple((f"a.{index}", f"b.{index}") for index in range(1, MAX_ADDENDS + 1))  # among a call's optional arrays
-_HEAD = 16  # of K, which a kernel reads in pairs
+HEAD = 16  # of K, which a kernel reads in pairs
 
 
 class AddendRows(NamedTuple):
@@ -110,13 +110,13 @@ def _parts(b: View, formula: Epilogue) -> Iterator[View]:
 
 
 def _readable(x: View) -> bool:
-    alignment = ALIGNMENT if x.shape[-1] > _HEAD else 2 * x.size
+    alignment = ALIGNMENT if x.shape[-1] > HEAD else 2 * x.size
     return not x.elements or bool(merges(x) and x.aligned(alignment) and x.shape[-1] * x.size % alignment == 0)
 
 
 def _turns(b: View) -> bool:
     """Whether it can be read in pairs along N."""
-    short = b.shape[-1] <= _HEAD and b.shape[-1] % 2 == b.shape[-2] % 2 == 0
+    short = b.shape[-1] <= HEAD and b.shape[-1] % 2 == b.shape[-2] % 2 == 0
     return bool(short and merges(b) and b.transposed().aligned(2 * b.size))
 
 

@@ -28,4 +28,4 @@ def order_of(kernel: Kernel) -> Hashable | None:
     # Hopper's tensor cores go along K in the same steps under any tile. Other loops work a stage at a time.
     by_stage = kernel.skeleton != HOPPER_SKELETON or types.format.promotes or types.format.nibbles
     loop = (spec.tile[2], spec.warps[0] == 1, spec.layout["b"]) if by_stage else ()
-    return kernel.skeleton, loop, types.reduces_rows and row_run_of(kernel)
+    return kernel.skeleton, loop, spec.staged_addends, types.reduces_rows and row_run_of(kernel)

@@ -112,6 +112,7 @@ class Spec:
     late_bytes: int = 0  # of the operands that a tile's epilogue must wait for
     cluster_k: int = 1
     swizzle: int = 0
+    staged_addends: bool = False
 
     def choice(self, asked: Choice | None) -> Choice:
         """A call overrides the config, except that a data-parallel kernel has no code for anything else."""

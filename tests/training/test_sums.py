@@ -78,6 +78,22 @@ def test_only_an_odd_or_a_long_row_major_addend_is_copied(case):
 
 
 @pytest.mark.parametrize(
+    ("rank", "by_columns", "dtype", "staged"),
+    [
+        (16, True, torch.float16, True),
+        (200, False, torch.float16, True),
+        (16, False, torch.float16, False),
+        (4, True, torch.float16, False),
+        (16, True, torch.bfloat16, False),
+    ],
+)
+def test_a_pair_goes_through_the_stages_unless_only_they_need_a_copy(rank, by_columns, dtype, staged):
+    library, x, b = stand_in.library(plans=True), torch.zeros(512, 512).half(), torch.zeros(512, rank, dtype=dtype)
+    library.gemm((x, b.clone()), (x.T, b.T if by_columns else b.T.contiguous()))
+    assert ["staged_addends" in kernel.spec for kernel in library.launched if kernel.op == "gemm"] == [staged]
+
+
+@pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda x, w, xa, b: ((x, xa), w), "tuples of one length"),

@@ -1,13 +1,18 @@
 """GEMM's own config keys, and the tilings that the JIT chooses among."""
 
 import contextlib
+import functools
 from typing import Annotated, Any, ClassVar
 
 from pydantic import PlainValidator, WithJsonSchema
 
+from cutlass_codegen.runtime.core.archs import HOPPER
+from cutlass_codegen.runtime.ops.gemm import pairs
 from cutlass_codegen.runtime.ops.gemm.choose import GemmRequest
 from cutlass_codegen.runtime.product import addends
+from cutlass_codegen.runtime.product.bind import B_PARTS
 
+from ...abi import Signature
 from ...config import fields
 from ...config.backward import EMPTY
 from ...config.fields import Counts, Flag, Section
@@ -15,9 +20,9 @@ from ...designing import problems
 from ...errors import RuleError
 from ...product import calls, catalog
 from ...product.config import SkeletonConfig
-from ...product.design import design_product
+from ...product.design import design_product, types_of
 from ...render import Design
-from ...targets.product import Choices
+from ...targets.product import Choices, Geometry
 
 _LAYOUT_KEYS = ("a", "b")
 
@@ -83,6 +88,8 @@ class Config(SkeletonConfig):
         WithJsonSchema({"anyOf": [fields.DTYPE_SCHEMA, {"type": "array", "items": fields.DTYPE_SCHEMA}]}),
     ] = ()
     """For a sum of products, the type of each pair after the first: fp16 or bf16."""
+    staged_addends: Flag = False
+    """On sm_90a, those pairs go through the stages as more of K, so they take the first pair's type and layout."""
     empty: Flag = False
     """With stages: 0, a kernel that serves only K = 0. It is only its epilogue, and runs at the speed of memory."""
     shapes: tuple[Shapes, ...] = ()
@@ -95,13 +102,25 @@ class Config(SkeletonConfig):
         return self.empty
 
     def further_products(self) -> tuple[str, ...]:
-        return tuple(self.addends)
+        return () if self.staged_addends else tuple(self.addends)
+
+    def add_mainloop(self, signature: Signature, geometry: Geometry) -> None:
+        for pair in range(1 + len(self.addends)) if self.staged_addends else ():
+            signature.add(pairs.PairDepth, prefix=pairs.prefix_of(pair))
+            for name in ("a", *B_PARTS[: geometry.b_parts]) if pair else ():
+                geometry.add_input(signature, f"{pairs.prefix_of(pair)}_{name}")
 
 
 def design(config: Config, family: str) -> Design:
-    return design_product(
-        config, family, "gemm", {"shapes": problems(config.shapes)} | ({"empty": True} if config.empty else {})
-    )
+    keys: dict[str, Any] = {"shapes": problems(config.shapes)} | ({"empty": True} if config.empty else {})
+    if config.staged_addends:
+        form = types_of(config).format
+        if {*config.addends} != {form.a.dtype} or form.b.dtype != form.a.dtype:
+            raise RuleError("staged_addends", "it needs addends, which all have the type of both a and b.")
+        if config.target != HOPPER or config.stages == 0:
+            raise RuleError("staged_addends", f"it needs a kernel for {HOPPER} that has stages.")
+        keys |= {"addends": [*config.addends], "staged_addends": True}
+    return design_product(config, family, "gemm", keys)
 
 
 def candidates(request: GemmRequest, arch: str, sms: int) -> list[Design]:
@@ -109,7 +128,8 @@ def candidates(request: GemmRequest, arch: str, sms: int) -> list[Design]:
         name, keys = catalog.kernel_name("", request.types, arch, "empty"), request.types.keys()
         with contextlib.suppress(RuleError):
             return [design(Config.model_construct(name=name, op="gemm", arch=arch, **keys, **EMPTY), name)]
-    return catalog.candidates(Config, design, POOL, request, arch, sms)
+    offer = functools.partial(catalog.candidates, Config, design, POOL, request, arch, sms)
+    return offer() + (offer(("staged_addends",)) if request.stages_addends else [])
 
 
 def fault(spec: dict[str, Any], shape: dict[str, int]) -> str:

@@ -14,6 +14,7 @@ from cutlass_codegen.runtime.product.weights import Codes, MappedFactors
 from ...abi import MapFormat, Signature
 from ...errors import RuleError
 from .. import product as shared
+from ..epilogue import ADDEND_TURN_REGISTERS
 from ..product import Box, Extents, tile_depth, times, widest
 
 MAX_CLUSTER = 8
@@ -139,6 +140,11 @@ class Geometry(shared.Geometry):
         usual = KEEPING_REGISTERS if self.keeps_periods else shared.WORKING_REGISTERS
         return (SCALING_REGISTERS if self.format.by_stage or self.format.nibbles else usual) + self.scale_registers()
 
+    def port_registers(self) -> tuple[int, int]:
+        """Addends work in the registers that held a quantized weight."""
+        registers, fragment = super().port_registers()
+        return registers - ADDEND_TURN_REGISTERS * bool(self.types.addends and self.product == "quantized"), fragment
+
     def default_tiles(self) -> Sequence[Extents]:
         return [(m, n, tile_depth(self.format)) for m, n in (_TURNED_TILES if self.turned else _TILES)]
 
@@ -157,13 +163,14 @@ class Geometry(shared.Geometry):
         return [dict(zip(("tile", "cluster", "pingpong"), values, strict=True)) for values in choices]
 
     def add_input(self, signature: Signature, name: str) -> None:
-        box = _a_box(self) if name == "a" else _b_stage(self)[0]
-        if name != "a" and self.format.quantized:
+        is_b = name.rpartition("_")[2] != "a"
+        box = _b_stage(self)[0] if is_b else _a_box(self)
+        if is_b and self.format.quantized:
             dtype = "int32" if self.format.float4 else "fp16" if self.format.nibbles else self.format.a.dtype
             factors = MapFormat(dtype, (box.inner, self.factor_planes, box.outer, 1), 0)
             signature.add(Codes, MappedFactors, prefix=name, maps=[factors])
         else:
-            dtype = "fp32" if self.format.split else self.elements[name != "a"]
+            dtype = "fp32" if self.format.split else self.elements[is_b]
             signature.add(MappedMatrix, prefix=name, maps=[_map_format(dtype, box)] * 2)
 
     def add_map(self, signature: Signature, group: type, prefix: str, dtype: str) -> bool:

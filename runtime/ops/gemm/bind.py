@@ -1,4 +1,4 @@
-"""Queues a GEMM's launches. Only a quantized weight needs more than every product does."""
+"""Queues a GEMM's launches. Only a quantized weight and staged addends need more than every product does."""
 
 import dataclasses
 import itertools
@@ -11,7 +11,9 @@ from ...planning.planner import Outcome, Planner
 from ...planning.views import View, dense_strides
 from ...product import nibbles
 from ...product.bind import launch
+from ...product.spec import spec_of
 from .choose import Chosen
+from .pairs import with_staged_addends
 
 
 def bind(planner: Planner, chosen: Chosen) -> Outcome:
@@ -32,6 +34,8 @@ def bind(planner: Planner, chosen: Chosen) -> Outcome:
                 (*(rows.strides[0] * x for x in dense_strides(a.shape[:-1])), 1),
             )
             product = dataclasses.replace(product, a=rows.reshaped(shape, strides).broadcast(shape))
+    if spec_of(selection.kernel).staged_addends:
+        product, problem, own = with_staged_addends(planner, selection.kernel, product, problem)
     return launch(planner, product, problem, selection, checked.asked, own)
 
 

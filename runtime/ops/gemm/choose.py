@@ -20,13 +20,16 @@ from ...product.outputs import Outputs
 from ...product.ports import allow_in_place
 from ...product.reductions import reduce_nothing
 from ...product.schedule import Problem
+from ...product.spec import spec_of
 from .infer import Checked
+from .pairs import suits_stages
 
 
 @dataclass(frozen=True)
 class GemmRequest(ProductRequest):
     usable: Usable
     empty: bool = False  # K is 0
+    stages_addends: bool = False  # that is the quicker way to multiply them
 
     def serving(self, kernels: Sequence[Kernel], name: str | None) -> Sequence[Kernel]:
         alike = self.with_types(kernels, name)
@@ -35,7 +38,9 @@ class GemmRequest(ProductRequest):
             return made[:1]
         if len(made) == len(alike):
             raise ArgumentError(f"kernel '{name}' serves only K = 0.") if name else no_kernel(self.config())
-        return self.with_schedule([kernel for kernel in alike if kernel not in made])
+        usual = [kernel for kernel in alike if kernel not in made]
+        suited = [x for x in usual if spec_of(x).staged_addends == self.stages_addends or not spec_of(x).stages]
+        return self.with_schedule(suited if any(spec_of(x).stages for x in suited) else usual)
 
     def estimate(self, kernel: Kernel, problem: Problem, device: Device, sms: int) -> Estimate:
         return self.usable.estimate(kernel, problem, device, sms, self.asked)
@@ -63,7 +68,8 @@ def choose(planner: Planner, checked: Checked) -> Chosen | None:
         ("a", layout_of(a, "row", "col") if a.size == b[0].size == 2 else "row"),
         ("b", layout_for_b(planner, b[0], checked.types)),
     )
-    kinds = Usable.of(a, b), bool(a.shape[-1] == 0)
+    staged = bool(product.addends) and not planner.invariant and suits_stages(product, dict(layout))
+    kinds = Usable.of(a, b), bool(a.shape[-1] == 0), staged
     request = GemmRequest("gemm", checked.types, layout, checked.asked, *kinds, invariant=planner.invariant)
     selector = planner.selector(request)
     if not outputs.elements:
@@ -78,9 +84,8 @@ def choose(planner: Planner, checked: Checked) -> Chosen | None:
 def broadcast(checked: Checked) -> Product:
     a, b, shape = checked.a, checked.b, checked.outputs.shape
     (*batch, m, _), k = shape, a.shape[-1]
-    if any(
-        size > MAX_EXTENT for size in (m, b.shape[-1], k, math.prod(batch), *(x.a.shape[-1] for x in checked.addends))
-    ):
+    depth = k + sum(x.a.shape[-1] for x in checked.addends)
+    if any(size > MAX_EXTENT for size in (m, b.shape[-1], depth, math.prod(batch))):
         raise ArgumentError(f"M, N, K and the number of batches must each be at most {MAX_EXTENT:,}.")
     return Product(
         a.broadcast((*batch, m, k)),

@@ -44,7 +44,16 @@ struct TiledMainloop : Product {
 
   // Run by one thread.
   static __device__ void load(const Arguments& in, Pipeline& pipeline, PipelineState& state, Storage& storage,
-                              TileWork work) {
+                              const TileWork& work) {
+    load_tiles(in, pipeline, state, storage, work, state.count() >= kStages && holds_b(in, work));
+  }
+
+  // A cluster's blocks along K take the tiles of K in turn. Those past the end of K are zeros.
+  static __device__ int block_k() { return blockIdx.x / (kClusterM * kClusterN) % kClusterK; }
+
+ protected:
+  static __device__ void load_tiles(const Arguments& in, Pipeline& pipeline, PipelineState& state, Storage& storage,
+                                    TileWork work, bool has_b) {
     // The collective cannot take an empty K range, so K = 0 multiplies one tile of out-of-bounds zeros.
     if (in.k == 0) work.k_begin = 2;
     const int bytes = A::template loaded_bytes<kTileM, kTileK>(in.m - work.row);
@@ -52,13 +61,9 @@ struct TiledMainloop : Product {
       load_tile<A, kTileM, kClusterN>(stage, full, block_n(), same_row(), k, work.batch, in.m,
                                       [&](int offset) { return Source{in.a, work.row + offset}; });
     };
-    fill_stages(in, pipeline, state, storage, work, bytes, true, load_a, state.count() >= kStages && holds_b(in, work));
+    fill_stages(in, pipeline, state, storage, work, bytes, true, load_a, has_b);
   }
 
-  // A cluster's blocks along K take the tiles of K in turn. Those past the end of K are zeros.
-  static __device__ int block_k() { return blockIdx.x / (kClusterM * kClusterN) % kClusterK; }
-
- protected:
   static __device__ int block_m() { return blockIdx.x % kClusterM; }
   static __device__ int block_n() { return blockIdx.x / kClusterM % kClusterN; }
 
