@@ -58,14 +58,17 @@ struct Output {
     return next;
   }
 
-  // A tile's first part has its sinks.
+  // A tile's first part has its sinks. Each lane reads one row's.
   template <class Rows, class Softmax>
   __device__ void start(const Piece& piece, Rows rows, Softmax& softmax) const {
     if (!sinks.data) return;
     CUTE_UNROLL
-    for (int r = 0; r < Rows::kPerThread; ++r) {
-      const float sink = sinks.type.read(sinks.data, (piece.head + packing(rows.of_thread(r)).head) * sinks.stride);
-      softmax.start_with(r, piece.part == 0 ? kLog2E * sink : minus_infinity());
+    for (int slice = 0; slice < Rows::kMmaM; ++slice) {
+      const int head = piece.head + packing(rows.first + slice * Rows::kMmaStride + lane_index() % 16).head;
+      const float sink = piece.part == 0 ? kLog2E * sinks.type.read(sinks.data, head * sinks.stride) : minus_infinity();
+      CUTE_UNROLL
+      for (int half = 0; half < 2; ++half)
+        softmax.start_with(2 * slice + half, __shfl_sync(~0u, sink, 8 * half + fragment_row()));
     }
   }
 

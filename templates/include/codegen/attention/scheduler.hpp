@@ -124,7 +124,8 @@ class Scheduler {
     const int tiles = sum_over_batches([](Load load) { return load.tiles; });
     const float blocks = sum_over_batches([](Load load) { return float(load.tiles) * load.blocks; });
     const auto cut_into = [&](int pieces) {
-      chunk_ = 1 + int(Lanes::divide(blocks, pieces));
+      const float share = Lanes::divide(blocks, pieces);
+      chunk_ = share < kLongestChunk ? 1 + int(share) : kLongestChunk;
       if (chunk_ < division.chunk) chunk_ = division.chunk;
     };
     const auto fills = [&](int pieces) {
@@ -145,6 +146,8 @@ class Scheduler {
   CODEGEN_HOST_DEVICE Piece operator()(int ticket) { return piece(ragged() ? find(ticket) : compute(ticket)); }
 
  private:
+  static constexpr int kLongestChunk = 1 << 30;  // no tile has so many blocks, but a whole batch may
+
   struct Load {
     int tiles, blocks;  // of one sequence; no tile has more blocks
   };

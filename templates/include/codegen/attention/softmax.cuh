@@ -45,8 +45,9 @@ class Softmax {
   __device__ void start_with(int r, float exponent) { rows_[r] = {exponent - 16.0f, 0.25f * (1 << 16)}; }
 
   // Turns a block's scores into weights, 2^(scale * score - peak). The scale is positive.
+  // A thread's rows from `live` on have no query, and get weights of 0.
   template <class Scores>
-  __device__ Rescaling<Rows> weigh(Scores& scores, float scale) {
+  __device__ Rescaling<Rows> weigh(Scores& scores, float scale, int live = Rows) {
     const auto larger = [](float x, float y) { return fmaxf(x, y); };
     Rescaling<Rows> rescaling{};
     float peaks[Rows];
@@ -63,6 +64,10 @@ class Softmax {
     }
     CUTE_UNROLL
     for (int r = 0; r < Rows; ++r) {
+      if (r > 0 && r >= live) {  // were they left as they are, ptxas would serialise the products
+        scores.change_row(r, [](float, int) { return 0.0f; });
+        continue;
+      }
       const float offset = offset_for(rows_[r].peak);
       scores.change_row(r, [&](float score, int) { return power2(fmaf(score, scale, -offset)); });
       rows_[r].sum = fmaf(rows_[r].sum, rescaling.multipliers[r], over_thread(scores, r, add));

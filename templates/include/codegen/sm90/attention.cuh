@@ -7,15 +7,9 @@
 // puts one's output, and its next piece's scores, under another's softmax.
 #pragma once
 
-#include <codegen/attention/dropout.cuh>
-#include <codegen/attention/mask.cuh>
-#include <codegen/attention/output.cuh>
-#include <codegen/attention/scores.cuh>
-#include <codegen/dependency.cuh>
-#include <codegen/functions.cuh>
 #include <codegen/sm90/attention_products.cuh>
+#include <codegen/sm90/attention_start.cuh>
 #include <codegen/sm90/attention_widening.cuh>
-#include <codegen/sm90/piece_queue.cuh>
 //
 #include <cutlass/arch/reg_reconfig.h>
 
@@ -49,6 +43,15 @@ class Attention {
     BlockRing k, v;
     typename Stored::Rings stored;
     Barrier landed;
+
+    __device__ void init_barriers() {
+      pieces.init(3 + kWarps + 4 * kWidens);
+      q.init(kWarps);
+      k.init(kWarps, Stored::kWidensK ? 4 : 1);
+      v.init(kWarps, kWidens ? 4 : 1);
+      if constexpr (kWidens) stored.k.init(4), stored.v.init(4);
+      landed.init(1);
+    }
   };
 
  public:
@@ -73,23 +76,8 @@ class Attention {
   template <class... Operands>
   static __device__ void run(const Inputs& in, const Output& output, const attention::Schedule& schedule,
                              const Operands&... operands) {
-    extern __shared__ __align__(1024) char memory[];
-    auto& shared = *reinterpret_cast<Shared*>(memory);
     const int warp = cutlass::canonical_warp_idx_sync();
-    if (threadIdx.x == 5 * 32) {
-      shared.pieces.init(3 + kWarps + 4 * kWidens);
-      shared.q.init(kWarps);
-      shared.k.init(kWarps, Stored::kWidensK ? 4 : 1);
-      shared.v.init(kWarps, kWidens ? 4 : 1);
-      if constexpr (kWidens) shared.stored.k.init(4), shared.stored.v.init(4);
-      shared.landed.init(1);
-      cutlass::arch::fence_barrier_init();
-    }
-    if (threadIdx.x == 6 * 32) prefetch_maps(in);
-    if (warp == 0) shared.pieces.find_first(schedule);
-    __syncthreads();
-    release_next_kernel();
-    wait_for_inputs();
+    auto& shared = start_attention<Shared>(in, schedule, warp);
 
     if (warp < 4) {
       if constexpr (kThreads > 256) cutlass::arch::warpgroup_reg_dealloc<Kernel::kProducerRegisters>();
@@ -109,7 +97,7 @@ class Attention {
     const auto load = [&](auto block, const HeadMatrix& x, bool asks, auto& ring, auto& tiles) {
       typename cute::remove_cvref_t<decltype(ring)>::State state;
       pieces.for_each_block(in.mask, asks, [&](const Piece& piece, int key) {
-        block.load(x, in.pages, piece, key, ring.acquire(state), tiles[state.index()]);
+        block.load(x, in.pages, piece, key, ring.claim(state), tiles[state.index()]);
         ++state;
       });
     };
@@ -127,7 +115,7 @@ class Attention {
       typename BlockRing::State state;
       LiveLoader<V> values(in.pages, schedule.problem, shared.landed);
       pieces.for_each_block(in.mask, false, [&](const Piece& piece, int key) {
-        values.load(in.v, piece, key, shared.v.acquire(state), shared.tiles.v[state.index()]);
+        values.load(in.v, piece, key, shared.v.claim(state), shared.tiles.v[state.index()]);
         ++state;
       });
     }
@@ -150,10 +138,12 @@ class Attention {
         const float of_q = attention::scale_at<kNarrow>(in.q_scales, piece.batch, piece.head);
         const Scorer scorer(piece, output.packing, rows_,
                             in.scale * of_q * attention::scale_of<kScaled>(in.k_scales, piece));
+        // Nothing hides a lone warpgroup's softmax, and in decoding half of a thread's rows are empty.
+        const bool few_rows = Q::kRows == 64 && uniform(piece.queries * output.packing.pack <= 8);
         multiply(uniform(piece.key), blocks, sums, start, [&](auto& scores, int place) {
           scorer.apply(scores, in.mask.key_at(place), operands...);
           in.mask.hide(scores, place, piece, output.packing, rows_);
-          const auto rescaling = softmax.weigh(scores, scorer.exponent_scale());
+          const auto rescaling = softmax.weigh(scores, scorer.exponent_scale(), few_rows ? 1 : Rows::kPerThread);
           in.dropout.apply(scores, in.mask.key_at(place), piece, output.packing, rows_);
           return rescaling;
         });

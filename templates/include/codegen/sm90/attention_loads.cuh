@@ -43,21 +43,13 @@ constexpr bool has_boxes(const int (&tile)[2], const int (&boxes)[3]) {
          boxes[2] == V::kInner;
 }
 
-// By one thread.
-template <class Inputs>
-__device__ void prefetch_maps(const Inputs& in) {
-  cute::prefetch_tma_descriptor(in.q.block);
-  cute::prefetch_tma_descriptor(in.pages.table.data ? in.k.run : in.k.block);
-  cute::prefetch_tma_descriptor(in.pages.table.data ? in.v.run : in.v.block);
-}
-
 // The map's axes are (column, head, query, batch), so one box interleaves the heads of a pack. It has `rows` rows.
 template <class Tile>
-__device__ void load_queries(const HeadMatrix& q, int rows, const Piece& piece, Barrier& full,
+__device__ void load_queries(const HeadMatrix& q, int rows, const Piece& piece, const Claim& claim,
                              typename Tile::Element* tile) {
-  if (!cute::elect_one_sync()) return;
-  full.arrive_and_expect_tx(rows * Tile::kRowBytes);
-  Tile::copy(q.block, full, tile, 0, 0, piece.head * q.by_head, piece.q.begin + piece.query, piece.batch * q.by_batch);
+  const int head = piece.head * q.by_head, query = piece.q.begin + piece.query, batch = piece.batch * q.by_batch;
+  if (!claim.leads_copy(rows * Tile::kRowBytes)) return;
+  Tile::copy(q.block, claim.full, tile, 0, 0, head, query, batch);
 }
 
 // A block of K, or of row-major V: a row for each key.
@@ -67,41 +59,42 @@ struct RowPerKey : Slabs<Element, Keys, Width, Inner> {
   static constexpr bool kRowPerKey = true;
 
   // Runs beyond the sequence are left out: they may have no page, and TMA is slow to fill rows with zeros.
-  static __device__ void load(const HeadMatrix& x, const PagedRuns& pages, const Piece& piece, int key, Barrier& full,
-                              Element* tile) {
-    if (!cute::elect_one_sync()) return;
-    const int keys = ::min(Keys, piece.k.length - key), head = piece.kv_head * x.by_head;
+  static __device__ void load(const HeadMatrix& x, const PagedRuns& pages, const Piece& piece, int key,
+                              const Claim& claim, Element* tile) {
+    const int keys = uniform(::min(Keys, piece.k.length - key)), head = piece.kv_head * x.by_head;
     const bool decoding = piece.q.length == 1;
     if (keys == Keys && !pages.table.data) {
-      full.arrive_and_expect_tx(Keys * Tile::kRowBytes);
-      return Tile::copy(x.block, full, tile, 0, 0, piece.k.begin + key, head, piece.batch * x.by_batch, decoding);
+      const int position = piece.k.begin + key, matrix = piece.batch * x.by_batch;
+      if (!claim.leads_copy(Keys * Tile::kRowBytes)) return;
+      return Tile::copy(x.block, claim.full, tile, 0, 0, position, head, matrix, decoding);
     }
-    full.arrive_and_expect_tx(attention::count_of(keys, pages.run) * pages.run * Tile::kRowBytes);
     int entry = unsigned(key) / pages.size, position = piece.k.begin + key - entry * pages.size;
     const attention::Indices table = pages.of(piece.batch);
+    const auto page = [&] {
+      const int number = table[entry++];
+      return pages.in_pool(number) ? number * x.by_batch : -1;  // which TMA fills with zeros
+    };
+    int matrix = pages.table.data ? page() : piece.batch * x.by_batch;
+    if (!claim.leads_copy(attention::count_of(keys, pages.run) * pages.run * Tile::kRowBytes)) return;
     CUTE_NO_UNROLL
-    for (int row = 0; row < keys; row += pages.run) {
-      const int matrix = pages.table.data ? table[entry] : piece.batch;
-      const bool exists = !pages.table.data || pages.in_pool(matrix);  // TMA fills the rest with zeros
-      Tile::copy(x.run, full, tile, row, 0, position, head, exists ? matrix * x.by_batch : -1, decoding);
-      position += pages.run;
-      if (position == pages.size) position = 0, ++entry;
+    for (int row = 0; row < keys; row += pages.run, position += pages.run) {
+      if (pages.table.data && position == pages.size) position = 0, matrix = page();
+      Tile::copy(x.run, claim.full, tile, row, 0, position, head, matrix, decoding);
     }
   }
 
   // The same, with a lane for each run. One lane that looks up small pages in turn is slower than memory brings fp8.
   // For a single run, or many slabs, `load` is quicker.
   static __device__ void load_by_lanes(const HeadMatrix& x, const PagedRuns& pages, const Piece& piece, int key,
-                                       Barrier& full, Element* tile) {
-    if (!pages.table.data || pages.run == Keys) return load(x, pages, piece, key, full, tile);
+                                       const Claim& claim, Element* tile) {
+    if (!pages.table.data || pages.run == Keys) return load(x, pages, piece, key, claim, tile);
     const int keys = ::min(Keys, piece.k.length - key);
-    if (cute::elect_one_sync())
-      full.arrive_and_expect_tx(attention::count_of(keys, pages.run) * pages.run * Tile::kRowBytes);
+    claim.leads_copy(attention::count_of(keys, pages.run) * pages.run * Tile::kRowBytes);
     CUTE_NO_UNROLL
     for (int row = lane_index() * pages.run; row < keys; row += 32 * pages.run) {
       const int entry = unsigned(key + row) / pages.size, page = pages.of(piece.batch)[entry];
-      Tile::copy(x.run, full, tile, row, 0, piece.k.begin + key + row - entry * pages.size, piece.kv_head * x.by_head,
-                 pages.in_pool(page) ? page * x.by_batch : -1, piece.q.length == 1);
+      Tile::copy(x.run, claim.full, tile, row, 0, piece.k.begin + key + row - entry * pages.size,
+                 piece.kv_head * x.by_head, pages.in_pool(page) ? page * x.by_batch : -1, piece.q.length == 1);
     }
     __syncwarp();
   }
@@ -122,11 +115,11 @@ struct ColumnPerKey : Slabs<Element, Height, Keys, Inner> {
   using Tile = Slabs<Element, Height, Keys, Inner>;
   static constexpr bool kRowPerKey = false;
 
-  static __device__ void load(const HeadMatrix& x, const PagedRuns&, const Piece& piece, int key, Barrier& full,
+  static __device__ void load(const HeadMatrix& x, const PagedRuns&, const Piece& piece, int key, const Claim& claim,
                               Element* tile) {
-    if (!cute::elect_one_sync()) return;
-    full.arrive_and_expect_tx(Height * Tile::kRowBytes);
-    Tile::copy(x.block, full, tile, 0, key, 0, piece.kv_head * x.by_head, piece.batch * x.by_batch);
+    const int head = piece.kv_head * x.by_head, matrix = piece.batch * x.by_batch;
+    if (!claim.leads_copy(Height * Tile::kRowBytes)) return;
+    Tile::copy(x.block, claim.full, tile, 0, key, 0, head, matrix);
   }
 
   static __device__ void clear(int begin, int end, Element* tile) {
@@ -150,7 +143,8 @@ class LiveLoader {
   __device__ LiveLoader(const PagedRuns& pages, const attention::Problem& problem, Barrier& landed)
       : pages_(pages), keys_(problem.keys), landed_(landed) {}
 
-  __device__ void load(const HeadMatrix& v, const Piece& piece, int key, Barrier& full, typename V::Element* tile) {
+  __device__ void load(const HeadMatrix& v, const Piece& piece, int key, const Claim& claim,
+                       typename V::Element* tile) {
     constexpr int kKeys = V::kRowPerKey ? V::kRows : V::kWidth;
     const int begin = uniform(::max(piece.live_begin(), key) - key);
     const int end = uniform(::min(piece.live_end() - key, kKeys));
@@ -159,11 +153,12 @@ class LiveLoader {
     const bool ends = V::kRowPerKey && !keys_.vary() && !pages_.table.data && key + end == keys_.extent;
     const bool clean = begin == 0 && (end == kKeys || ends);
     if (clean && end < kKeys) {
+      claim.acquire();
       V::clear(attention::count_of(end, pages_.run) * pages_.run, kKeys, tile);
       cutlass::arch::fence_view_async_shared();
       __syncwarp();
     }
-    V::load(v, pages_, piece, key, clean ? full : landed_, tile);
+    V::load(v, pages_, piece, key, {claim.empty, claim.phase, clean ? claim.full : landed_}, tile);
     if (clean) return;
     landed_.wait(phase_);
     phase_ ^= 1;
@@ -171,7 +166,7 @@ class LiveLoader {
     V::clear(end, kKeys, tile);
     cutlass::arch::fence_view_async_shared();
     __syncwarp();
-    if (cute::elect_one_sync()) full.arrive();
+    if (cute::elect_one_sync()) claim.full.arrive();
   }
 
  private:

@@ -5,14 +5,8 @@
 // and two load.
 #pragma once
 
-#include <codegen/attention/dropout.cuh>
-#include <codegen/attention/mask.cuh>
-#include <codegen/attention/output.cuh>
-#include <codegen/attention/scores.cuh>
-#include <codegen/dependency.cuh>
-#include <codegen/functions.cuh>
+#include <codegen/sm90/attention_start.cuh>
 #include <codegen/sm90/decoding_products.cuh>
-#include <codegen/sm90/piece_queue.cuh>
 
 namespace codegen::sm90 {
 
@@ -49,6 +43,13 @@ class DecodingAttention {
     QueryRing queries;
     BlockRing blocks;
     Handover handover;
+
+    __device__ void init_barriers() {
+      pieces.init(3 + kWarps);
+      queries.init(kWarps);
+      blocks.init(kWarps, 2);
+      handover.init(1, kWarps);
+    }
   };
 
   // Of all the warps together.
@@ -81,21 +82,8 @@ class DecodingAttention {
   template <class... Operands>
   static __device__ void run(const Inputs& in, const Output& output, const attention::Schedule& schedule,
                              const Operands&... operands) {
-    extern __shared__ __align__(1024) char memory[];
-    auto& shared = *reinterpret_cast<Shared*>(memory);
     const int warp = cutlass::canonical_warp_idx_sync();
-    if (threadIdx.x == 5 * 32) {
-      shared.pieces.init(3 + kWarps);
-      shared.queries.init(kWarps);
-      shared.blocks.init(kWarps, 2);
-      shared.handover.init(1, kWarps);
-      cutlass::arch::fence_barrier_init();
-    }
-    if (threadIdx.x == 6 * 32) prefetch_maps(in);
-    if (warp == 0) shared.pieces.find_first(schedule);
-    __syncthreads();
-    release_next_kernel();
-    wait_for_inputs();
+    auto& shared = start_attention<Shared>(in, schedule, warp);
 
     if (warp == 0) shared.pieces.deal(schedule, in.mask);
     if (warp == 1) finish(in, output, shared);
@@ -110,10 +98,10 @@ class DecodingAttention {
     typename BlockRing::State block;
     shared.pieces.for_each_block(in.mask, asks, [&](const Piece& piece, int key) {
       if (key == uniform(piece.key)) {
-        load_queries<Q>(in.q, in.query_rows, piece, shared.queries.acquire(q), shared.q[q.index()]);
+        load_queries<Q>(in.q, in.query_rows, piece, shared.queries.claim(q), shared.q[q.index()]);
         ++q;
       }
-      K::load_by_lanes(in.k, in.pages, piece, key, shared.blocks.acquire(block), shared.k[block.index()]);
+      K::load_by_lanes(in.k, in.pages, piece, key, shared.blocks.claim(block), shared.k[block.index()]);
       ++block;
     });
   }
@@ -121,7 +109,7 @@ class DecodingAttention {
   static __device__ void load_values(const Inputs& in, Shared& shared) {
     typename BlockRing::State block;
     shared.pieces.for_each_block(in.mask, false, [&](const Piece& piece, int key) {
-      V::load_by_lanes(in.v, in.pages, piece, key, shared.blocks.acquire(block), shared.v[block.index()]);
+      V::load_by_lanes(in.v, in.pages, piece, key, shared.blocks.claim(block), shared.v[block.index()]);
       ++block;
     });
   }

@@ -89,7 +89,7 @@ class PieceQueue {
     typename Ring<Stages>::State state;
     for_each([&](const Piece& piece) {
       if (uniform(piece.blocks) == 0) return;
-      sm90::load_queries<Q>(q, rows, piece, ring.acquire(state), tiles[state.index()]);
+      sm90::load_queries<Q>(q, rows, piece, ring.claim(state), tiles[state.index()]);
       ++state;
     });
   }

@@ -7,14 +7,8 @@
 // Otherwise one holds K and the other V, so that each is loaded while the other is multiplied.
 #pragma once
 
-#include <codegen/attention/dropout.cuh>
-#include <codegen/attention/mask.cuh>
-#include <codegen/attention/output.cuh>
-#include <codegen/attention/scores.cuh>
-#include <codegen/dependency.cuh>
-#include <codegen/functions.cuh>
 #include <codegen/sm90/attention_products.cuh>
-#include <codegen/sm90/piece_queue.cuh>
+#include <codegen/sm90/attention_start.cuh>
 //
 #include <cutlass/arch/reg_reconfig.h>
 
@@ -57,6 +51,14 @@ class WideAttention {
     BlockRing blocks;
     Handover handover;
     Barrier landed;
+
+    __device__ void init_barriers() {
+      pieces.init(3 + 8);
+      q.init(4);
+      blocks.init(8, 2);  // K's last columns count as a second load
+      handover.init(4, 4);
+      landed.init(1);
+    }
   };
 
  public:
@@ -82,28 +84,15 @@ class WideAttention {
   template <class... Operands>
   static __device__ void run(const Inputs& in, const Output& output, const attention::Schedule& schedule,
                              const Operands&... operands) {
-    extern __shared__ __align__(1024) char memory[];
-    auto& shared = *reinterpret_cast<Shared*>(memory);
     const int warp = cutlass::canonical_warp_idx_sync();
-    if (threadIdx.x == 5 * 32) {
-      shared.pieces.init(2 + 8);
-      shared.q.init(4);
-      shared.blocks.init(8, 2);  // K's last columns count as a second load
-      shared.handover.init(4, 4);
-      shared.landed.init(1);
-      cutlass::arch::fence_barrier_init();
-    }
-    if (threadIdx.x == 6 * 32) prefetch_maps(in);
-    if (warp == 0) shared.pieces.find_first(schedule);
-    __syncthreads();
-    release_next_kernel();
-    wait_for_inputs();
+    auto& shared = start_attention<Shared>(in, schedule, warp);
 
     if (warp < 4) {
       cutlass::arch::warpgroup_reg_dealloc<Kernel::kProducerRegisters>();
       if (warp == 0) shared.pieces.deal(schedule, in.mask);
       if (warp == 1) shared.pieces.template load_queries<Q>(in.q, in.query_rows, shared.q, shared.tiles.q);
       if (warp == 2) load_blocks(in, schedule, shared);
+      if (warp == 3) load_rests(in, shared);
     } else {
       cutlass::arch::warpgroup_reg_alloc<Kernel::kConsumerRegisters>();
       Consumer consumer(shared, warp - 4, in.v_is_k);
@@ -124,16 +113,27 @@ class WideAttention {
       CUTE_NO_UNROLL
       for (int load = 0; load < 2 - in.v_is_k; ++load, ++state) {
         auto* tile = shared.tiles.k[state.index()];
-        Barrier& full = shared.blocks.acquire(state);
-        if (kRest > 0 && load == 0) {
-          Rest::load(in.rest, in.pages, piece, key, full, tile + V::kElements);
-        } else if (cute::elect_one_sync()) {
-          full.arrive();
-        }
+        const Claim claim = shared.blocks.claim(state);
         if (load == 0 && !in.v_is_k) {
-          V::load(in.k, in.pages, piece, key, full, tile);
+          V::load(in.k, in.pages, piece, key, claim, tile);
         } else {
-          values.load(in.v, piece, key, full, tile);
+          values.load(in.v, piece, key, claim, tile);
+        }
+      }
+    });
+  }
+
+  // By a warp of its own, since working out a second load would hold up a block for as long as loading the first.
+  static __device__ void load_rests(const Inputs& in, Shared& shared) {
+    typename BlockRing::State state;
+    shared.pieces.for_each_block(in.mask, false, [&](const Piece& piece, int key) {
+      CUTE_NO_UNROLL
+      for (int load = 0; load < 2 - in.v_is_k; ++load, ++state) {
+        const Claim claim = shared.blocks.claim(state);
+        if (kRest > 0 && load == 0) {
+          Rest::load(in.rest, in.pages, piece, key, claim, shared.tiles.k[state.index()] + V::kElements);
+        } else {
+          claim.leads_copy(0);
         }
       }
     });
