@@ -43,8 +43,8 @@ def reduce_rows(planner: Planner, partials: View, reducers: Sequence[str], targe
     """From `[reduction, batch, row, column]` into a `[batch, 1, column]` for each reduction."""
     count, batches, rows, columns = partials.shape
     # Whole lines are read best, but few columns need narrow blocks if many SMs are to share them.
-    wide = where(rows <= 32 * _LOADS, True, count * batches * columns >= 32 * planner.device.sms)
-    across = 1 if columns == 1 else where(wide, 32, 8)
+    each = ceil_div(count * batches * columns, planner.device.sms)
+    across = 1 if columns == 1 else where(rows <= 32 * _LOADS, 32, where(each > 16, 32, where(each > 8, 16, 8)))
     at_once = _LOADS * planner.helper("total").launch.block // across
     if rows > _MOST_ROUNDS * at_once and count * batches * ceil_div(columns, across) < planner.device.sms:
         shape = count, batches, ceil_div(rows, at_once), columns

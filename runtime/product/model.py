@@ -130,13 +130,19 @@ class Model:
             memory += rates.tail_misses * min(tails / self._memory_bytes, 4 * memory)
 
         mainloop += (waves + bool(last) + bool(shared)) * (self._program() + self._summing)
-        storing = sum(count * time for count, time in stores)
+        storing = sum(count * time for count, time in stores) * (1 - rates.staggered * self._staggers(schedule))
         if self._tiling.pingpong:  # one team stores while the other multiplies
             exposed = next((time for count, time in reversed(stores) if count), 0.0)
             mainloop, storing = self._slowest(mainloop, (storing - exposed) * rates.lone_team), exposed
         start = rates.launch + rates.cluster * (self._blocks > 1) + rates.wide_cluster * (self._blocks > 2)
         start += rates.block * workers * self._blocks + rates.cold * cold_share(batch * read) + self._first_stage
         return start, mainloop, storing, memory, reduction
+
+    def _staggers(self, schedule: Schedule) -> bool:
+        """As `multiply_in_steps` has it, for two warpgroups whose warps have one slice each."""
+        tiling = self._tiling
+        usual = tiling.warps == (8, 1) and tiling.tile[0] == 128 and not (tiling.pingpong or tiling.format.promotes)
+        return usual and schedule.k_tiles > 2 * tiling.stages
 
     def iterations_to_add_parts(self) -> float:
         """How many of one worker's take as long as adding up a shared tile."""

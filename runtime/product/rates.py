@@ -27,6 +27,7 @@ class Rates(NamedTuple):
     turning: float = 0.00172  # and more again where they must be turned round
     box_rows: float = 728  # that one SM's TMA stores
     lone_team: float = 1.33  # how much longer the stores that ping-pong hides take
+    staggered: float = 0.3  # the share of an epilogue that falls under the other warpgroup's last iterations
     store_bytes: float = 1.42e6  # out of one SM
     all_store_bytes: float = 5.46e6  # out of all SMs
     split_line: float = 0.55  # the extra cost of rows that straddle lines
@@ -68,9 +69,10 @@ class Rates(NamedTuple):
 
 RATES = Rates()
 # Grouped products were not in that fit. Their tiles go in an order of their own, and read weights from memory, not L2.
-GROUPED_RATES = Rates(remote=0.0, paired=0.0, both_halves=0.403, latency=0.801)
+GROUPED_RATES = Rates(staggered=0.0, remote=0.0, paired=0.0, both_halves=0.403, latency=0.801)
 PORTABLE_RATES = Rates(  # fitted in the same way, except shared_bytes and bytes_converted
     launch=1.53,
+    staggered=0.0,
     block=0.0,
     first_bytes=math.inf,
     paired=0.0,

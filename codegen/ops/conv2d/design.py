@@ -39,7 +39,7 @@ POOL = (
     Choices((128, 64, 64), (2, 1), stages=6),
     Choices((256, 32, 64), (1, 1), stages=4),
     Choices((128, 32, 64), (1, 1), stages=6),
-    Choices((128, 128, 64), (1, 1)),
+    *(Choices((128, 128, 64), (1, 1), pingpong) for pingpong in (False, True)),
 )
 
 

@@ -176,15 +176,19 @@ class Skeleton {
                                   Shared& shared, Accumulators& accumulators, Scaler& scaler, int k_count, int warp,
                                   const Prepare& prepare) {
     const int thread = 32 * warp + lane_index();
-    if constexpr (Heavy && kTeams == 1 && Mainloop::kTakesSteps) {
-      constexpr bool kStaggers = !kGrouped && Strips::kSharedBytes == 0;
+    constexpr bool kStepped = kTeams == 1 && Mainloop::kTakesSteps, kStaggers = !kGrouped && Strips::kSharedBytes == 0;
+    if constexpr (Heavy && kStepped) {
       Mainloop::template multiply_in_steps<kPreparingSteps, kStaggers>(pipeline, state, shared.stages, accumulators,
                                                                        k_count, thread, prepare);
     } else {
       CUTE_UNROLL
       for (int step = 0; step < kPreparingSteps; ++step) prepare(step);
       if constexpr (kTeams > 1) turns.wait();
-      if constexpr (Scaler::kByStage) {
+      // With more slices to a warp, a light epilogue gains nothing from staggering.
+      if constexpr (kStepped && kStaggers && Mainloop::kWarps == 8 && Mainloop::WarpStrip::kMmaM == 1) {
+        Mainloop::template multiply_in_steps<0, true>(pipeline, state, shared.stages, accumulators, k_count, thread,
+                                                      prepare);
+      } else if constexpr (Scaler::kByStage) {
         Mainloop::multiply(pipeline, state, shared.stages, accumulators, k_count, thread, scaler);
       } else {
         Mainloop::multiply(pipeline, state, shared.stages, accumulators, k_count, thread);
