@@ -10,7 +10,7 @@ import operator
 from torch.fx import Node
 
 from .layers import FLOATS, aten
-from .values import CONVERT, call_after
+from .values import AS_STORED, CONVERT, call_after
 
 
 def split_variances(convolution: Node) -> None:
@@ -22,6 +22,7 @@ def split_variances(convolution: Node) -> None:
         for node in [x for x in wide.users if x.target is aten.var_mean.correction]:
             plain = node.args[1:] == (rows,) and node.kwargs == {"correction": 0, "keepdim": True}
             if plain and all(x.target is operator.getitem for x in node.users):
+                wide.meta[AS_STORED] = True  # or a constant channel would differ from its own mean
                 _split(node, wide, rows)
 
 

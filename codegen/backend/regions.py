@@ -8,9 +8,24 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from cutlass_codegen.runtime.dtypes import dtype_name
+
 from .halves import SPLITS, halved
 from .layers import FLOATS, Layer, aten
-from .values import ALIASES, CONVERT, RESHAPES, VIEWS, Operand, Output, Value, leaving, operands_of, output_of, same
+from .values import (
+    ALIASES,
+    AS_STORED,
+    CONVERT,
+    RESHAPES,
+    VIEWS,
+    Operand,
+    Output,
+    Value,
+    leaving,
+    operands_of,
+    output_of,
+    same,
+)
 
 _FUNCTIONS = ("relu", "sigmoid", "tanh", "exp", "log", "sqrt", "rsqrt", "erf", "abs", "sin", "cos")
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "gt": ">", "ge": ">=", "lt": "<", "le": "<="}
@@ -71,10 +86,12 @@ class Region:
         if node.target in VIEWS:
             channels = _channels_after(node, own.channels)
             return None if channels is None else Value(own.name, channels, (*own.views, node))
+        name = f"v{len(self.values)}"
+        if AS_STORED in node.meta:
+            return plain._replace(name=name, statement=f"{name} = round_{dtype_name(source.dtype)}({own.name})")
         if node.target in ALIASES:
             keeps = node.kwargs.get("memory_format", torch.preserve_format) == torch.preserve_format
             return plain if keeps and result.dtype in FLOATS else None
-        name = f"v{len(self.values)}"
         if node.target in _REDUCTIONS:
             return self._reduction(node, name, plain, source)
         alike = all(same(x.meta["val"].shape, result.shape) and self.values[x].channels == own.channels for x in inside)

@@ -12,6 +12,7 @@ CONVERT = torch.ops.prims.convert_element_type.default
 RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 VIEWS = (*RESHAPES, aten.permute.default)
 ALIASES = (CONVERT, aten.clone.default, aten.alias.default)
+AS_STORED = "cutlass_codegen_as_stored"  # in the meta of a conversion from 16 bits that must see them rounded
 
 
 class Value(NamedTuple):

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import ml_dtypes
 import numpy
 
 from cutlass_codegen.runtime.epilogue import Epilogue, Node, rotation_of
@@ -31,6 +32,9 @@ def _functions(xp: Any) -> dict[str, Callable[..., Array]]:
     def sigmoid(x: Array) -> Array:
         return 1 / (1 + xp.exp(-x))
 
+    def rounding(dtype: Any) -> Callable[[Array], Array]:
+        return lambda x: xp.asarray(xp.asarray(x, dtype=dtype), dtype=xp.float64)
+
     def comparison(test: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
         return lambda x, y: xp.asarray(test(x, y), dtype=xp.float64)
 
@@ -44,6 +48,8 @@ def _functions(xp: Any) -> dict[str, Callable[..., Array]]:
             for name in ("tanh", "exp", "log", "sqrt", "abs", "exp2", "sin", "cos", "round", "floor")
         },
         **{"//": operator.floordiv, "%": operator.mod, "erf": erf, "normal_cdf": normal_cdf},
+        "round_fp16": rounding(xp.float16),
+        "round_bf16": rounding(ml_dtypes.bfloat16 if xp is numpy else xp.bfloat16),
         "rsqrt": lambda x: 1 / xp.sqrt(x),
         "softplus": lambda x: xp.clip(x, 0, None) + xp.log1p(xp.exp(-xp.abs(x))),
         "relu": lambda x: xp.clip(x, 0, None),

@@ -15,9 +15,10 @@ RESERVED_FUNCTIONS = {
     "where": (3, 3),
 }
 # Any other name is a function only where it is called, and where the config has no function of that name.
-FUNCTIONS = RESERVED_FUNCTIONS | dict.fromkeys(
-    ("rsqrt", "exp2", "erf", "normal_cdf", "sin", "cos", "softplus", "round", "floor"), (1, 1)
-)
+FUNCTIONS = RESERVED_FUNCTIONS | {
+    **dict.fromkeys(("rsqrt", "exp2", "erf", "normal_cdf", "sin", "cos", "softplus"), (1, 1)),
+    **dict.fromkeys(("round", "floor", "round_fp16", "round_bf16"), (1, 1)),
+}
 ROTATIONS = ("rotate_half", "rotate_pairs")
 REDUCTIONS = ("sum", "max", "min", "logsumexp")
 

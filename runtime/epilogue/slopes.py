@@ -30,6 +30,7 @@ _SLOPES = {
     "/": ("g / y", "-g * (x / y / y)"),
     "**": ("g * y * x ** (y - 1) if y != 0", "g * result * log(x) if where(x == 0, y < 0, 1)"),
     "neg": ("-g",),
+    **dict.fromkeys(("round_fp16", "round_bf16"), ("g",)),
     "relu": ("g if result != 0",),
     "relu6": ("g if (x > 0) * (x < 6)",),
     "leaky_relu": ("where(x > 0, g, g * y)", "g * x if x <= 0"),

@@ -90,12 +90,12 @@ def bind_addends(planner: Planner, addends: Sequence[Addend], formula: Epilogue)
     for index, (a, b) in enumerate(addends):
         parts = [*_parts(b, formula)]
         depth = (
-            a.shape[-1] if _readable(a) and all(_readable(x) or _turns(x) for x in parts) else round_up(a.shape[-1], 8)
+            a.shape[-1] if readable(a) and all(readable(x) or _turns(x) for x in parts) else round_up(a.shape[-1], 8)
         )
-        a = batched(a if _readable(a) and depth == a.shape[-1] else _copied(planner, a, depth))
+        a = batched(a if readable(a) and depth == a.shape[-1] else _copied(planner, a, depth))
         values |= named(AddendRows(a, a.strides[1], a.strides[0]), prefix_of(index, 0))
         for number, part in enumerate(parts):
-            fits = depth == part.shape[-1] and (_readable(part) or _turns(part))
+            fits = depth == part.shape[-1] and (readable(part) or _turns(part))
             part = batched(part if fits else _copied(planner, part, depth))
             strides = part.strides[1], part.strides[2] if depth else 1, part.strides[0]
             values |= named(AddendColumns(part, *strides, depth), prefix_of(index, number))
@@ -109,7 +109,7 @@ def _parts(b: View, formula: Epilogue) -> Iterator[View]:
         yield view.reshaped(view.shape, (*view.strides[:-2], step * view.strides[-2], view.strides[-1]))
 
 
-def _readable(x: View) -> bool:
+def readable(x: View) -> bool:
     alignment = ALIGNMENT if x.shape[-1] > HEAD else 2 * x.size
     return not x.elements or bool(merges(x) and x.aligned(alignment) and x.shape[-1] * x.size % alignment == 0)
 

@@ -37,6 +37,7 @@ EXPECTED = {
     "rsqrt(acc + 5)": lambda x: (x + 5) ** -0.5,
     "exp2(acc)": lambda x: 2**x,
     "erf(acc)": math.erf,
+    "round_fp16(acc + 1536) + round_bf16(acc + 192)": lambda x: 1728 + 2 * round(x),
     "normal_cdf(acc)": statistics.NormalDist().cdf,
     "sin(acc) - 2 * cos(acc)": lambda x: math.sin(x) - 2 * math.cos(x),
     "softplus(acc)": lambda x: math.log(1 + math.exp(x)),

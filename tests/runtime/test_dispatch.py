@@ -224,3 +224,11 @@ def test_few_tiles_are_shared_along_k_unless_the_call_says_otherwise(kernels):
 def test_a_schedule_that_cannot_be_had_is_refused(fake_gpu, tmp_path, options, message):
     with pytest.raises(runtime.ArgumentError, match=message):
         library_of(tmp_path, design(schedule="data_parallel")).gemm(Array(16, 64), weight(32, 64), **options)
+
+
+@pytest.mark.parametrize(("repack", "launches"), [("allow", 2), ("error", 1)])
+def test_a_long_later_pair_is_copied_for_the_stages_only_if_that_is_allowed(fake_gpu, repack, launches):
+    pairs = (Array(512, 512), Array(512, 64)), (Array(512, 512), Array(512, 64).T)
+    codegen.jit(repack=repack).gemm(*pairs)
+    assert len(fake_gpu.launches) == launches
+    assert ("staged" in fake_gpu.launches[-1]["kernel"]) == (repack == "allow")

@@ -25,6 +25,8 @@ _SAME = "tanh sigmoid exp exp2 log sqrt rsqrt abs erf sin cos round floor clamp"
 _FUNCTIONS = {
     **{name: getattr(torch, name) for name in _SAME.split()},
     **{name: getattr(functional, name) for name in ("relu", "relu6", "gelu", "silu", "hardswish", "softplus")},
+    "round_fp16": lambda x: x + (x.half() - x).detach(),
+    "round_bf16": lambda x: x + (x.bfloat16() - x).detach(),
     "normal_cdf": torch.special.ndtr,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
     "leaky_relu": lambda x, slope=0.01: torch.where(x > 0, x, x * slope),

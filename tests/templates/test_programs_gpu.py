@@ -178,6 +178,14 @@ def test_the_new_functions_have_fp32_accuracy(jit, torch):
         torch.testing.assert_close(got, function(x.double()).float(), rtol=3e-6, atol=5e-7, equal_nan=True, msg=name)
 
 
+def test_rounding_gives_what_an_output_of_that_type_holds(jit, torch):
+    x = torch.cat([torch.randn(999) * 10.0 ** torch.randint(-9, 7, (999,)), torch.tensor([math.nan])]).cuda()
+    source = "half[m, n] = round_fp16(acc + x[m]); brain[m, n] = round_bf16(acc + x[m])"
+    got = jit.gemm(randn(1000, 8).zero_(), randn(8, 1), epilogue=source, x=x, out_dtype="fp32")
+    for rounded, dtype in zip(got, (torch.float16, torch.bfloat16), strict=True):
+        torch.testing.assert_close(rounded[:, 0], x.to(dtype).float(), rtol=0, atol=0, equal_nan=True)
+
+
 def test_a_layer_of_experts_takes_an_interleaved_gate(jit, torch):
     x, w_in, w_out, bias = randn(50, 64), randn(4, 64, 96, scale=0.1), randn(4, 48, 64, scale=0.1), randn(4, 96)
     experts, weights = torch.randint(4, (50,), device="cuda"), randn(50)

@@ -38,9 +38,9 @@ class GemmRequest(ProductRequest):
             return made[:1]
         if len(made) == len(alike):
             raise ArgumentError(f"kernel '{name}' serves only K = 0.") if name else no_kernel(self.config())
-        usual = [kernel for kernel in alike if kernel not in made]
+        usual = self.with_schedule([kernel for kernel in alike if kernel not in made])
         suited = [x for x in usual if spec_of(x).staged_addends == self.stages_addends or not spec_of(x).stages]
-        return self.with_schedule(suited if any(spec_of(x).stages for x in suited) else usual)
+        return suited if any(spec_of(x).stages for x in suited) else usual
 
     def estimate(self, kernel: Kernel, problem: Problem, device: Device, sms: int) -> Estimate:
         return self.usable.estimate(kernel, problem, device, sms, self.asked)
@@ -68,8 +68,8 @@ def choose(planner: Planner, checked: Checked) -> Chosen | None:
         ("a", layout_of(a, "row", "col") if a.size == b[0].size == 2 else "row"),
         ("b", layout_for_b(planner, b[0], checked.types)),
     )
-    staged = bool(product.addends) and not planner.invariant and suits_stages(product, dict(layout))
-    kinds = Usable.of(a, b), bool(a.shape[-1] == 0), staged
+    staged = bool(product.addends) and suits_stages(product, dict(layout), may_copy=not planner.avoid_repacks)
+    kinds = Usable.of(a, b), bool(a.shape[-1] == 0), staged and not planner.invariant
     request = GemmRequest("gemm", checked.types, layout, checked.asked, *kinds, invariant=planner.invariant)
     selector = planner.selector(request)
     if not outputs.elements:

@@ -8,7 +8,8 @@ from ...core.manifest import Kernel
 from ...integers import maximum, round_up
 from ...planning.arguments import Int32, Values, named
 from ...planning.planner import Planner
-from ...product.addends import HEAD
+from ...planning.views import View
+from ...product.addends import HEAD, readable
 from ...product.bind import B_PARTS, Product, matrix
 from ...product.choose import Usable, b_parts
 from ...product.schedule import Problem
@@ -23,14 +24,16 @@ def prefix_of(pair: int) -> str:
     return f"pair{pair}"
 
 
-def suits_stages(product: Product, layout: Mapping[str, str]) -> bool:
-    """Whether no later pair would need a copy only for that. A long one is worth it."""
+def suits_stages(product: Product, layout: Mapping[str, str], may_copy: bool) -> bool:
+    """Whether no later pair would need a copy only for that. A long one is worth it, if it may be copied."""
 
-    def suits(usable: Usable, depth: int) -> bool:
-        return (layout["a"] in usable.a and layout["b"] in usable.b) or bool(depth > HEAD)
+    def suits(a: View, b: View) -> bool:
+        usable = Usable.of(a, b_parts(b, product.formula))
+        if layout["a"] in usable.a and layout["b"] in usable.b:
+            return True
+        return bool(a.shape[-1] > HEAD) and (may_copy or not (readable(a) and readable(b)))
 
-    alike = all(x.a.dtype == product.a.dtype == product.b[0].dtype for x in product.addends)
-    return alike and all(suits(Usable.of(a, b_parts(b, product.formula)), a.shape[-1]) for a, b in product.addends)
+    return all(x.a.dtype == product.a.dtype == product.b[0].dtype and suits(*x) for x in product.addends)
 
 
 def with_staged_addends(

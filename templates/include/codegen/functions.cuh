@@ -59,6 +59,20 @@ __device__ __forceinline__ float round(float x) { return rintf(x); }
 __device__ __forceinline__ float floor(float x) { return floorf(x); }
 __device__ __forceinline__ float softplus(float x) { return max(x, 0.0f) + log1pf(expf(-fabsf(x))); }
 
+// x as an output of that type holds it. Converting a pair spares the special-function unit.
+__device__ __forceinline__ float round_bf16(float x) {
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(pair) : "f"(x));
+  return __uint_as_float(pair);
+}
+
+__device__ __forceinline__ float round_fp16(float x) {
+  asm("{ .reg .b32 pair; .reg .b16 low, high; cvt.rn.f16x2.f32 pair, %0, %0; mov.b32 {low, high}, pair;"
+      " cvt.f32.f16 %0, low; }"
+      : "+f"(x));
+  return x;
+}
+
 // For a comparison with m or n, which then takes one instruction and not two.
 __device__ __forceinline__ int saturated(long long x) { return x < -1 ? -1 : x > 0x7FFFFFFF ? 0x7FFFFFFF : int(x); }
 
