@@ -164,13 +164,15 @@ def test_an_index_out_of_range_reads_nan_or_an_integers_zero(jit, torch, ints):
     assert whole[0].tolist() == [0, 0, 7, 8, 9, 0]
 
 
-def test_the_new_functions_have_fp32_accuracy(jit, torch):
+@pytest.mark.parametrize(
+    "names", [("rsqrt", "exp2", "erf", "normal_cdf"), ("sin", "cos", "softplus", "round", "floor")]
+)
+def test_the_new_functions_have_fp32_accuracy(jit, torch, names):
     x = (
         torch.cat([torch.linspace(-12, 12, 1001), torch.tensor([0.5, 1.5, 2.5, 60000, math.nan])])
         .cuda()
         .half()[:, None]
     )
-    names = "rsqrt", "exp2", "erf", "normal_cdf", "sin", "cos", "softplus", "round", "floor"
     elsewhere = {"softplus": torch.nn.functional.softplus, "normal_cdf": torch.special.ndtr}
     source = "; ".join(f"{name}[m, n] = {name}(acc)" for name in names)
     for name, got in zip(names, jit.gemm(x, x.new_ones(1, 1), epilogue=source, out_dtype="fp32"), strict=True):
