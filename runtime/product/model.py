@@ -139,10 +139,13 @@ class Model:
         return start, mainloop, storing, memory, reduction
 
     def _staggers(self, schedule: Schedule) -> bool:
-        """As `multiply_in_steps` has it, for two warpgroups whose warps have one slice each."""
+        """As `multiply_in_steps` has it, for two warpgroups whose warps have one slice each.
+
+        A reduction into `[n]` gets no credit, which would bring in tiles that measure a fifth slower with one.
+        """
         tiling = self._tiling
         usual = tiling.warps == (8, 1) and tiling.tile[0] == 128 and not (tiling.pingpong or tiling.format.promotes)
-        return usual and schedule.k_tiles > 2 * tiling.stages
+        return usual and not tiling.column_totals and schedule.k_tiles > 2 * tiling.stages
 
     def iterations_to_add_parts(self) -> float:
         """How many of one worker's take as long as adding up a shared tile."""

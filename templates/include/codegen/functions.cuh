@@ -59,7 +59,8 @@ __device__ __forceinline__ float round(float x) { return rintf(x); }
 __device__ __forceinline__ float floor(float x) { return floorf(x); }
 __device__ __forceinline__ float softplus(float x) { return max(x, 0.0f) + log1pf(expf(-fabsf(x))); }
 
-// x as an output of that type holds it. Converting a pair spares the special-function unit.
+// x as an output of that type holds it. Converting a pair spares the special-function unit. CUDA's own intrinsics
+// for that take more instructions.
 __device__ __forceinline__ float round_bf16(float x) {
   unsigned pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(pair) : "f"(x));

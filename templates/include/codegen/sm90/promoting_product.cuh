@@ -111,7 +111,7 @@ struct PromotingProduct : SharedProduct<TileShape, WarpLayout, Instruction, A, B
   // Keeps the compiler from working out a stage's descriptors where they are used.
   template <class Stage>
   static __device__ void hold(Stage& stage) {
-    asm volatile("" : "+r"(stage.data().desc_.reg32_[0]));
+    cute::warpgroup_fence_operand(stage.data().desc_.reg32_[0]);
   }
 
   template <int Count, class TilesA, class TilesB, class Scaler>
