@@ -62,6 +62,8 @@ class Geometry(shared.Geometry):
             return _ENCODER_TILES * narrow
         if use in ("long", "causal") and narrow:
             return _NARROW_TILES
+        if use in ("long", "causal") and self.wide_v:  # so have scores of fp8, which take half the time
+            return (192, 80), *_LONG_TILES
         return {"long": _LONG_TILES, "decode": _DECODE_TILES}.get(use, _SHORT_TILES)
 
     def tunings(self) -> list[dict[str, Any]]:
