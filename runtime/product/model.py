@@ -155,7 +155,7 @@ class Model:
         """Of one iteration. Preparing operands in registers overlaps so little with the products that the two add."""
         (_, n, k), form, rates = self._tiling.tile, self._tiling.format, self._rates
         alone = math.prod(self._tiling.warps) == 4
-        if form.nibbles:  # not fitted: two multiply-adds for each sum of each group
+        if form.nibbles:  # not fitted: each sum of each group costs about two multiply-adds
             adding = 2 * m * n * k / (form.b.block or k) / _ADDS_PER_US
             multiplying = max(m, rates.fewest_rows) * n * k / 2 / rates.multiplies
             return multiplying + adding if alone else self._slowest(multiplying, 1.5 * adding)

@@ -16,6 +16,8 @@ from .weights import Quantized
 _PART = 32  # the columns that are interleaved together
 _OVERHANG = 512  # the most rows that a strip has
 
+Sums = Annotated[Address, pointer_to("TwoTerms")]
+
 
 class Columns(NamedTuple):
     """This group and the next are the helper's, as `sum_groups.cuh` describes them."""
@@ -29,13 +31,13 @@ class Columns(NamedTuple):
 
 class Targets(NamedTuple):
     target: Annotated[Address, pointer_to("uint4")]
-    sums: Floats
+    sums: Sums
     sorted_scales: Floats
     pitch: Int32
 
 
 class RowSums(NamedTuple):
-    row_sums: Floats
+    row_sums: Sums
     sum_pitch: Int32
     sum_batch_rows: Int32
     half_factors: Int32

@@ -17,6 +17,7 @@ from runtime.core.archs import HOPPER
 
 from ..support import matrix, programs
 from ..support.helpers import design, library_of
+from ..support.machine_code import overwritten_operands
 
 PORTABLE_ARCHS = ("sm_80", "sm_86", "sm_89", "sm_120", "sm_100")
 PORTABLE_SPILL_BYTES = 64  # the largest warp tiles use every register, and ptxas allots them differently on each
@@ -50,6 +51,7 @@ def test_compiles_to_wgmma_and_tma_without_spills(case, tmp_path):
     assert (binary.spill_bytes, binary.serialized) == (0, False)
     code = disassemble(binary.cubin, tmp_path)
     assert " LDL" not in code
+    assert overwritten_operands(code) == []
     if spec.get("depthwise") or "patch" in spec:
         assert all(word in code for word in (["LDG.E.128"] if spec["depthwise"] else ["HMMA", "LDSM", "LDGSTS"]))
         return
@@ -71,6 +73,13 @@ def test_compiles_to_wgmma_and_tma_without_spills(case, tmp_path):
     assert "UTMALDG" in code
     assert ("UTMASTG" in code) == (op != "attention")
     assert ("MULTICAST" in code) == (max(spec.get("cluster", [1])) > 1)
+
+
+@pytest.mark.parametrize(("running", "expected"), [(0, ["MOV R7, RZ"]), (1, ["MOV R7, RZ", "LDS.128 R4, [R0]"])])
+def test_an_overwritten_operand_is_found(running, expected):
+    lines = "HGMMA.64x8x16.F32 R24, R4, gdesc[UR4], R24, gsb0", "MOV R8, R4", "MOV R7, RZ"
+    lines += f"WARPGROUP.DEPBAR.LE gsb0, {running:#x}", "LDS.128 R4, [R0]"
+    assert overwritten_operands("".join(f"/*0000*/ {line};\n" for line in lines)) == expected
 
 
 def portable_cases():

@@ -185,6 +185,23 @@ def test_fp8_activations_by_int4_weights(jit, torch, m, k, block):
         jit.gemm(jit.to_scaled(randn(m, k)), weight)
 
 
+@pytest.mark.parametrize(("group", "k"), [(128, 128), (128, 640), (128, 2944), (64, 448), (32, 352), (256, 1536)])
+def test_zeros_and_offsets_meet_the_sums_of_their_own_groups(jit, torch, group, k):
+    """Activations far from zero make the two terms of each group nearly cancel."""
+    groups, n = -(-k // group), 2056
+    scales, offsets = ((torch.rand(groups, n, device="cuda") + 0.5).half() * sign for sign in (1, -1))
+    codes, zeros = torch.randint(16, (k, n), device="cuda"), torch.randint(5, 9, (groups, n), device="cuda")
+    weight = QuantizedWeight.from_codes(codes, scales, zeros=zeros, offsets=offsets, group_size=group)
+    a = (randn(1100, k) + 3).to(torch.float8_e4m3fn)
+    scales, offsets, zeros = (x.double().repeat_interleave(group, 0)[:k] for x in (scales, offsets, zeros))
+    form = Format.of("e4m3", "int4", block=min(group, 128))
+    expected = reference.gemm(a.double(), (codes - zeros) * scales + offsets, language.parse(None), {}, "bf16", form)
+    out, _ = poisoned(1100, n)
+    jit.gemm(a, weight, out=out)
+    assert reference.worst(out.double(), expected, "bf16").ratio <= 1
+    assert (out - expected.value).norm() < 0.01 * expected.value.norm()
+
+
 def test_every_code_meets_its_own_fp8_column_exactly(jit, torch):
     codes = torch.randint(16, (256, 64), device="cuda")
     weight = QuantizedWeight.from_codes(codes, torch.ones(2, 64, device="cuda").half(), zeros=codes[:2])

@@ -210,6 +210,7 @@ class Geometry(shared.Geometry):
             rest = round_up(16 * (stages + 1) + SCHEDULER_BYTES, 128)
             rest += self.tile[0] * self.gather.row_bytes if self.gather else 0
             rest += 2 * a_bytes * self.format.split  # A's remainders
+            rest += 32 * round_up(self.tile[0], 128) * self.consumer_groups * self.format.nibbles  # A's rows' sums
             return buffers * buffer_bytes + self.trading_bytes + summing_bytes + stages * (a_bytes + b_bytes) + rest
 
         matrices = sum(not x.reduction for x in self.epilogue.outputs.values())
@@ -370,8 +371,9 @@ def _registers(geometry: Geometry, limit: int) -> tuple[int, int]:
     if geometry.product in TURNED:  # B
         columns = geometry.tile[1] // geometry.warps[1]
         accumulators += columns // 16 * QUANTIZED_SLICE_REGISTERS if form.quantized else columns * (1 + form.split)
-    if form.nibbles:  # the sums of A's rows, and a warp's share of the next stage's
-        accumulators += geometry.tile[0] // 4 + geometry.tile[0] // 32 * geometry.tile[2] // (form.b.block or 1)
+    if form.nibbles:  # the next stage's codes and factors, and the row product's
+        slices, groups = geometry.tile[1] // geometry.warps[1] // 16, geometry.tile[2] // (form.b.block or 1)
+        accumulators += slices * (2 + 8 * groups) + 4 * ceil_div(geometry.tile[0], 128) + geometry.tile[0] // 8
     accumulators = max(accumulators, geometry.trading_registers())
     others, fragment = geometry.port_registers()
     others += geometry.working_registers()

@@ -7,6 +7,7 @@
 
 #include <codegen/codes.cuh>
 #include <codegen/scales.cuh>
+#include <codegen/two_terms.cuh>
 
 namespace codegen {
 
@@ -24,9 +25,9 @@ struct NibbleCodes : Codes<uint16_t, 4, Group, Run> {
   struct Factors {
     float of_product, of_row;
 
-    __device__ void add_row(float& sum, float row) const { sum = fmaf(row, of_row, sum); }
-    __device__ void add_product(float& sum, float product) const { sum = fmaf(product, of_product, sum); }
-    __device__ void add(float& sum, float product, float row) const { add_row(sum, row), add_product(sum, product); }
+    __device__ void add(float& sum, float product, float row) const {
+      sum = fmaf(product, of_product, fmaf(row, of_row, sum));
+    }
   };
 
   template <class Sums>
@@ -38,7 +39,7 @@ struct NibbleCodes : Codes<uint16_t, 4, Group, Run> {
 };
 
 struct RowSums {
-  const float* data;  // [group][batch][row], with room after the last row for a tile that hangs over
+  const TwoTerms* data;  // [group][batch][row], with room after the last row for a tile that hangs over
   int pitch, batch_rows;
   int half_factors;  // the weight's are fp16, and not bf16
 };
@@ -64,9 +65,9 @@ class RowSumReader : public Scaler {
   }
 
   // Of a group of this stage or of a later one, from the strip's first row on.
-  __device__ const float* rows(int group, int later = 0) const {
-    return sums_.data + int64_t(::min(stage_ + later * step_, last_) * Mainloop::B::kGroups + group) * sums_.pitch +
-           row_;
+  __device__ const TwoTerms* rows(int group, int later = 0) const {
+    const int64_t line = ::min(stage_ + later * step_, last_) * Mainloop::B::kGroups + group;
+    return sums_.data + line * sums_.pitch + row_;
   }
 
   __device__ float factor(uint16_t bits) const {

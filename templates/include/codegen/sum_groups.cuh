@@ -5,6 +5,7 @@
 #include <codegen/dependency.cuh>
 #include <codegen/row_owners.cuh>
 #include <codegen/scale_array.cuh>
+#include <codegen/two_terms.cuh>
 //
 #include <cutlass/numeric_conversion.h>
 
@@ -21,7 +22,8 @@ struct Columns {
 
 struct Targets {
   uint4* rows;
-  float *sums, *scales;  // [group][row]; and [row], which is absent unless the rows are routed and have scales
+  TwoTerms* sums;  // [group][row]
+  float* scales;   // [row], which is absent unless the rows are routed and have scales
   int pitch;
 };
 
@@ -75,8 +77,9 @@ __device__ __forceinline__ void run(const RoutedRows& source, const Owners& owne
       if (index >= parts) continue;
       uint4* target = targets.rows + 2 * (int64_t(row) * parts + index);
       target[0] = part.interleaved(0), target[1] = part.interleaved(1);
-      if (index % columns.group_parts == 0)
-        targets.sums[int64_t(index / columns.group_parts) * targets.pitch + row] = sum;
+      if (index % columns.group_parts == 0) {
+        targets.sums[int64_t(index / columns.group_parts) * targets.pitch + row] = TwoTerms::of(sum);
+      }
     }
     if (targets.scales && threadIdx.x == 0) {
       targets.scales[row] = scales.read(0, scales.block_of(source.source(row)));

@@ -38,7 +38,7 @@ struct NibbleProduct : QuantizedProduct<TileShape, WarpLayout, A, B, Stages, Mat
     Block a[kMmaM][kParts];
     float rows[2 * kMmaM];
     CUTE_UNROLL
-    for (int i = 0; i < 2 * kMmaM; ++i) rows[i] = row_sums.rows(group)[8 * i + fragment_row()];
+    for (int i = 0; i < 2 * kMmaM; ++i) rows[i] = row_sums.rows(group)[8 * i + fragment_row()].value();
     CUTE_UNROLL
     for (int i = 0; i < kMmaM * kParts; ++i) {
       read_a(i / kParts * 16, (group * kParts + i % kParts) * 16, a[i / kParts][i % kParts]);
