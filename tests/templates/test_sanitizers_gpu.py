@@ -32,6 +32,8 @@ SOURCE = """
     if sys.argv[1] == "sm_90a":
         cache = short.to(torch.float8_e4m3fn)
         assert (jit.attention(short[:, :, :2], cache, cache, sms=12).cpu() - 1).abs().max() < 0.01
+        narrow, weight = torch.ones(200, 768).to(cache.dtype).cuda(), jit.quantize(torch.ones(768, 520).half().cuda())
+        assert (jit.gemm(narrow, weight, sms=4).cpu() == 768).all()
     assert (jit.quantize(torch.ones(130, 3).half().cuda()).to("cpu").dequantize() == 1).all()
     print("finished")
 """
