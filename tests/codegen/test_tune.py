@@ -197,9 +197,7 @@ def test_each_operation_is_tuned(load, command, here, keys):
     status, _, error = command("tune", "--candidates", 1)
     assert (status, error) == (0, "")
     ((entry,),) = tuned.read(here / "tuned.json").values()
-    default_stays = not (entry.keys or entry.schedule or entry.splits)  # and both times are then of one kernel
-    assert entry.us > 0
-    assert default_stays or entry.us <= entry.default_us
+    assert 0 < entry.us <= entry.default_us
     assert (here / "tuned.png").read_bytes().startswith(b"\x89PNG")
     assert [command(name).status for name in ("emit", "verify")] == [0, 0]
 
