@@ -29,7 +29,7 @@ def test_importing_brings_in_no_framework_and_starts_no_cuda(module):
     forbid = "from cuda.bindings import driver\ndriver.cuInit = driver.cuDriverGetVersion = None\n"
     loaded = set(run_python(f"{forbid}import {module}\n{REPORT}").split())
     assert "cutlass_codegen" in loaded
-    assert loaded & {"torch", "cupy", "jax", "matplotlib", "libcuda.so", "libnvrtc.so"} == set()
+    assert loaded & {"torch", "cupy", "jax", "matplotlib", "ml_dtypes", "libcuda.so", "libnvrtc.so"} == set()
 
 
 def test_the_runtime_launches_under_another_name_with_none_of_the_generator(tmp_path):

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
 import numpy
 from cuda.bindings import driver as cuda
 
@@ -27,6 +26,8 @@ class DeviceArray:
     """A copy of `values` on the current device, between two guards of poison."""
 
     def __init__(self, values: numpy.ndarray, dtype: str, order: str = "row") -> None:
+        import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16, and is slow to load)
+
         self.shape, self.dtype, self._transposed = values.shape, dtype, order == "col"
         stored = numpy.asarray(self._turn(values).astype(KNOWN_DTYPES[dtype].array_name), order="C")
         self._image = numpy.full(stored.nbytes + 2 * _GUARD_BYTES, _POISON, numpy.uint8)

@@ -5,7 +5,6 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy
 
 from cutlass_codegen.runtime.epilogue import Epilogue, Node, rotation_of
@@ -21,6 +20,8 @@ def _gelu_exponent(x: Array) -> Array:
 
 
 def _functions(xp: Any) -> dict[str, Callable[..., Array]]:
+    import ml_dtypes  # which is slow to load
+
     def erf(x: Array) -> Array:
         if xp is not numpy:
             return xp.erf(x)
