@@ -88,14 +88,16 @@ def architectures() -> list[str]:
 @functools.cache
 def headers_digest() -> str:
     """A hash of the wheels' headers by content, so that moving them changes nothing and editing one does."""
-    digest = hashlib.sha256()
+    digest, found = hashlib.sha256(), list[tuple[str, bytes]]()
     for folder in include_folders():
         if folder.name == "include" and folder.parent.name == "cu13":  # every NVIDIA wheel adds its own files here
             files = [*folder.glob("cuda*"), *folder.glob("vector_*"), *folder.glob("mma.h"), *folder.glob("crt/*")]
         else:
             files = list(folder.rglob("*"))
-        for file in sorted(str(file) for file in files if file.is_file() and file.name not in _TORCHS_HEADERS):
-            digest.update(file.removeprefix(str(folder)).encode() + b"\0" + Path(file).read_bytes())
+        files = [file for file in files if file.is_file() and file.name not in _TORCHS_HEADERS]
+        found += ((str(file).removeprefix(str(folder)), file.read_bytes()) for file in files)
+    for name, text in sorted(found):  # all together, since two wheels may be installed in one folder or in two
+        digest.update(name.encode() + b"\0" + text)
     return digest.hexdigest()
 
 

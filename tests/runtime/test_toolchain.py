@@ -29,11 +29,11 @@ PROGRAM = Program("tiny", "sm_90a", SOURCE, {})
 
 @pytest.fixture
 def install(monkeypatch):
-    """Makes a folder the only place where header wheels are installed."""
+    """Makes these folders the only places where header wheels are installed."""
 
-    def install(site):
+    def install(*sites):
         for package in ("cutlass_library", "nvidia"):
-            spec = types.SimpleNamespace(submodule_search_locations=[str(site / package)])
+            spec = types.SimpleNamespace(submodule_search_locations=[str(site / package) for site in sites])
             monkeypatch.setitem(sys.modules, package, types.SimpleNamespace(__spec__=spec))
         toolchain.headers_digest.cache_clear()
 
@@ -70,6 +70,15 @@ def test_a_moved_install_hits(install, site, tmp_path):
     binary = cache.compile_cached(program, tmp_path / "cache")
     install(site.rename(tmp_path / "elsewhere"))
     assert cache.lookup(program, tmp_path / "cache") == binary
+
+
+@pytest.mark.parametrize("wheel", toolchain.HEADER_PACKAGES)
+def test_a_wheel_that_is_installed_apart_from_the_others_hits(install, site, tmp_path, wheel):
+    install(site)
+    key, header = toolchain.cache_key(PROGRAM), toolchain.HEADER_PACKAGES[wheel]
+    os.renames(site.joinpath(*header), tmp_path.joinpath("apart", *header))
+    install(site, tmp_path / "apart")
+    assert toolchain.cache_key(PROGRAM) == key
 
 
 @pytest.mark.parametrize("wheel", toolchain.HEADER_PACKAGES)
