@@ -186,7 +186,8 @@ class Search:
         if not (found := attempt([name], (shape, "again", options), lambda: race([(name, options)], final=True))):
             return None
         final = Race(*found)
-        us = final.times[0][0]
+        stays = (name, options) == (ranking.default, {})  # two times of one kernel would differ only by noise
+        us = final.default_us if stays else final.times[0][0]
         _, member, keys = subject.candidates[name]
         times = {"us": us, "default_us": final.default_us, "peer_us": final.peer_us}
         rounded: dict[str, Any] = {key: x and round(x, 1) for key, x in times.items()}

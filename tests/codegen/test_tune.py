@@ -80,7 +80,7 @@ def test_the_quickest_right_kernel_is_recorded_emitted_and_chosen(load, command,
     assert plan(4000)[0] == "it"
 
 
-def test_the_recorded_time_is_from_a_race_after_the_choice_and_may_be_a_loss(load):
+def test_a_winner_is_timed_again_and_may_lose_but_the_default_never_loses_to_itself(load):
     class Lucky(Scripted):
         def _call(self, seconds, function, arguments):
             result = super()._call(seconds, function, arguments)
@@ -88,7 +88,7 @@ def test_the_recorded_time_is_from_a_race_after_the_choice_and_may_be_a_loss(loa
             return result._replace(times=[(10.5, *result.times[0][1:])]) if again else result
 
     entries, _ = search(load(CONFIG), Lucky())
-    assert [(x.keys, x.us, x.default_us) for x in entries] == [({"tile": (64, 128, 64)}, 10.5, 10), ({}, 10.5, 10)]
+    assert [(x.keys, x.us, x.default_us) for x in entries] == [({"tile": (64, 128, 64)}, 10.5, 10), ({}, 10, 10)]
 
 
 def test_an_interrupted_run_repeats_nothing(load, here):
