@@ -9,6 +9,7 @@ import abc
 import itertools
 import math
 import random
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -70,7 +71,9 @@ class Benchmarks(NamedTuple):
 
 
 def suite_names(benchmarks: Iterable[Benchmarks]) -> list[str]:
-    return list(dict.fromkeys(name for x in benchmarks if x.suites for name in _read(x.suites)))
+    """Every command needs these as it starts, and parsing the files would add a tenth of a second to that."""
+    text = "".join(x.suites.read_text("utf-8") for x in benchmarks if x.suites)
+    return list(dict.fromkeys(re.findall(r"^([\w-]+):", text, re.MULTILINE)))
 
 
 def read_suites(benchmarks: Iterable[Benchmarks], seed: int = 0) -> dict[str, list[Workload]]:

@@ -18,7 +18,7 @@ FORMAT = "cutlass-codegen tuning"
 VERSION = 1
 
 
-class Entry(BaseModel, frozen=True, extra="forbid"):
+class Entry(BaseModel, frozen=True, extra="forbid", defer_build=True):
     kernel: str  # in the config
     shape: dict[str, int]
     keys: dict[str, Any]  # that turn it into the winner
@@ -30,7 +30,7 @@ class Entry(BaseModel, frozen=True, extra="forbid"):
     peer_us: float | None = None
 
 
-class _File(BaseModel):
+class _File(BaseModel, defer_build=True):
     gpus: dict[str, list[Entry]]
 
 

@@ -4,12 +4,16 @@ import pytest
 
 import codegen
 from codegen.bench import plot, report
-from codegen.commands.bench import suites
+from codegen.commands.bench import OWN_MODULES, SUITES, suites
 from codegen.ops.conv2d.calls import each
 
 from ..support.fake_gpu import Array
 
 MACHINE = {"gpu": "Some GPU"}
+
+
+def test_the_command_offers_every_suite_that_the_files_hold():
+    assert [*suites(), *OWN_MODULES] == SUITES
 
 
 def test_the_sweep_is_seeded_and_within_its_range():
