@@ -76,6 +76,19 @@ def test_zero_points_are_exact(jit, torch, ints, dtype, bits, zeros):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(("dtype", "powers"), [("bf16", (-110, 118)), ("fp16", (-10, 6))])
+def test_a_weight_is_rounded_once_at_any_scale(jit, torch, bits, dtype, powers):
+    codes = torch.randint(2**bits, (256, 512), device="cuda")
+    size = 2.0 ** torch.randint(*powers, (2, 512), device="cuda").double()
+    scales, offsets = ((x * size).to(x.dtype) for x in randn(2, 2, 512, dtype=dtype).uniform_(1, 2))
+    weight = QuantizedWeight.from_codes(codes, scales, zeros=codes[:2], offsets=offsets, bits=bits, group_size=128)
+    zero, scale, offset = (x.double().repeat_interleave(128, 0) for x in (codes[:2], scales, offsets))
+    expected, identity = ((codes - zero) * scale + offset).to(scales.dtype), torch.eye(256).to(scales)
+    for rows in (16, 256):  # an unstaged kernel, and one with stages
+        assert torch.equal(torch.cat([jit.gemm(x, weight) for x in identity.split(rows)]), expected)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 4096, 7392), (3, 5, 7), (70, 1001, 333), (2100, 2200, 520)])
 def test_any_size(jit, torch, bits, m, n, k):
     a, weight, (out, buffer) = randn(m, k), jit.quantize(randn(k, n, order="col"), bits=bits), poisoned(m, n)

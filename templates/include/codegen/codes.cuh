@@ -5,13 +5,6 @@
 #pragma once
 
 #include <codegen/strip.cuh>
-//
-#include <cutlass/gemm/gemm.h>
-
-namespace cutlass {
-using namespace cute;  // which the next header takes for granted, like the last
-}
-#include <cutlass/detail/collective/mixed_input_utils.hpp>
 
 namespace codegen {
 
@@ -50,56 +43,62 @@ struct Codes {
   }
 
   // Those of one group of one column.
+  //
+  // The integer unit is what limits conversion, so a code is only masked where it lies in its byte. As bf16, a byte
+  // is that many of the least subnormal, and in fp16 it is added to 1024. One exact multiply-add turns that into the
+  // code less its zero point, over kGain. So a weight is rounded once, by the multiply-add that follows.
   class Factors {
    public:
-    // `twice(plane)` gives a word that has that factor in both halves.
-    template <class Twice>
-    static __device__ Factors of(const Twice& twice) {
-      const uint32_t words[]{twice(0), twice(1), twice(2)};
-      const auto* pairs = reinterpret_cast<const Pair*>(words);
-      alignas(Pair) const Element bias[]{Element(kBias), Element(kBias)};
+    // `factor(plane)` gives a word that has it in its lower half.
+    template <class Read>
+    static __device__ Factors of(const Read& factor) {
+      const Pair zero = twice(factor(0));
       Factors factors;
-      factors.zero_ = __hadd2(pairs[0], reinterpret_cast<const Pair&>(bias));
-      factors.scale_ = pairs[1], factors.offset_ = pairs[2];
+      CUTE_UNROLL
+      for (int place = 0; place < kPlaces; ++place) {
+        factors.zeros_[place] = __hfma2(zero, constant(-1 / kGain), constant(kHalf ? -1024 * unit(place) : 0));
+      }
+      factors.scale_ = kHalf ? twice(factor(1)) : __hmul2(twice(factor(1)), constant(kGain));
+      factors.offset_ = twice(factor(2));
       return factors;
     }
 
-    // A part is 32 along K, of which a thread has four pairs. The subtraction is exact, so a weight is rounded once.
+    // A part is 32 along K, of which a thread has four pairs. A word's lower half has its pairs' first codes.
     __device__ void apply(const uint4& codes, int part, uint32_t (&pairs)[4]) const {
       CUTE_UNROLL
-      for (int i = 0; i < kWords; ++i) {
-        alignas(16) Pair values[kPairs];
-        widen((&codes.x)[(part * kWords + i) % 4], values);
-        CUTE_UNROLL
-        for (int j = 0; j < kPairs; ++j) {
-          reinterpret_cast<Pair&>(pairs[i * kPairs + j]) = __hfma2(__hsub2(values[j], zero_), scale_, offset_);
-        }
+      for (int i = 0; i < 4; ++i) {
+        const int place = i % kPlaces;
+        const uint32_t bytes = (&codes.x)[(part * kWords + i / kPairs) % 4] >> i % kPairs / kPlaces * 8;
+        Pair masked;
+        asm("lop3.b32 %0, %1, %2, %3, 0x6A;"  // a & b ^ c, which the compiler would make two instructions
+            : "=r"(reinterpret_cast<uint32_t&>(masked))
+            : "r"(bytes), "r"(kMask << 4 * place), "r"(kFlipped));
+        const Pair code = __hfma2(masked, constant(unit(place)), zeros_[place]);
+        reinterpret_cast<Pair&>(pairs[i]) = __hfma2(code, scale_, offset_);
       }
     }
 
    private:
-    using Pair = cute::conditional_t<cute::is_same_v<Element, half_t>, __half2, __nv_bfloat162>;
     static constexpr bool kHalf = cute::is_same_v<Element, half_t>;
-    static constexpr float kBias = Bits == 8 ? -128 : kHalf ? 1024 : 128;  // of what widen() gives
+    using Pair = cute::conditional_t<kHalf, __half2, __nv_bfloat162>;
+    static constexpr int kPlaces = 8 / Bits;        // in a byte
+    static constexpr float kGain = kHalf ? 1 : 64;  // bf16's least subnormal is 2^-133, and it has no 2^133
+    static constexpr uint32_t kMask = ((1 << Bits) - 1) * 0x00010001;
+    static constexpr uint32_t kFlipped = (kHalf ? 0x64006400 : 0) | (Bits == 8 ? 0x00800080 : 0);  // bytes are signed
 
-    // A word has the first codes of its pairs in its lower half. Nibbles become the last bits of a power of two, as in
-    // CUTLASS's converter, but that power is left to be subtracted with the zero point.
-    static __device__ void widen(uint32_t word, Pair (&values)[kPairs]) {
-      using namespace cute;
-      if constexpr (Bits == 8) {
-        cutlass::LayoutAwareConvert(make_tensor(recast_ptr<int8_t>(&word), Layout<Shape<_2, _2>, Stride<_2, _1>>{}),
-                                    make_tensor(recast_ptr<Element>(&values[0]), Layout<_4>{}));
+    static __device__ constexpr float unit(int place) { return (kHalf ? 1 : 0x1p127f) / (place ? 16 : 1); }
+
+    static __device__ Pair twice(uint32_t word) {
+      const Pair& halves = reinterpret_cast<const Pair&>(word);
+      if constexpr (kHalf) {
+        return __low2half2(halves);
       } else {
-        CUTE_UNROLL
-        for (int j = 0; j < kPairs; ++j) {
-          asm("lop3.b32 %0, %1, 0x000F000F, %2, 0xEA;"  // a & b | c
-              : "=r"(reinterpret_cast<uint32_t&>(values[j]))
-              : "r"(word >> 4 * j), "n"(kHalf ? 0x64006400 : 0x43004300));
-        }
+        return __low2bfloat162(halves);
       }
     }
+    static __device__ Pair constant(float value) { return twice(Element(value).raw()); }
 
-    Pair zero_, scale_, offset_;
+    Pair zeros_[kPlaces], scale_, offset_;
   };
 
   // One thread's share of a column of a stage, which it reads from front to back.
@@ -109,7 +108,7 @@ struct Codes {
       if (part * kWords % 4 == 0) codes_ = stage.codes[part * kWords / 4][column][lane_index() % 4];
       if (part * 32 % Group == 0) {
         const auto& planes = stage.factors[part * 32 / Group];
-        factors_ = Factors::of([&](int plane) { return __byte_perm(planes[plane][column].raw(), 0, 0x1010); });
+        factors_ = Factors::of([&](int plane) { return planes[plane][column].raw(); });
       }
       factors_.apply(codes_, part, pairs);
     }

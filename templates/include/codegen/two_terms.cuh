@@ -2,6 +2,8 @@
 #pragma once
 
 #include <codegen/prelude.cuh>
+//
+#include <cutlass/numeric_conversion.h>
 
 namespace codegen {
 
@@ -17,9 +19,8 @@ struct TwoTerms {
 
  private:
   static __device__ TwoTerms rounded(float larger, float smaller) {
-    TwoTerms terms;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(terms.word) : "f"(larger), "f"(smaller));
-    return terms;
+    const auto pair = cutlass::NumericArrayConverter<bfloat16_t, float, 2>{}({smaller, larger});
+    return {reinterpret_cast<const uint32_t&>(pair)};
   }
 };
 

@@ -129,8 +129,8 @@ struct QuantizedProduct : Warps<TileShape, WarpLayout, Matrices> {
       CUTE_UNROLL
       for (int n = 0; n < kMmaN; ++n) {
         if (part * B::kGroups % 4 == 0) {
-          const uint32_t twice = __byte_perm(columns[n].factors[part * B::kGroups / 4], 0, 0x1010);
-          factors[n] = B::Factors::of([&](int plane) { return __shfl_sync(~0u, twice, plane, 4); });
+          const uint32_t own = columns[n].factors[part * B::kGroups / 4];
+          factors[n] = B::Factors::of([&](int plane) { return __shfl_sync(~0u, own, plane, 4); });
         }
         uint32_t pairs[4];
         factors[n].apply(columns[n].codes[part * B::kWords / 4], part, pairs);
