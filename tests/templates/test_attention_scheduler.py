@@ -46,15 +46,17 @@ def division(problem, tile, sms):
     return divide(problem, tile, sms, best_strategy(problem.bucket(), tiling, H100, sms))
 
 
-def faults(library, seed):
+def faults(library, seed, may_cut=True, packed=True):
     problem, queries, keys, rows, sms = drawn(seed)
+    problem, packed = problem._replace(may_cut=may_cut), packed and problem.ragged
+    queries = queries if packed else [problem.queries] * problem.batches
     work = division(problem, (rows, KEYS), sms)
     sizes = [problem.batches, work.head_tiles, work.pack, problem.group, work.tile_queries]
-    sizes += [sum(queries) if problem.ragged else queries[0], problem.keys, *problem.window]
+    sizes += [sum(queries) if packed else queries[0], problem.keys, *problem.window]
     sizes += [work.section, work.whole_tiles, work.splits, work.chunk, work.workers]
     arrays = [numpy.array(x, numpy.int32) for x in (sizes, [0, *itertools.accumulate(queries)], keys)]
     table = numpy.empty((ROOM, len(Piece._fields)), numpy.int32)
-    on_device = [x.ctypes if problem.ragged else None for x in arrays[1:]]
+    on_device = arrays[1].ctypes if packed else None, arrays[2].ctypes if problem.ragged else None
     tickets = library.list_pieces(arrays[0].ctypes, *on_device, table.ctypes, ROOM)
     if work.slots > SLOTS_PER_WORKER * sms or (tickets > work.workers and not work.draws_tickets):
         yield "scratch"
@@ -80,11 +82,19 @@ def faults(library, seed):
             (i, len(parts), head // problem.group) for i in range(len(parts))
         ]:
             yield "parts"
+        if len(parts) > 1 and not may_cut:
+            yield "cut"
 
 
 def test_every_visible_block_is_done_once_and_no_hidden_one(tmp_path):
     library = build(tmp_path)
     assert [(seed, fault) for seed in range(600) for fault in faults(library, seed)] == []
+
+
+@pytest.mark.parametrize(("may_cut", "packed"), [(False, False), (False, True), (True, False)])
+def test_the_same_holds_where_only_the_keys_vary_or_no_tile_may_be_cut(tmp_path, may_cut, packed):
+    library = build(tmp_path)
+    assert [(seed, fault) for seed in range(150) for fault in faults(library, seed, may_cut, packed)] == []
 
 
 @pytest.mark.parametrize(

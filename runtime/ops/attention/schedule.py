@@ -94,8 +94,8 @@ def divide(problem: Problem, tile: tuple[int, int], places: int, strategy: Strat
     tiles = problem.batches * head_tiles * ceil_div(problem.queries, tile_queries)
     section = _section(problem, head_tiles, problem.group // pack, strategy.uneven)
     if problem.ragged:  # the device cuts the tiles, since only it knows the lengths
-        chunk = _LEAST_CHUNK if problem.may_cut else UNBOUNDED
-        return Division(places, pack, head_tiles, tile_queries, section, 0, 1, chunk, tiles, True)
+        whole, chunk = (0, _LEAST_CHUNK) if problem.may_cut else (tiles, UNBOUNDED)
+        return Division(places, pack, head_tiles, tile_queries, section, whole, 1, chunk, tiles, True)
 
     longest = most_blocks(problem, tile_queries, tile[1])
     cut = tiles - maximum(tiles // places - strategy.cut_waves, 0) * places

@@ -74,7 +74,8 @@ struct Problem {
 struct Division {
   int section;  // head tiles whose keys fit in L2 together
   // With lengths that the host knows, each tile after the first `whole_tiles` has `splits` tickets, and is cut into
-  // parts of at most `chunk` blocks. Otherwise only `chunk` counts, as the least that is worth a cut.
+  // parts of at most `chunk` blocks. Otherwise `chunk` is the least that is worth a cut, and `whole_tiles` is 0 unless
+  // no tile may be cut.
   int whole_tiles, splits, chunk;
 };
 
@@ -158,7 +159,10 @@ class Scheduler {
     bool whole;
   };
 
-  CODEGEN_HOST_DEVICE bool ragged() const { return problem_.ragged(); }
+  // Whether the tickets depend on the device's lengths. Finding them then takes some microseconds.
+  CODEGEN_HOST_DEVICE bool ragged() const {
+    return problem_.queries.vary() || (problem_.keys.vary() && division_.whole_tiles == 0);
+  }
   CODEGEN_HOST_DEVICE int query_tiles(int queries) const {
     return quotient(unsigned(queries) + problem_.tile_queries - 1, problem_.tile_queries);
   }
@@ -209,7 +213,6 @@ class Scheduler {
   CODEGEN_HOST_DEVICE Piece piece(const Place& place) const {
     Piece piece;
     piece.q = problem_.queries(place.batch);
-    piece.k = problem_.keys(place.batch);
     const unsigned columns = place.batches * problem_.head_tiles, rows = query_tiles(piece.q.length);
     const unsigned section = least(division_.section, columns), back = columns * rows - 1 - place.tile;
     const unsigned first = quotient(back, section * rows) * section, width = least(section, columns - first);
@@ -217,6 +220,7 @@ class Scheduler {
     const unsigned column = columns - 1 - first - (in_section - row * width);
     const unsigned batch = quotient(column, problem_.head_tiles);
     piece.batch = place.batch + batch;
+    piece.k = problem_.keys(piece.batch);
     piece.head = (column - batch * problem_.head_tiles) * problem_.pack;
     piece.kv_head = quotient(piece.head, problem_.group);
     piece.query = row * problem_.tile_queries;

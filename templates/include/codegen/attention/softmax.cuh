@@ -54,7 +54,7 @@ class Softmax {
     CUTE_UNROLL
     for (int r = 0; r < Rows; ++r) {
       rescaling.multipliers[r] = 1.0f;
-      peaks[r] = scale * over_thread(scores, r, larger);
+      peaks[r] = r == 0 || r < live ? scale * over_thread(scores, r, larger) : minus_infinity();
       rescaling.needed |= peaks[r] > rows_[r].peak + kHeadroom;
     }
     rescaling.needed = __any_sync(~0u, rescaling.needed);
