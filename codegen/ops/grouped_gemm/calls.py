@@ -67,6 +67,6 @@ def peer(inputs: Inputs) -> Callable[[], Any] | None:
     import torch
 
     x, w, ends = inputs.values().arrays
-    if x.dtype != w.dtype or "scales" in inputs.call.spec:  # the peer has the same numbers in bf16
+    if x.dtype != w.dtype or x.itemsize == 1 or "scales" in inputs.call.spec:  # the peer has the same numbers in bf16
         x, w = x.bfloat16(), w.bfloat16().mT.contiguous().mT
     return functools.partial(torch._grouped_mm, x, w, offs=ends) if x.dtype == torch.bfloat16 else None
