@@ -152,16 +152,18 @@ class Model:
         return (self._rates.handover + self._rates.spread + self._exchange(1)) / self._iteration(1)
 
     def _arithmetic(self, m: int, products: int) -> float:
-        """Of one iteration. Preparing operands in registers overlaps so little with the products that the two add."""
+        """Of one iteration. Preparing operands in registers overlaps little with the products, so the two add."""
         (_, n, k), form, rates = self._tiling.tile, self._tiling.format, self._rates
-        alone = math.prod(self._tiling.warps) == 4
+        warpgroups = math.prod(self._tiling.warps) // 4
+        alone = warpgroups == 1
         if form.nibbles:  # not fitted: each sum of each group costs about two multiply-adds
             adding = 2 * m * n * k / (form.b.block or k) / _ADDS_PER_US
-            multiplying = max(m, rates.fewest_rows) * n * k / 2 / rates.multiplies
+            multiplying = max(m, rates.fewest_fp8_rows) * n * k / 2 / rates.multiplies
             return multiplying + adding if alone else self._slowest(multiplying, 1.5 * adding)
         if form.quantized:
             converting = n * k / (rates.nibbles if form.b.bits == 4 else rates.bytes_converted)
-            return max(m, rates.fewest_rows) * n * k / rates.multiplies + converting + rates.lone_warpgroup * alone
+            multiplying = (1 - rates.under_conversion) * max(m, rates.fewest_rows) * n * k / rates.multiplies
+            return multiplying + converting + rates.few_warpgroups * (3 - warpgroups)
         splitting = (m + n) * k * form.split / rates.splits
         slowness = 1 + rates.lone_promotion * (alone and form.promotes and form.size == 1)
         return m * n * k * products * form.size / 2 / rates.multiplies * slowness + splitting + rates.iteration * alone

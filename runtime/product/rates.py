@@ -50,11 +50,13 @@ class Rates(NamedTuple):
     sharpness: float = 2.83  # of `_slowest`
     memory_sharpness: float = 3.54  # and of the maximum of the SMs' time and memory's
     # These matter where B goes through registers, and come from races of such kernels.
-    fewest_rows: float = 25.7  # that an instruction costs as much as
-    nibbles: float = 6.36e4  # converted by one SM
-    bytes_converted: float = 4.96e4
+    fewest_rows: float = 11  # that an instruction costs as much as
+    fewest_fp8_rows: float = 25.7
+    nibbles: float = 8.4e4  # converted by one SM
+    bytes_converted: float = 5.4e4
+    under_conversion: float = 0.2  # the share of the products' time that it hides
+    few_warpgroups: float = 0.038  # of latency in each stage, for each warpgroup short of three
     splits: float = 3.5e4  # of fp32 elements
-    lone_warpgroup: float = 0.103  # of latency in each stage, that no other hides
     lone_promotion: float = 0.2  # the extra share of fp8's time, where no other warpgroup multiplies while one adds
     # And these from the times of epilogue programs.
     late_bytes: float = 1.5e4  # of operands, that one SM's epilogue loads

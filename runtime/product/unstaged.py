@@ -25,13 +25,13 @@ class UnstagedRates(NamedTuple):
     trip: float = 0.357  # of a step's loads
     load: float = 0.00528  # of a warp's own time, for each load
     instruction: float = 0.00797  # and for each mma.sync
-    conversion: float = 0.0684  # and for each 8 columns of a quantized step
+    conversion: float = 0.017  # and for each 8 columns of a quantized step
     finish: float = 0.455  # from a tile's last product to its stores
     summed_bytes: float = 4.05e5  # through one SM's shared memory
     feed_bytes: float = 1.09e5  # through one SM's L1
     split_line: float = 0.253  # the extra cost of rows that straddle lines
     elements: float = 4.0  # and of loading single elements
-    copied: float = 0.558  # what A costs where it is copied through a buffer, as a share of the usual
+    copied: float = 0.2  # what A costs where it is copied through a buffer, as a share of the usual
     l2_bytes: float = 1.15e7
     store_bytes: float = 5.21e6
     narrow_store: float = 0.416  # the extra cost of stores from a tile of 16 columns
