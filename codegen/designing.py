@@ -14,7 +14,8 @@ from .config.fields import KernelConfig, Section, show
 from .errors import RuleError
 
 MAX_SHAPES = 1000
-DERIVED_KEYS = ("strip", "late_bytes", "together")  # of a spec. They follow from its tiling, and no config has them.
+# The keys of a spec that follow from its tiling. No config has them.
+DERIVED_KEYS = ("strip", "late_bytes", "together", "abreast")
 
 Geometry = TypeVar("Geometry")
 Budget = TypeVar("Budget")

@@ -113,6 +113,7 @@ class Spec:
     cluster_k: int = 1
     swizzle: int = 0
     staged_addends: bool = False
+    abreast: int = 1  # of a grouped product's listed tiles, how many a cluster takes at once
 
     def choice(self, asked: Choice | None) -> Choice:
         """A call overrides the config, except that a data-parallel kernel has no code for anything else."""
@@ -157,6 +158,8 @@ def spec_of(kernel: Kernel) -> Spec:
     spec = manifest.decode(Spec, kernel.spec, f"the manifest's kernel '{kernel.name}'")
     stages = 1 if kernel.skeleton == UNSTAGED_SKELETON else spec.stages
     if spec.layout.keys() != {"a", "b"} or min(*spec.tile, *spec.warps, *spec.cluster, spec.cluster_k, stages) < 1:
+        raise manifest.damaged(kernel)
+    if spec.abreast not in (1, spec.cluster[0]):
         raise manifest.damaged(kernel)
     return spec
 

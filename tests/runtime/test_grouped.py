@@ -1,5 +1,6 @@
 """What grouped products and other number formats launch, and what they refuse, against a recording driver."""
 
+import dataclasses
 import re
 
 import pytest
@@ -54,6 +55,16 @@ def test_a_bad_call_is_refused_before_any_launch(jit, fake_gpu, op, arrays, opti
     assert isinstance(caught.value, runtime.Error)
     assert fake_gpu.launches == []
     assert getattr(jit, op)(*CALLS[op]).shape[0] == 10
+
+
+@pytest.mark.parametrize(("dropped", "height"), [((), 64), (("abreast",), 128)])
+def test_a_kernel_that_was_stored_without_abreast_gets_its_clusters_tiles(fake_gpu, tmp_path, dropped, height):
+    made = design("it", "grouped_gemm", tile="64x64x64", cluster="2x1")
+    spec = {key: x for key, x in made.kernel.spec.items() if key not in dropped}
+    kernels = library_of(tmp_path, dataclasses.replace(made, kernel=dataclasses.replace(made.kernel, spec=spec)))
+    kernels.grouped_gemm(X, Array(4, 64, 32, strides=(2048, 1, 64)), ENDS)
+    route, product = fake_gpu.launches
+    assert route["height0"] == product["height"] == height
 
 
 def test_a_layer_is_routed_once_and_its_tokens_are_never_copied(jit, fake_gpu):

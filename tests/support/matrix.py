@@ -212,6 +212,9 @@ CORNERS = [
     W4A8 | {"tile": "32x256x128", "cluster_k": 2, "group_size": 32, "epilogue": "silu(gate + bg[n]) * up"},
     W4A8 | {"op": "moe_gemm", "tile": "64x128x128", "group_size": 64},
     {"op": "grouped_gemm", "dtype": {"a": "e5m2", "b": "int4", "out": "fp32"}, "tile": "16x64x128", "cluster": "1x1"},
+    {"dtype": {"a": "bf16", "b": "int4"}, "tile": "8x128x128", "addends": ["bf16"], "epilogue": "gate * up + c[m, n]"},
+    BLOCKS | {"op": "grouped_gemm", "tile": "128x128x128", "cluster": "2x1"},
+    W4A8 | {"op": "moe_gemm", "tile": "32x128x128", "cluster": "2x2"},
 ]
 PORTABLE_CORNERS = [
     {},

@@ -58,6 +58,32 @@ def test_clusters_finish_with_uneven_groups(torch, ints, tmp_path, rows, cluster
         assert_routed(kernels["it"](x, w, ints(ends)), x, w, groups_of(ints, ends, len(x)))
 
 
+@pytest.mark.parametrize(
+    ("b", "keys"),
+    [
+        ("bf16", {"tile": "128x256x64", "cluster": "2x1"}),
+        ("bf16", {"tile": "64x128x64", "cluster": "2x2", "pingpong": True}),
+        ("bf16", {"tile": "64x64x64", "cluster": "3x1", "layout": {"b": "row"}}),
+        ("int4", {"tile": "32x128x128", "cluster": "4x1"}),
+    ],
+)
+@pytest.mark.parametrize(("experts", "k"), [(2, 4096), (150, 256)])  # whose tiles are cut along K, and are not
+def test_a_cluster_takes_tiles_of_several_groups_at_once(torch, tmp_path, b, keys, experts, k):
+    designs = (design(op, op, {"a": "bf16", "b": b}, **keys) for op in ("grouped_gemm", "moe_gemm"))
+    kernels, counts = library_of(tmp_path, *designs), 1 + 300 * torch.rand(experts + 1, device="cuda") ** 2
+    groups = torch.arange(experts + 1, device="cuda").repeat_interleave(counts.long())
+    x, w = randn(len(groups), k), randn(experts, k, 648, order=keys.get("layout", {"b": "col"})["b"])
+    x[groups == experts] = math.nan
+    w = kernels.quantize(w, bits=4) if b == "int4" else w
+    shuffled, dense = torch.randperm(len(x), device="cuda"), w.dequantize() if b == "int4" else w
+    for call, order, indices in (
+        (kernels.grouped_gemm, ..., counts.long()[:-1].cumsum(0)),
+        (kernels.moe_gemm, shuffled, groups[shuffled]),
+    ):
+        out = call(x[order], w, indices, out=poisoned(len(x), 648)[0])
+        assert_routed(out, x[order], dense, groups[order])
+
+
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])
 @pytest.mark.parametrize("order", ["row", "col"])
 @pytest.mark.parametrize(

@@ -23,7 +23,6 @@ from ...render import Design
 from ...targets.product import Choices, Gather, Geometry
 from ..gemm import config as gemm
 
-# A pair along M would waste up to two tiles' rows of each group.
 POOL = (
     *(Choices((m, 256, 64), (1, 1)) for m in (128, 64)),
     *(Choices((m, n, 64), (1, 2)) for m, n in ((128, 256), (192, 192), (128, 128))),
@@ -87,7 +86,8 @@ def design(config: Config, family: str) -> Design:
         raise RuleError(
             extra[0], "a grouped kernel's tiles are listed, and cut along K, on the device. Use schedule: auto."
         )
-    return design_product(config, family, config.OP, {"shapes": problems(config.shapes)})
+    abreast = {"abreast": config.cluster[0]} if config.cluster[0] > 1 else {}
+    return design_product(config, family, config.OP, {**abreast, "shapes": problems(config.shapes)})
 
 
 def fault(spec: dict[str, Any], shape: dict[str, int]) -> str:

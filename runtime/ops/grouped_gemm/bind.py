@@ -115,7 +115,7 @@ def launch(
     workers, tiling = dense.workers_of(planner, kernel), tiling_of(kernel)
     most_splits = 1
     may_cut = spec.schedule != "data_parallel" and not planner.invariant
-    if may_cut and not (is_sorted and 2 * ceil_div(rows, table.height) * tiles_n > workers):
+    if may_cut and not (is_sorted and 2 * ceil_div(rows, table.height) * tiles_n > workers * spec.abreast):
         most_splits = cost.most_splits(
             Problem(*spec.tile[:2], depth, 1, product.types.out_bytes), tiling, planner.device
         )

@@ -36,7 +36,7 @@ class TileTable(NamedTuple):
 
     table: Annotated[Address, pointer_to("Band"), Named("table{}")]
     entries: Annotated[OutputIndices, Named("entries{}")]
-    height: Annotated[Int32, Named("height{}")]  # of a cluster's tile
+    height: Annotated[Int32, Named("height{}")]
 
 
 def most_entries(rows: int, groups: int, height: int) -> int:
@@ -61,7 +61,7 @@ def route(
     order = None if repeats is None else planner.scratch("order", (rows,), (1,), "int32")
     tables = []
     for spec in map(spec_of, kernels):
-        height = spec.tile[0] * spec.cluster[0]
+        height = spec.tile[0] * spec.cluster[0] // spec.abreast
         table = planner.words("table", _ENTRY_WORDS * most_entries(rows, groups, height))
         tables.append(TileTable(table, planner.words("entries", 1), height))
     columns, step = (indices.shape[1], indices.strides[1]) if len(indices.shape) > 1 else (1, 0)

@@ -65,17 +65,25 @@ struct RoutedRows {
   }
 };
 
-struct GroupTile {
-  int group, row, end, n;
+// How many of a cluster's blocks along M, at its start and at its end, need other weights than this one does.
+struct Strangers {
+  int before, after;
 };
 
-// With Cuts, the tiles of a last wave that would leave most workers idle are cut along K into equal parts.
-template <bool Cuts>
+struct GroupTile {
+  int group, row, end, n;
+  Strangers strangers;
+};
+
+// A worker's tile is Abreast of the listed ones in a row, one for each of its blocks along M. So none of them idles for
+// a small group. With Cuts, the tiles of a last wave that would leave most workers idle are cut along K into equal
+// parts.
+template <bool Cuts, int Abreast>
 struct Grouped {
   static constexpr bool kSharesTiles = Cuts, kGrouped = true;
   const Band* table;
   const int* entries;
-  int height, tiles_n, k_tiles;  // a tile here is the cluster's
+  int height, tiles_n, k_tiles;  // of the listed tiles
   int workers, most_splits;
   // Sorted rows land in a different tile on each run. To round alike on all, they are cut in every tile or in none.
   int sorted;
@@ -85,7 +93,7 @@ struct Grouped {
   };
 
   CODEGEN_HOST_DEVICE Cut cut() const {
-    const unsigned tiles = *entries * tiles_n;
+    const unsigned tiles = entries_for(*entries * tiles_n, Abreast);
     if (!Cuts || (sorted && tiles > unsigned(workers))) return {tiles, 0, 1};
     const unsigned last = tiles % workers, room = last ? workers / last : 1;
     const unsigned splits = room < unsigned(most_splits) ? room : most_splits;
@@ -111,12 +119,22 @@ struct Grouped {
     return {tile - int(whole), int(splits), int(splits), 0, splits > 2 ? int(splits) : 1};
   }
 
-  CODEGEN_HOST_DEVICE bool cleared(unsigned tile) const { return table[tile / tiles_n].group < 0; }
+  // Those rows are listed last, so the first block's tile speaks for all.
+  CODEGEN_HOST_DEVICE bool cleared(unsigned tile) const { return table[tile * Abreast / tiles_n].group < 0; }
 
-  CODEGEN_HOST_DEVICE GroupTile place(unsigned tile) const {
-    const Band band = table[tile / tiles_n];
-    const unsigned in_band = tile - band.first * tiles_n, n = quotient(in_band, band.entries);
-    return {band.group, band.row + int(in_band - n * band.entries) * height, band.end, int(n)};
+  // A block for which the list has run out gets no rows.
+  CODEGEN_HOST_DEVICE GroupTile place(unsigned tile, int block) const {
+    const unsigned listed = tile * Abreast + block;
+    const int entry = listed / tiles_n, later = Abreast - 1 - block;
+    if (Abreast > 1 && entry >= *entries) {
+      const int end = table[*entries - 1].end;
+      return {-1, end, end, 0, {block, later}};
+    }
+    const Band band = table[entry];
+    const unsigned in_band = listed - band.first * tiles_n, n = quotient(in_band, band.entries);
+    const int above = in_band - n * band.entries, below = band.entries - 1 - above;
+    const Strangers strangers{block > above ? block - above : 0, later > below ? later - below : 0};
+    return {band.group, band.row + above * height, band.end, int(n), Abreast > 1 ? strangers : Strangers{}};
   }
 };
 

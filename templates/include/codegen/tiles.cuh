@@ -17,6 +17,7 @@ namespace codegen {
 struct TileWork {
   int batch, row, column, k_begin, k_count;
   int end;  // of the rows of its group, in a grouped product
+  Strangers strangers;
 };
 
 // Of the output.
@@ -53,13 +54,9 @@ class Tiles {
   static __device__ TileWork own_part(const Scheduler& scheduler, const Work& work) {
     const unsigned block_m = blockIdx.x % kClusterM, block_n = blockIdx.x / kClusterM % kClusterN;
     if constexpr (kGrouped) {
-      const GroupTile tile = scheduler.place(work.tile);
-      return {tile.group,
-              int(tile.row + block_m * Mainloop::kTileM),
-              int(tile.n * kClusterN + block_n) * kTileColumns,
-              work.k_begin,
-              work.k_count,
-              tile.end};
+      const GroupTile tile = scheduler.place(work.tile, block_m);
+      const int column = (tile.n * kClusterN + block_n) * kTileColumns;
+      return {tile.group, tile.row, column, work.k_begin, work.k_count, tile.end, tile.strangers};
     } else {
       const TileCoord tile = scheduler.raster(work.tile);
       return {tile.batch, int(tile.m * kClusterM + block_m) * Mainloop::kTileM,

@@ -39,12 +39,13 @@ struct GroupedMainloop : TiledMainloop<Product, ClusterShape> {
                               TileWork work) {
     if (in.k == 0) work.k_begin = 1;
     const int rows = (::max(0, ::min(work.end - work.row, kTileM)) + A::kOuter - 1) / A::kOuter * A::kOuter;
-    Tiled::fill_stages(in, pipeline, state, storage, work, rows * kRowBytes, true,
-                       [&](auto* stage, uint64_t* full, int k) {
-                         Tiled::template load_tile<A, kTileM, Tiled::kClusterN>(
-                             stage, full, Tiled::block_n(), Tiled::same_row(), k, 0, work.row + rows,
-                             [&](int offset) { return typename Tiled::Source{in.a, work.row + offset}; });
-                       });
+    const auto load_a = [&](auto* stage, uint64_t* full, int k) {
+      Tiled::template load_tile<A, kTileM, Tiled::kClusterN>(
+          stage, full, Tiled::block_n(), Tiled::same_row(), k, 0, work.row + rows,
+          [&](int offset) { return typename Tiled::Source{in.a, work.row + offset}; });
+    };
+    Tiled::fill_stages(in, pipeline, state, storage, work, rows * kRowBytes, true, load_a, false,
+                       Turns{work.strangers});
   }
 
   // Run by the whole warpgroup, with 8 threads to 128 bytes of a row. Each keeps to the same rows, and notes where they
@@ -74,15 +75,29 @@ struct GroupedMainloop : TiledMainloop<Product, ClusterShape> {
                      "l"(storage.rows[first + step] + offset), "r"(bytes));
       }
     };
-    Tiled::fill_stages(in, pipeline, state, storage, work, 0, threadIdx.x == 0,
-                       [&](auto* stage, uint64_t* full, int k) {
-                         constexpr int kSlabs = kRowBytes / 128;
-                         CUTE_UNROLL
-                         for (int slab = 0; slab < kSlabs; ++slab)
-                           copy_slab(stage + slab * kTileM * A::kInner, k * kSlabs + slab);
-                         Tiled::arrive_when_copied(full);  // which says why there is no proxy fence
-                       });
+    const auto copy_a = [&](auto* stage, uint64_t* full, int k) {
+      constexpr int kSlabs = kRowBytes / 128;
+      CUTE_UNROLL
+      for (int slab = 0; slab < kSlabs; ++slab) copy_slab(stage + slab * kTileM * A::kInner, k * kSlabs + slab);
+      Tiled::arrive_when_copied(full);  // which says why there is no proxy fence
+    };
+    Tiled::fill_stages(in, pipeline, state, storage, work, 0, threadIdx.x == 0, copy_a, false, Turns{work.strangers});
   }
+
+ private:
+  // Of the blocks that need the same weights, the first and the last also take the turns of the strangers beside them.
+  struct Turns {
+    Strangers strangers;
+
+    template <class Load>
+    __device__ void operator()(Load load) const {
+      const int block = Tiled::block_m(), first = strangers.before, end = Tiled::kClusterM - strangers.after;
+      const uint16_t mask = ((1 << end) - (1 << first)) << Tiled::first_of_column();
+      const int last_turn = block + 1 == end ? Tiled::kClusterM - 1 : block;
+      CUTE_NO_UNROLL
+      for (int turn = block == first ? 0 : block; turn <= last_turn; ++turn) load({turn, mask});
+    }
+  };
 };
 
 }  // namespace codegen::sm90

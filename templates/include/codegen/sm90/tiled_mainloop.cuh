@@ -74,9 +74,20 @@ struct TiledMainloop : Product {
     for (int n = 0; n < kClusterN; ++n) mask |= 1 << (block_m() + n * kClusterM);
     return mask << block_k() * kClusterM * kClusterN;
   }
-  static __device__ uint16_t same_column() {
-    return ((1 << kClusterM) - 1) << (block_k() * kClusterN + block_n()) * kClusterM;
-  }
+  static __device__ int first_of_column() { return (block_k() * kClusterN + block_n()) * kClusterM; }
+  static __device__ uint16_t same_column() { return ((1 << kClusterM) - 1) << first_of_column(); }
+
+  // The blocks that need the same B load its parts in turn, each for all the blocks in the mask.
+  struct Turn {
+    int number = block_m();
+    uint16_t mask = same_column();
+  };
+  struct OwnTurn {
+    template <class Load>
+    __device__ void operator()(Load load) const {
+      load(Turn{});
+    }
+  };
 
   // For a thread that has gathered its part of a stage with cp.async, which wgmma then reads with no proxy fence in
   // between. That fence waits for a thread's own stores to reach shared memory. This arrival is only made once the
@@ -99,11 +110,12 @@ struct TiledMainloop : Product {
     return storage.smem_B.data() + state.index() * kTileN * kTileK;
   }
 
-  // Every caller runs `load_a` for each stage. The one that `leads` announces TMA's bytes, and loads B unless the stage
-  // `has_b` by other means.
-  template <class LoadA>
+  // Every caller runs `load_a` for each stage. The one that `leads` announces TMA's bytes, and takes its `turns` at B
+  // unless the stage `has_b` by other means.
+  template <class LoadA, class Turns = OwnTurn>
   static __device__ void fill_stages(const Arguments& in, Pipeline& pipeline, PipelineState& state, Storage& storage,
-                                     TileWork work, int a_bytes, bool leads, LoadA load_a, bool has_b = false) {
+                                     TileWork work, int a_bytes, bool leads, LoadA load_a, bool has_b = false,
+                                     Turns turns = {}) {
     const int b_bytes = kSums * B::template loaded_bytes<kTileN / kSums, kTileK>(in.n - work.column);
     const int bytes = a_bytes + (has_b ? 0 : b_bytes);
     work.batch = in.b.matrix(work.batch);
@@ -115,14 +127,15 @@ struct TiledMainloop : Product {
       auto* full = pipeline.producer_get_barrier(state);
       if (leads) Pipeline::FullBarrier::arrive_and_expect_tx(full, bytes);
       load_a(storage.smem_A.data() + state.index() * kTileM * kTileK, full, k);
-      if (leads && !has_b) load_b(in.b, in.b_up, in.n, storage, state.index(), full, work, k, hint);
+      if (leads && !has_b)
+        turns([&](Turn turn) { load_b(in.b, in.b_up, in.n, storage, state.index(), full, work, k, hint, turn); });
     }
   }
 
   static __device__ void load_b(const TiledMatrix& b, const TiledMatrix& b_up, int n, Storage& storage, int stage,
-                                uint64_t* full, const TileWork& work, int k, uint64_t hint) {
+                                uint64_t* full, const TileWork& work, int k, uint64_t hint, Turn turn = {}) {
     load_tile<B, kTileN, kClusterM>(
-        storage.smem_B.data() + stage * kTileN * kTileK, full, block_m(), same_column(), k, work.batch, n,
+        storage.smem_B.data() + stage * kTileN * kTileK, full, turn.number, turn.mask, k, work.batch, n,
         [&](int offset) {
           const int run = offset / kRun;
           return Source{run % kSums ? b_up : b, work.column + run / kSums * kRun + offset % kRun};
@@ -133,12 +146,12 @@ struct TiledMainloop : Product {
   // For a B that loads a stage by itself. The blocks that share it take whole stages in turn.
   template <class Matrix>
   static __device__ void load_b(const Matrix& b, const Matrix& b_up, int n, Storage& storage, int stage, uint64_t* full,
-                                const TileWork& work, int k, uint64_t hint) {
-    if (work.column >= n || unsigned(k) % kClusterM != block_m()) return;
+                                const TileWork& work, int k, uint64_t hint, Turn turn) {
+    if (work.column >= n || unsigned(k) % kClusterM != turn.number) return;
     CUTE_UNROLL
     for (int sum = 0; sum < kSums; ++sum) {
       B::template load<(kClusterM > 1)>(sum ? b_up : b, work.batch, work.column, n - work.column, k,
-                                        storage.smem_B[stage][sum], full, same_column(), hint);
+                                        storage.smem_B[stage][sum], full, turn.mask, hint);
     }
   }
 
