@@ -7,7 +7,7 @@ from cutlass_codegen.runtime.core.driver import Device
 from cutlass_codegen.runtime.integers import ceil_div
 from cutlass_codegen.runtime.product import cost
 from cutlass_codegen.runtime.product.schedule import Problem, Schedule
-from cutlass_codegen.runtime.product.spec import spec_of, tiling_of, types_of
+from cutlass_codegen.runtime.product.spec import spec_of, tiling_for, types_of
 
 from ..errors import UsageError
 from ..language.ports import ports_of
@@ -81,7 +81,7 @@ def _program(geometry: Geometry) -> dict[str, Any]:
 
 
 def _schedule(design: Design, geometry: Geometry, shape: dict[str, int], device: Device) -> dict[str, Any]:
-    spec, tiling, sums = spec_of(design.kernel), tiling_of(design.kernel), geometry.sums
+    spec, tiling, sums = spec_of(design.kernel), tiling_for(design.kernel, shape["m"]), geometry.sums
     out_bytes = types_of(design.kernel).out_bytes
     m, n, k = shape["m"], shape["n"] // sums, shape["k"]
     size = geometry.format.size
@@ -102,7 +102,7 @@ def _schedule(design: Design, geometry: Geometry, shape: dict[str, int], device:
         "tflops": round(2e-6 * shape["batch"] * m * n * sums * k / time, 1),
         "gb_per_s": round(1e-3 * moved / time),
         "demands_us": {name: round(us, 1) for name, us in sorted(demands.items(), key=lambda x: -x[1]) if us},
-        "cluster_tile": [spec.tile[0] * spec.cluster[0], spec.tile[1] * spec.cluster[1], spec.tile[2] * spec.cluster_k],
+        "cluster_tile": [x * count for x, count in zip(spec.tile, (*tiling.cluster, spec.cluster_k), strict=True)],
         "scratch_bytes": 4 * sum(tiling.scratch_words(schedule.shared_tiles, schedule.slots)),
         **schedule._asdict(),
         "work": [

@@ -17,7 +17,7 @@ from ..planning.views import View, merged_stride
 from . import cost
 from .invariance import order_of
 from .schedule import Choice, Problem
-from .spec import Types, spec_of, tiling_of, types_of
+from .spec import Types, spec_of, tiling_for, types_of
 
 ALONG_ROWS = (("a", "col"), ("b", "row"))  # the layout of a gradient that sums over the rows of two arrays
 
@@ -63,7 +63,7 @@ class ProductRequest(Request):
 
 
 def estimate_product(kernel: Kernel, problem: Problem, device: Device, sms: int, asked: Choice | None) -> Estimate:
-    tiling = tiling_of(kernel)
+    tiling = tiling_for(kernel, problem.m)
     workers = cost.likely_workers(sms, tiling, device)
     us, _ = cost.best_strategy(problem, tiling, device, workers, spec_of(kernel).choice(asked))
     return Estimate(us, excess_sms=max(0, kernel.launch.cluster - sms))

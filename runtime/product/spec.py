@@ -179,3 +179,10 @@ def tiling_of(kernel: Kernel) -> Tiling:
         sum(x.kind == "column" for x in types.formula.statements),
         spec.swizzle,
     )
+
+
+def tiling_for(kernel: Kernel, rows: int) -> Tiling:
+    """As the cost model sees it. Blocks abreast work apart, and none idles, where a group's tiles do not fill them."""
+    spec, tiling = spec_of(kernel), tiling_of(kernel)
+    apart = ceil_div(rows, spec.tile[0]) % spec.abreast
+    return tiling._replace(cluster=(1, spec.cluster[1])) if apart else tiling

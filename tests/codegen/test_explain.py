@@ -62,3 +62,11 @@ def test_bad_input_is_refused(explain, arguments, message):
 def test_splits_belong_to_split_k(refusal):
     message = refusal("kernels:\n- {name: x, op: gemm, dtype: bf16, schedule: stream_k, splits: 2}")
     assert message.startswith("tiles.yaml:2: kernel 'x': splits: splits belongs to the schedule split_k")
+
+
+@pytest.mark.parametrize(("tokens", "rows"), [(128 * 128, 128), (256 * 128, 256)])
+def test_a_cluster_spends_no_block_on_a_group_that_has_one_tile(command, here, tokens, rows):
+    keys = "op: grouped_gemm, dtype: bf16, tile: 128x256x64, cluster: 2x1"
+    (here / "tiles.yaml").write_text(f"kernels: [{{name: it, {keys}}}]")
+    printed = command("explain", "it", "--shape", f"tokens={tokens},experts=128,k=2048,n=1536", "--json").out
+    assert json.loads(printed)["kernels"][0]["schedule"]["cluster_tile"] == [rows, 256, 64]

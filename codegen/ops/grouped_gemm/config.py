@@ -95,7 +95,7 @@ def fault(spec: dict[str, Any], shape: dict[str, int]) -> str:
 
 
 def explain(design: Design, shape: dict[str, int] | None, device: Device) -> dict[str, Any]:
-    """The schedule is that of groups of equal size."""
+    """The schedule is that of groups of equal size. Blocks that would not share their weights are shown apart."""
     if shape:
         shape = {
             "m": ceil_div(shape["tokens"], shape["experts"]),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ...core.driver import Device
 from ...core.errors import ArgumentError
 from ...core.manifest import Kernel
-from ...integers import bucket, ceil_div, maximum
+from ...integers import bucket, maximum
 from ...planning.planner import Planner
 from ...planning.select import Estimate, Selection
 from ...planning.views import View
@@ -14,6 +14,7 @@ from ...product import cost
 from ...product.choose import (
     ProductRequest,
     b_parts,
+    estimate_product,
     layout_for_b,
     row_bytes,
     usable_layouts,
@@ -22,7 +23,7 @@ from ...product.choose import (
 from ...product.invariance import UNCUT
 from ...product.reductions import reduce_nothing
 from ...product.schedule import Problem, count_tiles
-from ...product.spec import spec_of, tiling_of
+from ...product.spec import spec_of, tiling_for
 from .infer import Alone, Product
 
 MAX_ROWS = 2**30
@@ -36,22 +37,19 @@ class GroupedRequest(ProductRequest):
     def estimate(self, kernel: Kernel, problem: Problem, device: Device, sms: int) -> Estimate:
         """The problem's batches are the groups, and its M is the rows of all of them."""
         busy = max(1, min(problem.batch, problem.m))
-        mean, spec, us = problem.m / busy, spec_of(kernel), 0.0
+        mean, us = problem.m / busy, 0.0
         # These shares of the groups' sizes mix balanced, random and skewed routings.
         sizes = (0.3, mean), (0.2, mean - mean**0.5), (0.2, mean + mean**0.5), (0.27, 0.55 * mean), (0.03, 5 * mean)
         for share, size in sizes:
             likely = problem._replace(m=max(1, round(size)), batch=busy)
-            tiling = tiling_of(kernel)
-            if ceil_div(likely.m, spec.tile[0]) % spec.abreast:  # blocks often have different weights, and none idles
-                tiling = tiling._replace(cluster=(1, spec.cluster[1]))
-            workers = cost.likely_workers(sms, tiling, device)
+            workers = cost.likely_workers(sms, tiling := tiling_for(kernel, likely.m), device)
             # Rows that are sorted on the device are cut along K only where all of them are.
             whole = problem.gathered and 2 * math.prod(count_tiles(likely, tiling)[:3]) > workers
-            choice = spec.choice(UNCUT if whole or self.invariant else None)
-            us += share * cost.best_strategy(likely, tiling, device, workers, choice)[0]
+            estimate = estimate_product(kernel, likely, device, sms, UNCUT if whole or self.invariant else None)
+            us += share * estimate.us
         weight_bytes = problem.batch * problem.k * problem.n * self.types.sums * self.types.format.size
-        copied_bytes = 0 if spec.layout["b"] in self.usable_b else weight_bytes
-        return with_copy(Estimate(us, excess_sms=max(0, kernel.launch.cluster - sms)), copied_bytes, device)
+        copied_bytes = 0 if spec_of(kernel).layout["b"] in self.usable_b else weight_bytes
+        return with_copy(estimate._replace(us=us), copied_bytes, device)
 
 
 def choose_product(planner: Planner, product: Product) -> Selection:
