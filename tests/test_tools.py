@@ -29,6 +29,18 @@ def test_the_fit_finds_a_rate_that_has_changed():
     assert fitted.memory_share == true.memory_share
 
 
+@pytest.mark.parametrize(("end", "status"), [("time.sleep, -1", 1), ("signal.raise_signal, 9", -9)])
+def test_a_timing_process_that_ends_early_leaves_none_waiting(end, status):
+    pytest.importorskip("torch")
+    source = (
+        "import operator, signal, time; from functools import partial; from tools.time_schedules import together\n"
+        f"together(operator.call, [partial(time.sleep, 600), partial({end})])"
+    )
+    result = subprocess.run([sys.executable, "-c", source], cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 1
+    assert f"A timing process ended with status {status}." in result.stderr
+
+
 @pytest.mark.gpu
 def test_measured_times_can_be_fitted(tmp_path, portable_arch):
     times = tmp_path / "times.jsonl"

@@ -10,7 +10,8 @@ import json
 import multiprocessing
 import random
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import wait
 from multiprocessing.synchronize import Barrier, Lock
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,6 +46,8 @@ RANGES = (
 )
 HOPELESS = 1.7  # times the lowest estimate for a shape, above which a schedule is not timed
 BEST, OTHERS = 20, 20  # how many of the rest are timed: each skeleton's lowest estimates, and some at random
+
+CONTEXT = multiprocessing.get_context("spawn")
 
 Shape = tuple[int, int, int]
 
@@ -100,11 +103,7 @@ class Timer:
 
     def __call__(self, shapes: Sequence[Shape]) -> None:
         for shape in shapes:
-            try:
-                lines = [json.dumps(record) + "\n" for record in self.records(*shape)]
-            except BaseException:
-                self.barrier.abort()  # or the others would wait for this one
-                raise
+            lines = [json.dumps(record) + "\n" for record in self.records(*shape)]
             with self.lock, self.output.open("a") as output:
                 output.writelines(lines)
             torch.cuda.empty_cache()
@@ -132,6 +131,20 @@ class Timer:
             yield {"problem": problem, "tiling": tiling, "schedule": x.schedule, "us": us, "peer_us": peer_us}
 
 
+def together(work: Callable[[Any], object], shares: Sequence[Any]) -> None:
+    """Each share has a process. If one fails we exit, which ends the others: they would wait for it for ever."""
+    running = [CONTEXT.Process(target=work, args=[share], daemon=True) for share in shares]
+    for process in running:
+        process.start()
+    while running:
+        ready = wait([process.sentinel for process in running])
+        ended = next(process for process in running if process.sentinel in ready)
+        ended.join()
+        if ended.exitcode:
+            sys.exit(f"A timing process ended with status {ended.exitcode}.")
+        running.remove(ended)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="gets a line of JSON for the device, and one for each time")
@@ -147,14 +160,7 @@ def main() -> None:
     list(compile_all([render(design) for design in designs(arch).values()]))
     with arguments.output.open("x") as output:
         print(json.dumps(device), file=output)
-    context = multiprocessing.get_context("spawn")
-    timer = Timer(arch, context.Barrier(count), context.Lock(), arguments.output)
-    processes = [context.Process(target=timer, args=[shapes]) for shapes in zip(*rounds, strict=True)]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
-    sys.exit(any(process.exitcode for process in processes))
+    together(Timer(arch, CONTEXT.Barrier(count), CONTEXT.Lock(), arguments.output), [*zip(*rounds, strict=True)])
 
 
 if __name__ == "__main__":
