@@ -7,7 +7,10 @@
 
 namespace codegen {
 
-// The first 16 of K are loaded Lookahead fragments ahead. The rest are loaded when they are needed.
+// B's first 16 of K are loaded Lookahead fragments ahead. The rest of K is loaded when it is needed.
+//
+// A TMA store's fence waits for all of a warp's loads, so loading each slice of A ahead would hide nothing. Those that
+// are not held during the mainloop are loaded together, once the first slices' sums have left room for them.
 template <class Element, int Lookahead>
 struct Addend {
   const Element* a;  // its rows are contiguous
@@ -40,11 +43,11 @@ struct Addend {
     __device__ Fragment operator()(int fragment) {
       const int place = fragment % kWidth % kBatch;
       if (place == 0) multiply_rest(fragment);
-      uint32_t b[2] = {b_[fragment % kHeld][0], b_[fragment % kHeld][1]};
-      if (turned()) b[0] = transposed(b[0]), b[1] = transposed(b[1]);
-      sm80::multiply_add<Element>(batch_[place].values, a_[fragment / kWidth % kSlices], b);
-      const int later = fragment / kWidth + kSlices;
-      if (fragment % kWidth == kWidth - 1 && later < Strip::kMmaM) load_a(later);
+      auto& b = b_[fragment % kHeld];
+      if ((fragment < kWidth || !kHoldsAll) && turned()) b[0] = transposed(b[0]), b[1] = transposed(b[1]);
+      sm80::multiply_add<Element>(batch_[place].values, a_[fragment / kWidth], b);
+      CUTE_UNROLL
+      for (int slice = kSlices; slice < Strip::kMmaM && fragment == kSlices * kWidth - 1; ++slice) load_a(slice);
       if (!kHoldsAll && fragment + kHeld < Strip::kFragments) load_b(fragment + kHeld);
       return batch_[place];
     }
@@ -62,9 +65,12 @@ struct Addend {
 
     __device__ bool turned() const { return x_.b_k_stride != 1; }
 
-    __device__ const Element* row_of_a(int fragment, int half) const {
-      const int row = ::min(strip_.lane_row(fragment, half), strip_.rows - 1);
-      return x_.a + strip_.batch * x_.a_batch_stride + row * x_.a_stride;
+    // From this lane's row of a slice's upper or lower half.
+    template <class T>
+    __device__ T read_a(int slice, int half, int k) const {
+      const int row = strip_.lane_row(0, 0), offset = slice * Strip::kMmaStride + 8 * half;
+      const Element* first = x_.a + strip_.batch * x_.a_batch_stride + row * x_.a_stride + k;
+      return load<T>(first + offset * x_.a_stride, k < x_.depth && offset < strip_.rows - row);
     }
 
     __device__ const Element* column_of_b(int offset) const {
@@ -73,10 +79,7 @@ struct Addend {
 
     __device__ void load_a(int slice) {
       CUTE_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const int k = i / 2 * 8 + fragment_column();
-        a_[slice % kSlices][i] = load<uint32_t>(row_of_a(slice * kWidth, i % 2) + k, k < x_.depth);
-      }
+      for (int i = 0; i < 4; ++i) a_[slice][i] = read_a<uint32_t>(slice, i % 2, i / 2 * 8 + fragment_column());
     }
 
     // A lane takes two elements that are adjacent in memory.
@@ -99,8 +102,7 @@ struct Addend {
       CUTE_NO_UNROLL
       for (int start = 16; start < x_.depth; start += 32) {
         const int k = start + 4 * fragment_column(), offset = first % kWidth * 8 + fragment_row();
-        const uint4 upper = load<uint4>(row_of_a(first, 0) + k, k < x_.depth);
-        const uint4 lower = load<uint4>(row_of_a(first, 1) + k, k < x_.depth);
+        const uint4 upper = read_a<uint4>(first / kWidth, 0, k), lower = read_a<uint4>(first / kWidth, 1, k);
         const uint32_t a[] = {upper.x, lower.x, upper.y, lower.y, upper.z, lower.z, upper.w, lower.w};
         CUTE_UNROLL
         for (int i = 0; i < cute::min(kBatch, kWidth - first % kWidth); ++i) {
@@ -127,7 +129,7 @@ struct Addend {
 
     const Addend& x_;
     const Strip& strip_;
-    uint32_t a_[kSlices][4], b_[kHeld][2];
+    uint32_t a_[Strip::kMmaM][4], b_[kHeld][2];
     Fragment batch_[kBatch];
   };
 };

@@ -37,11 +37,12 @@ struct QuantizedProduct : Warps<TileShape, WarpLayout, Matrices> {
     const Cursor own = cursor(buffer);
     CUTE_NO_UNROLL
     for (int step = Base::first_step(warp_); step < work_.k_count; step += kWarpsK) {
+      // B has further to come, so it goes first. After the copies, ptxas may also move a load of it below their wait.
       Column columns[kMmaN];
-      __syncwarp();
-      copy_a(own, step);
       CUTE_UNROLL
       for (int n = 0; n < kMmaN; ++n) columns[n] = load(own, n / kRun, step, n % kRun * 8);
+      __syncwarp();
+      copy_a(own, step);
       sm80::cp_async_wait<0>();
       __syncwarp();
       multiply_add(buffer, columns, sums);

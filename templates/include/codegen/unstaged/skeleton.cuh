@@ -47,7 +47,7 @@ class Skeleton {
       const typename Tiles::template Finisher<Ports...> finish(scheduler, work, strip, scratch, warp);
       // The readers are arguments so that their loads start before the mainloop does.
       [&](auto&&... readers) {
-        prepare_at_once(readers...);
+        if (!strip.outside()) prepare_at_once(readers...);
         typename Mainloop::Sums products = {};
         mainloop.multiply(memory + kBoxBytes, products);
         Strips::arrange(products[0], memory + kBoxBytes, warp, !strip.outside(), [&](Fragment* sums) {
