@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy
+
 from cutlass_codegen.runtime.core.archs import HOPPER, HOPPER_SKELETON
 from cutlass_codegen.runtime.core.driver import Device
 from cutlass_codegen.runtime.core.errors import DeviceError
@@ -24,7 +26,8 @@ from .config import SkeletonConfig
 
 PER_LAYER = 8
 # The sizes of M that a layer's kernels are chosen for. Odd numbers of tiles are there because they suit other clusters.
-_ROWS = (1, 16, 32, 64, 128, 192, 256, 384, 512, 640, 896, 1024, 1408, 2048, 2688, 4096, 5504, 8192, 32768, 262144)
+_ROWS: tuple[int, ...] = (1, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 512, 640, 768, 896, 1024, 1152, 1408)
+_ROWS += (1664, 2048, 2688, 3200, 4096, 5504, 6656, 8192, 12288, 16384, 65536, 262144)
 
 Designer = Callable[[Any, str], Design]
 
@@ -127,14 +130,18 @@ def _shortlist(layer: Problem, device: Device, sms: int, kernels: tuple[tuple[Ti
         workers = cost.likely_workers(sms, tiling, device)
         return math.log(cost.best_strategy(layer._replace(m=m), tiling, device, workers, choice)[0])
 
-    table = [[log_time(m, *kernel) for m in _ROWS] for kernel in kernels]
-    best, chosen = [math.inf] * len(_ROWS), list[int]()
-    for _ in range(PER_LAYER):
-        index = min(range(len(table)), key=lambda index: sum(map(min, best, table[index])))
-        if index in chosen:
-            break
-        chosen.append(index)
-        best = list(map(min, best, table[index]))
+    return _covering(numpy.array([[log_time(m, *kernel) for m in _ROWS] for kernel in kernels]))
+
+
+def _covering(log_times: numpy.ndarray) -> tuple[int, ...]:
+    """A few of its rows, so that each column has one near its least."""
+    chosen = list[int]()
+    # An early choice is a compromise, which the later ones may make needless. So each is made a second time.
+    for _ in range(2 * PER_LAYER):
+        chosen = chosen[1 - PER_LAYER :]
+        others = log_times[chosen].min(0, initial=math.inf)
+        if (index := int(numpy.minimum(others, log_times).sum(1).argmin())) not in chosen:
+            chosen.append(index)
     return tuple(chosen)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from cuda.bindings import driver as cuda
 
-from . import driver, tensormap
+from . import capture, driver, tensormap
 from .manifest import Kernel
 
 # As `struct` packs each type. Every argument starts on a word.
@@ -53,6 +53,8 @@ class Launcher:
 
 def launch(steps: Sequence[Step], slots: Sequence[Any], stream: int) -> None:
     """This runs on every call. The driver copies the arguments during a launch, so a block is free again on return."""
+    captured = capture.is_active(stream)
+    early = not captured or len(steps) > 1 or capture.ends_with_ours(stream)
     for step in steps:
         launcher, blocks, packed, patches = step
         block = launcher.thread.block
@@ -60,12 +62,16 @@ def launch(steps: Sequence[Step], slots: Sequence[Any], stream: int) -> None:
             block.memory[:], block.config.gridDimX, block.step = packed, blocks, step
         if block.stream != stream:
             block.config.hStream, block.stream = cuda.CUstream(stream), stream
+        if block.early != early:
+            block.config.numAttrs, block.early = early and launcher.kernel.launches_early, early
         ways = block.ways
         for way, index, slot, offset in patches:
             ways[way][index] = slots[slot] + offset
         (status,) = cuda.cuLaunchKernelEx(block.config, block.handle, block.pointers, 0)
         if status:
             raise driver.failure(status, f"launching kernel '{launcher.kernel.name}'")
+    if captured and steps:
+        capture.note_launch(stream)
 
 
 class _ArgumentBlock:
@@ -82,11 +88,10 @@ class _ArgumentBlock:
         self.step: Step | None = None  # whose arguments are in the memory
 
         self.handle, self.config, self.stream = launcher.function.handle, launcher.function.config(1), 0
-        if launcher.kernel.launches_early:  # it waits for its inputs itself
-            overlap = cuda.CUlaunchAttribute()
-            overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            overlap.value.programmaticStreamSerializationAllowed = 1
-            self.config.attrs, self.config.numAttrs = [overlap], 1
+        overlap = cuda.CUlaunchAttribute()  # for a kernel that waits for its inputs itself
+        overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        self.config.attrs, self.early = [overlap], False
 
 
 class _PerThread(threading.local):

@@ -10,7 +10,7 @@ from ..integers import ceil_div
 from ..planning.select import by_brackets
 from ..tracing import folded, opaque
 from .model import Model, PortableModel
-from .rates import GROUPED_RATES, PORTABLE_RATES, RATES
+from .rates import CHAIN_US, GROUPED_RATES, PORTABLE_RATES, RATES
 from .schedule import (
     MAX_ITEMS,
     Choice,
@@ -34,7 +34,7 @@ def likely_workers(sms: int, tiling: Tiling, device: Device) -> int:
 
 @opaque
 def copy_us(size: int, device: Device) -> float:
-    return RATES.launch + 2 * size / (RATES.memory_share * device.bytes_per_us) if size else 0.0
+    return CHAIN_US + RATES.launch + 2 * size / (RATES.memory_share * device.bytes_per_us) if size else 0.0
 
 
 def best_schedule(

@@ -59,6 +59,8 @@ class Model:
         tall = problem.m > problem.n * sums
         shared_bytes = a_bytes * (n < problem.n * sums) if tall else b_bytes * (m < problem.m)
         merged = rates.paired * (self._blocks == 1) * shared_bytes
+        if tiling.cluster[tall] == cluster_m * cluster_n > 1:  # only that operand is multicast
+            merged = rates.merged * (b_bytes if tall else a_bytes)
         self._iteration_bytes = a_bytes + b_bytes - merged  # of one worker
         self._first_stage = size * k * (min(m, problem.m) + min(n, problem.n * sums) * b_share) / rates.first_bytes
         out = problem.alignments[2]

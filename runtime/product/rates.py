@@ -7,9 +7,9 @@ from typing import NamedTuple
 class Rates(NamedTuple):
     """Fitted to an H200's times for many tiles and schedules on random shapes. Times are in µs, rates per µs."""
 
-    launch: float = 1.96  # 0.35 over the fit, as in `UnstagedRates`: the quickest estimate tends to be too low
+    launch: float = 1.56  # set from the chosen kernels, as in `UnstagedRates`: the quickest estimate tends to be low
     block: float = 0.00201  # to start each
-    cold: float = 0.591  # more, where the inputs are too large to be taken for granted in L2
+    cold: float = 0.441  # more, where the inputs are too large to be taken for granted in L2
     first_bytes: float = 1.38e5  # of the first stage, into one SM
     multiplies: float = 3.53e6  # for one SM
     shared_bytes: float = 5.83e5  # that one SM reads and writes
@@ -21,6 +21,7 @@ class Rates(NamedTuple):
     remote: float = 0.625  # its extra share where a cluster must release each stage
     issue: float = 0.0866  # of a stage's loads
     paired: float = 0.223  # the share of an operand's loads that are merged with the next block's, outside a cluster
+    merged: float = 0.3  # and of the smaller one's, within a GPC, if a cluster leaves them out of its multicast
     iteration: float = 0.00101  # of barriers, where no other warpgroup hides them
     epilogue: float = 0.381
     accumulator: float = 0.00419  # more, for each that a thread has
@@ -71,13 +72,14 @@ class Rates(NamedTuple):
 
 RATES = Rates()
 # Grouped products were not in that fit. Their tiles go in an order of their own, and read weights from memory, not L2.
-GROUPED_RATES = Rates(staggered=0.0, remote=0.0, paired=0.0, both_halves=0.403, latency=0.801)
+GROUPED_RATES = Rates(staggered=0.0, remote=0.0, paired=0.0, merged=0.0, both_halves=0.403, latency=0.801)
 PORTABLE_RATES = Rates(  # fitted in the same way, except shared_bytes and bytes_converted
-    launch=1.53,
+    launch=1.13,
     staggered=0.0,
     block=0.0,
     first_bytes=math.inf,
     paired=0.0,
+    merged=0.0,
     accumulator=0.0,
     turning=0.0,
     box_rows=math.inf,
@@ -111,6 +113,7 @@ PORTABLE_RATES = Rates(  # fitted in the same way, except shared_bytes and bytes
     part=0.046,
     refill=2.12,
 )
+CHAIN_US = 0.55  # more for a call of several launches, as `capture.py` explains
 _WARM_BYTES = 2.5e5  # of inputs, below which a call is likely to find them in L2
 GATHER_BYTES = 5.4e4  # that one SM's threads copy in a µs: a quarter of L1's rate. This one is not fitted.
 

@@ -19,14 +19,14 @@ _H100 = facts(HOPPER)
 class UnstagedRates(NamedTuple):
     """Fitted as `Rates` are. Times are in µs, rates per µs."""
 
-    launch: float = 1.143
+    launch: float = 0.95
     block: float = 0.000536  # to start each
-    cold: float = 1  # more, where the inputs are too large to be taken for granted in L2
+    cold: float = 0.85  # more, where the inputs are too large to be taken for granted in L2
     trip: float = 0.357  # of a step's loads
     load: float = 0.00528  # of a warp's own time, for each load
     instruction: float = 0.00797  # and for each mma.sync
     conversion: float = 0.017  # and for each 8 columns of a quantized step
-    finish: float = 0.455  # from a tile's last product to its stores
+    finish: float = 0.2  # from a tile's last product to its stores
     summed_bytes: float = 4.05e5  # through one SM's shared memory
     feed_bytes: float = 1.09e5  # through one SM's L1
     split_line: float = 0.253  # the extra cost of rows that straddle lines

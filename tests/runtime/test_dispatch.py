@@ -43,11 +43,41 @@ def test_the_cost_model_suits_the_kernel_to_the_shape(kernels):
     assert kernels.plan("gemm", Array(8, 4096), weight(4096, 4096)).kernel == "small"
 
 
+def test_a_cluster_shares_the_larger_operand(fake_gpu, tmp_path):
+    designs = (design(f"shares_{name}", tile="128x128x64", cluster=x) for name, x in (("a", "1x2"), ("b", "2x1")))
+    kernels = library_of(tmp_path, *designs)
+    assert kernels.plan("gemm", Array(512, 4096), weight(4096, 4096)).kernel == "shares_b"
+    assert kernels.plan("gemm", Array(4096, 4096), weight(512, 4096)).kernel == "shares_a"
+
+
 def test_a_plan_compiles_and_launches_nothing(kernels, fake_gpu):
     report = kernels.plan("big", Array(100, 65), weight(64, 65))
     assert (report.kernel, report.repacks) == ("big", ("a", "b"))
     assert report.scratch_bytes >= (100 + 64) * 65 * 2
     assert fake_gpu.compiled == fake_gpu.launches == []
+
+
+def test_a_lone_captured_kernel_starts_early_only_after_one_of_ours(kernels, fake_gpu):
+    def call(stream, k=64):
+        kernels["big"](Array(100, k), weight(64, k), stream=stream)
+
+    first, second = fake_gpu.graphs[77], fake_gpu.graphs[78] = [], []
+    for stream in (77, 78, 77, 78):
+        call(stream)
+    first.append("foreign")
+    call(77)
+    assert (first, second) == ([False, True, "foreign", False], [False, True])
+
+    repacking = fake_gpu.graphs[77] = ["foreign"]
+    call(77, k=65)
+    assert {*repacking[1:]} == {True}
+
+    later = fake_gpu.graphs[78] = ["foreign", "foreign"]
+    call(78)
+    assert later[-1] is False
+    for stream in (0, 79):
+        call(stream)
+        assert fake_gpu.early
 
 
 def test_a_cached_plan_takes_new_addresses_scalars_and_streams(kernels, fake_gpu):

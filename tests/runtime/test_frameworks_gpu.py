@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
+from cuda.bindings import driver as cuda
 
 import codegen
 import runtime
@@ -189,6 +190,23 @@ def test_a_graph_rereads_arrays_and_device_scalars(kernels, torch):
     scale.fill_(-2)
     graph.replay()
     assert_matches(out, a, b, SCALED, alpha=3, scale=scale)
+
+
+def test_in_a_graph_a_kernel_starts_early_only_after_one_of_ours(kernels, torch, monkeypatch):
+    def launch(config, *rest, real=cuda.cuLaunchKernelEx):
+        early.append(bool(config.numAttrs))
+        return real(config, *rest)
+
+    x = start = randn(256, 1024, dtype="fp16")
+    rotate = torch.eye(1024, device="cuda", dtype=torch.float16).roll(1, 0).mT
+    graph, early = torch.cuda.CUDAGraph(), []
+    monkeypatch.setattr(cuda, "cuLaunchKernelEx", launch)
+    with torch.cuda.graph(graph):
+        for _ in range(3):
+            x = kernels.gemm(kernels.gemm(-x, rotate), rotate)
+    graph.replay()
+    assert torch.equal(x, -start.roll(6, 1))
+    assert early == [False, True] * 3
 
 
 def test_each_call_in_a_chain_sees_the_result_of_the_last(kernels, torch):

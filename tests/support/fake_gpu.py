@@ -50,6 +50,7 @@ class FakeGpu:
     def __init__(self, monkeypatch, capability=(9, 0), sms=132, hidden=False):
         """With `hidden`, a tensor map has its address in a second place too, which only the driver knows."""
         self.launches, self.compiled, self.loaded, self.cleared = [], [], [], []
+        self.graphs = {}  # by the stream that is being captured: whether each node may start early
         self._kernels = []
         ok, gpu = cuda.CUresult.CUDA_SUCCESS, self
 
@@ -82,7 +83,15 @@ class FakeGpu:
                     record[parameter.name] = _CELLS.get(parameter.type, ctypes.c_uint64).from_address(pointer).value
             self.launches.append(record)
             self.early = bool(config.numAttrs)
+            self.graphs.get(record["stream"], []).append(self.early)
             return (ok,)
+
+        def capturing(stream):
+            return cuda.CUstreamCaptureStatus(int(stream in self.graphs))
+
+        def capture_info(stream):
+            nodes = self.graphs[stream]
+            return ok, capturing(stream), id(nodes), None, [len(nodes)] * bool(nodes), [], len(nodes[-1:])
 
         def compile_cached(program, folder=None):
             self.compiled.append(program.name)
@@ -97,6 +106,8 @@ class FakeGpu:
         monkeypatch.setattr(cuda, "cuTensorMapEncodeIm2col", encode)
         monkeypatch.setattr(cuda, "cuTensorMapReplaceAddress", replace)
         monkeypatch.setattr(cuda, "cuLaunchKernelEx", launch)
+        monkeypatch.setattr(cuda, "cuStreamIsCapturing", lambda stream: (ok, capturing(stream)))
+        monkeypatch.setattr(cuda, "cuStreamGetCaptureInfo", capture_info)
         monkeypatch.setattr(cuda, "cuMemsetD8Async", lambda *arguments: self.cleared.append(arguments[:3]) or (ok,))
 
     def reset(self):
