@@ -1,5 +1,6 @@
 """What a long-running service relies on."""
 
+import gc
 import os
 
 import pytest
@@ -47,6 +48,7 @@ def test_a_hundred_thousand_calls_over_ten_thousand_shapes_leave_memory_flat(tor
         torch.cuda.synchronize()
         return resident(), torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
 
+    gc.collect()  # or an earlier test's tensors may go in the middle of this one
     host, allocated, reserved = serve(range(100, 75, -1))  # which fills the cache of plans twice over
     later = serve(range(75, 0, -1))
     assert later[0] - host < 8 << 20

@@ -100,7 +100,7 @@ def assert_within_twice_eagers_error(compiled, model, *inputs):
         out = call(*(x.to(dtype) for x in inputs))
         if not out.requires_grad:
             return [out.double()]
-        weights = torch.linspace(-1, 2, out.numel()).view(out.shape)
+        weights = torch.linspace(-1, 2, out.numel(), device=out.device).view(out.shape)
         gradients = torch.autograd.grad((out * weights).sum(), [*owner.parameters()], allow_unused=True)
         return [x.double() for x in (out, *gradients) if x is not None]
 

@@ -38,7 +38,7 @@ def torchs(x, w, target, bias, dtype=torch.float64, softcap=None, **options):
 
 
 def with_gradients(loss, *arrays):
-    weights = torch.linspace(0.5, 2, loss.numel()).reshape(loss.shape)
+    weights = torch.linspace(0.5, 2, loss.numel(), device=loss.device).reshape(loss.shape)
     wanted = [x for x in arrays if x is not None and x.requires_grad]
     return [x.double() for x in (loss, *torch.autograd.grad((loss * weights).sum(), wanted))]
 
