@@ -18,6 +18,7 @@ PIXELS = 16  # of a tile's line
 VECTOR = 8  # the channels in 16 bytes, and the filters of a warp
 
 # A least-squares fit to an H200's times for the JIT's tiles, on the grouped convolutions of the `layers` suite.
+# Those launches were programmatic, so `CHAIN_US` is taken off the first.
 _LAUNCH_US, _WEIGHT_US, _TRIP_US = 2.34, 0.0154, 0.4
 _TILE_US, _VECTOR_US, _LINE_US, _STEP_US = 0.075, 0.00128, 0.0093, 0.002  # of one warp, on a busy quarter of an SM
 _LONE_WARP = 1.34  # how much longer those take where it has the quarter to itself
