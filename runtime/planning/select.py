@@ -24,7 +24,7 @@ class Estimate(NamedTuple):
     us: float
     copies: bool = False  # an argument would have to be repacked
     excess_sms: int = 0  # by which one cluster is over the call's limit
-    second_best: bool = False  # it loses a tie
+    second_best: int = 0  # the greater loses a tie
 
 
 class Request(abc.ABC):
@@ -131,7 +131,7 @@ class Selector:
         return Selection(kernel, us)
 
     def _best(self, problem: Hashable, winner: Kernel | None) -> tuple[float, Kernel]:
-        def rank(pair: tuple[Kernel, Estimate]) -> tuple[int, bool, float, bool]:
+        def rank(pair: tuple[Kernel, Estimate]) -> tuple[int, bool, float, int]:
             estimate = pair[1]
             return estimate.excess_sms, self._avoid_repacks and estimate.copies, estimate.us, estimate.second_best
 

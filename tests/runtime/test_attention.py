@@ -172,6 +172,13 @@ def test_a_prepared_mask_must_fit_the_call(jit):
         jit.attention(*arrays, mask=mask)
 
 
+@pytest.mark.parametrize(
+    ("length", "tile"), [(77, "128x80"), (128, "128x128_shallow"), (197, "128x208"), (256, "128x128")]
+)
+def test_an_encoder_gets_a_block_that_fits_its_length(jit, length, tile):
+    assert jit.plan("attention", *[Array(64, 12, length, 64)] * 3).kernel == f"bf16_d64_{tile}"
+
+
 def test_one_model_compiles_at_most_three_kernels(jit, fake_gpu):
     for queries in (1, 7, 64, 500, 8192):
         for keys in (queries, 3000, 32768):

@@ -114,6 +114,16 @@ def test_what_lies_beyond_a_length_is_never_used(jit, torch, ints, poison, order
     assert_attends(out, q, k, v, lse, causal=True, lengths=[1, 37, 0, 128, 128, 0])
 
 
+@pytest.mark.parametrize("window", [None, 45])
+def test_a_block_may_end_at_any_key_beside_nan(jit, torch, ints, window):
+    lengths = [*range(129, 257)]
+    q, k, v = qkv(len(lengths), 2, 100, 256)
+    for batch, length in enumerate(lengths):
+        k[batch, :, length:] = v[batch, :, length:] = math.nan
+    out, lse = jit.attention(q, k, v, kv_lengths=ints(lengths), window=window, return_lse=True)
+    assert_attends(out, q, k, v, lse, window=window, lengths=lengths)
+
+
 def test_int64_lengths_and_starts_are_clamped_and_not_cut_to_32_bits(jit, torch, ints):
     q, k, v = qkv(5, 2, 3, 128)
     lengths = ints([2**31, 2**32 + 5, -(2**32) + 5, 2**63 - 1, -(2**63)], torch.int64)
@@ -285,7 +295,7 @@ def test_parts_that_cannot_all_run_at_once_merge_to_the_same_bits(arch, scarcity
     assert run_python(source, arch, scarcity, timeout=120) == "True"
 
 
-@pytest.mark.parametrize(("length", "causal"), [(77, False), (197, False), (512, True)])
+@pytest.mark.parametrize(("length", "causal"), [(77, False), (128, False), (140, False), (197, False), (512, True)])
 def test_many_short_sequences(jit, torch, length, causal):
     check(jit, *qkv(37, 12, length, length), causal=causal)
 

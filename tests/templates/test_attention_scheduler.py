@@ -118,6 +118,12 @@ def test_the_last_wave_is_cut_and_whole_waves_are_not():
     assert (str(of(33, 1024)), of(33, 1024).slots) == ("data_parallel", 0)
 
 
+@pytest.mark.parametrize(("length", "least", "most"), [(512, 7e6, 8e6), (4096, 18e6, 20e6)])
+def test_fewer_keys_are_kept_in_l2_where_memory_is_the_limit(length, least, most):
+    problem = Problem(32, 16, 1, length, length, 256, window_of(True, None), False, 0)
+    assert least < division(problem, (128, 128), 132).section * problem.head_bytes <= most
+
+
 @pytest.mark.parametrize("dtype", [numpy.int32, numpy.int64])
 def test_an_index_is_clamped_to_32_bits_and_never_cut(tmp_path, dtype):
     limits, library = numpy.iinfo(dtype), build(tmp_path)

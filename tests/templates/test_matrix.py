@@ -75,6 +75,11 @@ def test_compiles_to_wgmma_and_tma_without_spills(case, tmp_path):
     assert ("MULTICAST" in code) == (max(spec.get("cluster", [1])) > 1)
 
 
+def test_attention_stores_all_of_a_result_in_vectors(tmp_path):
+    kernel = design(op="attention", head_dim=64, tile=[128, 128])
+    assert disassemble(cache.compile_cached(render(kernel)).cubin, tmp_path).count("STG.E.128") == 4  # for two rows
+
+
 @pytest.mark.parametrize(("running", "expected"), [(0, ["MOV R7, RZ"]), (1, ["MOV R7, RZ", "LDS.128 R4, [R0]"])])
 def test_an_overwritten_operand_is_found(running, expected):
     lines = "HGMMA.64x8x16.F32 R24, R4, gdesc[UR4], R24, gsb0", "MOV R8, R4", "MOV R7, RZ"

@@ -131,16 +131,19 @@ def _candidates(arch: str, request: AttentionRequest) -> tuple[Design, ...]:
     base = Config.model_construct(name="", op="attention", arch=arch, **keys)
     words = words_for(request, dict(request.operands))
 
-    def legal(tiles: Iterable[Extents], wide_v: bool = False) -> Iterator[Design]:
+    def legal(tiles: Iterable[Extents], wide_v: bool = False, shallow: bool = False) -> Iterator[Design]:
         for tile in tiles:
-            name = "_".join(filter(None, [*words, "wide_v" * wide_v, times(tile), designing.arch_tag(arch)]))
+            own = "wide_v" * wide_v, times(tile), "shallow" * shallow, designing.arch_tag(arch)
+            name = "_".join(filter(None, [*words, *own]))
+            update = {"name": name, "tile": tile, "wide_v": wide_v, "stages": 2 if shallow else "auto"}
             with contextlib.suppress(RuleError):
-                yield design(base.model_copy(update={"name": name, "tile": tile, "wide_v": wide_v}), name)
+                yield design(base.model_copy(update=update), name)
 
     tiles = _geometry(base).tiles
     designs = [next(legal(x), None) for x in (tiles("long"), tiles("short"), tiles("decode"))]
     if not request.invariant:
-        designs += () if request.causal else legal(tiles("encoder"))
+        if not request.causal and tiles("encoder"):
+            designs += [*legal(tiles("encoder")), next(legal(tiles("short"), shallow=True), None)]
         if arch == HOPPER and request.kv_dtype:
             designs += legal(_geometry(base.model_copy(update={"tile": (decoding.ROWS, 0)})).tiles("decode"))
         if request.dtype in FP8 and not request.paged:

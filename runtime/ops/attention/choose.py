@@ -86,7 +86,9 @@ class AttentionRequest(Request):
         copied_bytes = v_bytes * (spec.layout["v"] not in self.usable_v)
         us = _WIDE_V_SHARE * us + copy_us(2 * v_bytes, device) if spec.wide_v else us
         us += copy_us(copied_bytes, device)
-        return Estimate(us, copies=copied_bytes > 0, second_best=checked_causal(spec.causal) != self.causal)
+        other_mask = checked_causal(spec.causal) != self.causal
+        other_depth = (spec.stages <= 2) != (problem.keys <= spec.tile[1])  # one block is quickest in two stages
+        return Estimate(us, copies=copied_bytes > 0, second_best=2 * other_mask + other_depth)
 
     def follows_tuning(self, kernel: Kernel) -> bool:
         return spec_of(kernel).layout["v"] == self.v_layout

@@ -18,6 +18,7 @@ _READING_ROWS = 24
 _COPY_US = 0.06  # to issue the loads of one run of keys
 _SM_BYTES_PER_US = 40e3  # between one SM and L2
 _MEMORY_SHARE = 0.9  # of the peak
+_BOUND_SHARE = 0.8  # of the peak, from which it limits a call
 _LAUNCH_US, _PIECE_US, _MERGE_US = 2.0, 1.2, 2.0
 _MANY = 8  # parts, from which each merges a share if they all run at once
 _SHORT_US = 16.0  # the longest piece that blocks take in turn
@@ -54,7 +55,9 @@ def best_strategy(problem: Problem, tiling: Tiling, device: Device, sms: int) ->
                 us += _MERGE_US + (1 if shared else splits) * part_us
                 options.append((_LAUNCH_US + us, whole, splits, strategy))
     us, _, _, strategy = min(options, key=lambda option: option[:3])
-    return strategy._replace(us=us, in_turn=longest * block_us < _SHORT_US and not strategy.uneven)
+    traffic = problem.batches * problem.heads // problem.group * problem.head_traffic
+    in_turn = longest * block_us < _SHORT_US and not strategy.uneven
+    return strategy._replace(us=us, in_turn=in_turn, memory_bound=traffic > _BOUND_SHARE * device.bytes_per_us * us)
 
 
 def _pack(problem: Problem, rows: int) -> int:

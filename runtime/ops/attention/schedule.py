@@ -10,6 +10,7 @@ from ...tracing import where
 UNBOUNDED = 2**30
 SLOTS_PER_WORKER = 4  # of partial results; the device's own division of a ragged batch relies on this
 _SECTION_BYTES = 20_000_000  # each half of L2 keeps its own copy of what both read
+_SECTION_TRAFFIC = 16_000_000  # counting the queries and the results
 _LEAST_CHUNK = 4
 
 
@@ -36,6 +37,16 @@ class Problem(NamedTuple):
     masked: bool = False
     may_cut: bool = True  # a tile, along the keys
 
+    @property
+    def head_bytes(self) -> int:
+        """Of one head of K and V."""
+        return self.kv_size * self.keys * self.columns
+
+    @property
+    def head_traffic(self) -> int:
+        """The same, with its group's queries and results."""
+        return self.head_bytes + 2 * self.group * self.queries * self.columns
+
     def bucket(self) -> "Problem":
         batches, queries, keys = bucket(self.batches, 1, 5), bucket(self.queries, 64, 5), bucket(self.keys, 16, 4)
         return self._replace(batches=batches, queries=queries, keys=keys)
@@ -58,6 +69,7 @@ class Strategy(NamedTuple):
     parts: int = 1  # of each of those tiles. If 0, as many as make `pieces` in all.
     pieces: int = 0
     in_turn: bool = False
+    memory_bound: bool = False
 
 
 class Division(NamedTuple):
@@ -92,7 +104,7 @@ def divide(problem: Problem, tile: tuple[int, int], places: int, strategy: Strat
     pack = strategy.pack
     tile_queries, head_tiles = tile[0] // pack, problem.heads // pack
     tiles = problem.batches * head_tiles * ceil_div(problem.queries, tile_queries)
-    section = _section(problem, head_tiles, problem.group // pack, strategy.uneven)
+    section = _section(problem, head_tiles, problem.group // pack, strategy)
     if problem.ragged:  # the device cuts the tiles, since only it knows the lengths
         whole, chunk = (0, _LEAST_CHUNK) if problem.may_cut else (tiles, UNBOUNDED)
         return Division(places, pack, head_tiles, tile_queries, section, whole, 1, chunk, tiles, True)
@@ -118,8 +130,12 @@ def most_blocks(problem: Problem, tile_queries: int, block_keys: int) -> int:
     return maximum(1, minimum(ceil_div(keys, block_keys), ceil_div(reach - 1, block_keys) + 1))
 
 
-def _section(problem: Problem, head_tiles: int, sharing: int, uneven: bool) -> int:
-    """Uneven tiles are sorted over as many heads as L2 holds. Even ones go head by head."""
+def _section(problem: Problem, head_tiles: int, sharing: int, strategy: Strategy) -> int:
+    """Uneven tiles are sorted over as many heads as L2 holds. Even ones go head by head.
+
+    Queries and results push keys out of L2. Unless memory is the limit, it is better to have more tiles to sort.
+    """
     kv_heads = problem.batches * head_tiles // sharing
-    fit = maximum(1, _SECTION_BYTES // maximum(problem.kv_size * problem.keys * problem.columns, 1))
-    return sharing * where(uneven, ceil_div(kv_heads, ceil_div(kv_heads, fit)), 1)
+    room = where(strategy.memory_bound, _SECTION_TRAFFIC, _SECTION_BYTES)
+    fit = maximum(1, room // maximum(where(strategy.memory_bound, problem.head_traffic, problem.head_bytes), 1))
+    return sharing * where(strategy.uneven, ceil_div(kv_heads, ceil_div(kv_heads, fit)), 1)

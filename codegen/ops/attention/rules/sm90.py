@@ -25,7 +25,8 @@ _MAX_STORED_STAGES = 8
 _SHORT_TILES = (*((128, keys) for keys in range(128, 31, -16)), (64, 64), (64, 32), (192, 96), (192, 64), (192, 32))
 _LONG_TILES = ((128, 176), (128, 160), (128, 144), *_SHORT_TILES)
 _NARROW_TILES = ((192, 128), *_SHORT_TILES)  # a small head has so much softmax that it takes a third warpgroup to hide
-_ENCODER_TILES = ((128, 112), (192, 80), (192, 64))  # a short sequence wastes less of its last block in one of these
+# A short sequence wastes less of its last block in one of these, or needs only one.
+_ENCODER_TILES = (*((128, keys) for keys in (80, 112, 144, 208)), (192, 80), (192, 64))
 _DECODE_TILES = ((64, 128), (64, 64), (64, 32))
 
 

@@ -83,17 +83,17 @@ struct Output {
   template <class Rows, class Sums, class Softmax>
   __device__ void write(const Piece& piece, Rows rows, Sums& sums, const Softmax& softmax, float scale,
                         bool one_wave = false) const {
-    const bool whole = uniform(piece.parts) == 1;
+    Total totals[Rows::kPerThread];
     CUTE_UNROLL
     for (int r = 0; r < Rows::kPerThread; ++r) {
-      const Total total = softmax.total(r);
-      const float normalizer = scale * total.normalizer();
+      totals[r] = softmax.total(r);
+      const float normalizer = scale * totals[r].normalizer();
       sums.change_row(r, [&](float x, int) { return x * normalizer; });
-      if (whole) {
-        write_row(piece, packing(rows.of_thread(r)), sums, r, total);
-      } else if (rows.of_thread(r) < live_rows(piece)) {
-        write_partial(piece, rows.of_thread(r), sums, r, total);
-      }
+    }
+    if (uniform(piece.parts) == 1) return write_whole(piece, rows, sums, totals);
+    CUTE_UNROLL
+    for (int r = 0; r < Rows::kPerThread; ++r) {
+      if (rows.of_thread(r) < live_rows(piece)) write_partial(piece, rows.of_thread(r), sums, r, totals[r]);
     }
     if (!is_shared(piece, rows)) return;
     const int parts = uniform(piece.parts);
@@ -130,11 +130,23 @@ struct Output {
     return Arrivals(partials.counters + piece.slot * Warps + rows.first / 16);
   }
 
-  template <class Sums>
-  __device__ void write_row(const Piece& piece, Row row, Sums& sums, int r, Total total) const {
-    const bool live = row.query < piece.queries;
-    store_row(values.at(piece, row), live, Columns, sums, r, [](float x) { return x; });
-    if (log_sums.data && live && fragment_column() == 0) *log_sums.at(piece, row) = kLn2 * total.log2_sum();
+  // Each row is a long chain of short steps. No branch comes between them, so that they overlap.
+  template <class Rows, class Sums>
+  __device__ void write_whole(const Piece& piece, Rows rows, Sums& sums,
+                              const Total (&totals)[Rows::kPerThread]) const {
+    const int live = live_rows(piece);
+    Element* targets[Rows::kPerThread];
+    CUTE_UNROLL
+    for (int r = 0; r < Rows::kPerThread; ++r) targets[r] = values.at(piece, packing(rows.of_thread(r)));
+    CUTE_UNROLL
+    for (int r = 0; r < Rows::kPerThread; ++r)
+      store_row(targets[r], rows.of_thread(r) < live, Columns, sums, r, [](float x) { return x; });
+    if (!log_sums.data) return;
+    CUTE_UNROLL
+    for (int r = 0; r < Rows::kPerThread; ++r) {
+      if (rows.of_thread(r) < live && fragment_column() == 0)
+        *log_sums.at(piece, packing(rows.of_thread(r))) = kLn2 * totals[r].log2_sum();
+    }
   }
 
   template <class Sums>
@@ -231,8 +243,8 @@ struct Output {
     const Row row = packing(vector / kVectors);
     const int column = vector % kVectors * 4;
     const float scale = total.normalizer();
-    *reinterpret_cast<uint2*>(values.at(piece, row) + column) = {narrow_pair<Element>(scale * sum.x, scale * sum.y),
-                                                                 narrow_pair<Element>(scale * sum.z, scale * sum.w)};
+    __stwb(reinterpret_cast<uint2*>(values.at(piece, row) + column),
+           {narrow_pair<Element>(scale * sum.x, scale * sum.y), narrow_pair<Element>(scale * sum.z, scale * sum.w)});
     if (log_sums.data && column == 0) *log_sums.at(piece, row) = kLn2 * total.log2_sum();
   }
 };

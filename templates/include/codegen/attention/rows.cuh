@@ -88,7 +88,8 @@ __device__ void store_row(Element* row, bool live, int columns, Sums& sums, int 
     }
     transpose_in_quad(words);
     if (live && column + lane_column < columns) {
-      *reinterpret_cast<uint4*>(row + lane_column + column) = {words[0], words[1], words[2], words[3]};
+      // NVVM splits a plain store here into four.
+      __stwb(reinterpret_cast<uint4*>(row + lane_column + column), {words[0], words[1], words[2], words[3]});
     }
   }
 }

@@ -71,7 +71,7 @@ class Scorer {
       CUTE_UNROLL
       for (int r = 0; r < Scores::kRows; ++r) evaluate(scores, r, key, operands...);
     }
-    if (key > last_clear_) hide<true>(scores, key + fragment_column());
+    if (key > last_clear_) hide<true>(scores, key + fragment_column(), key - last_clear_);
     if (key < first_clear_) hide<false>(scores, key + fragment_column());
   }
 
@@ -108,14 +108,23 @@ class Scorer {
     }
   }
 
+  // Works inwards from that end of the block, as far as the `unclear` keys that some row may not see.
   template <bool Later, class Scores>
-  __device__ void hide(Scores& scores, int key) const {
+  __device__ void hide(Scores& scores, int key, int unclear = BlockKeys) const {
+    int edges[Scores::kRows];
     CUTE_UNROLL
     for (int r = 0; r < Scores::kRows; ++r) {
       const int query = packing_(rows_.of_thread(r)).query;
-      const int edge = (Later ? ::min(piece_.high + query, piece_.k.length) : piece_.low + query) - key;
-      scores.change_row(r,
-                        [&](float score, int column) { return (column >= edge) == Later ? minus_infinity() : score; });
+      edges[r] = (Later ? ::min(piece_.high + query, piece_.k.length) : piece_.low + query) - key;
+    }
+    CUTE_UNROLL
+    for (int done = 0; done < Scores::kPerRow; ++done) {
+      if (done > 0 && done % kRun == 0 && Scores::column(done) >= unclear) return;
+      const int c = Later ? Scores::kPerRow - 1 - done : done;
+      CUTE_UNROLL
+      for (int r = 0; r < Scores::kRows; ++r) {
+        if ((Scores::column(c) >= edges[r]) == Later) scores(r, c) = minus_infinity();
+      }
     }
   }
 

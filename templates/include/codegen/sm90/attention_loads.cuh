@@ -16,6 +16,9 @@ struct HeadMatrix {
 
 struct PagedRuns : attention::Pages {
   int run;  // keys that are always adjacent in memory: it divides both a page and a block
+
+  // Whether a block that has these keys is loaded in one box. Each run takes the loader some hundreds of cycles.
+  __device__ bool one_box(int keys, int block_keys) const { return !table.data && 4 * keys >= 3 * block_keys; }
 };
 
 // A tile of Rows rows, each of Width contiguous elements, in slabs that are Inner wide.
@@ -63,7 +66,7 @@ struct RowPerKey : Slabs<Element, Keys, Width, Inner> {
                               const Claim& claim, Element* tile) {
     const int keys = uniform(::min(Keys, piece.k.length - key)), head = piece.kv_head * x.by_head;
     const bool decoding = piece.q.length == 1;
-    if (keys == Keys && !pages.table.data) {
+    if (pages.one_box(keys, Keys)) {
       const int position = piece.k.begin + key, matrix = piece.batch * x.by_batch;
       if (!claim.leads_copy(Keys * Tile::kRowBytes)) return;
       return Tile::copy(x.block, claim.full, tile, 0, 0, position, head, matrix, decoding);
@@ -152,7 +155,7 @@ class LiveLoader {
     // cleared first, and the next block need not wait for this one to land.
     const bool ends = V::kRowPerKey && !keys_.vary() && !pages_.table.data && key + end == keys_.extent;
     const bool clean = begin == 0 && (end == kKeys || ends);
-    if (clean && end < kKeys) {
+    if (clean && end < kKeys && !pages_.one_box(end, kKeys)) {
       claim.acquire();
       V::clear(attention::count_of(end, pages_.run) * pages_.run, kKeys, tile);
       cutlass::arch::fence_view_async_shared();
