@@ -103,7 +103,7 @@ def spellings(command):
 
 @each_line_of("commands")
 def test_a_command_keeps_its_arguments_flags_and_defaults(name, pinned):
-    assert broken_words(pinned, ["--help", *spellings(typer.main.get_command(cli.app).commands[name])]) == []
+    assert broken_words(pinned, ["--help", *spellings(typer.main.get_command(cli.application()).commands[name])]) == []
 
 
 def config_words():

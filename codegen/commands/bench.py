@@ -20,7 +20,8 @@ from ..config import fields
 from ..errors import UsageError
 from ..ops import ALIASES, OPERATIONS
 from ..resolver import Resolver
-from .common import ShapesOption, check_image, check_output, compile_with_progress, parse_shape, print_table, require
+from .common import ShapesOption, check_image, check_output, compile_with_progress, print_table, require
+from .selection import parse_shape
 
 OWN_MODULES = (
     "training",

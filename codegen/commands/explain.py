@@ -9,7 +9,8 @@ import typer
 from ..errors import UsageError
 from ..ops import OPERATIONS
 from ..rehearsal import typical_device
-from .common import SHAPE_HELP, ConfigOption, SmsOption, check_image, designs_named, serving
+from .common import SHAPE_HELP, ConfigOption, SmsOption, check_image
+from .selection import designs_named, serving
 
 VERSION = 1
 

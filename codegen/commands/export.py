@@ -18,7 +18,8 @@ from ..export import files
 from ..export.ranges import Ranges
 from ..export.weights import packed_files
 from ..rehearsal import typical_device
-from .common import SHAPE_HELP, ConfigOption, designs_for, serving
+from .common import SHAPE_HELP, ConfigOption
+from .selection import designs_for, serving
 
 _RANGE = re.compile(r"(\d+)\s*\.\.\s*(\d+)")
 

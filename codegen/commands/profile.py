@@ -22,7 +22,8 @@ from ..emit import bundle_files
 from ..errors import CheckError, UsageError
 from ..ops import OPERATIONS
 from ..render import Design
-from .common import SHAPE_HELP, ConfigOption, designs_named, print_table, runnable, serving
+from .common import SHAPE_HELP, ConfigOption, print_table
+from .selection import designs_named, runnable, serving
 
 _LAUNCHES = 3  # of which the last is measured
 _TIME, _BYTES, _BUSY = "gpu__time_duration.sum", "dram__bytes.sum", ".avg.pct_of_peak_sustained_elapsed"

@@ -24,7 +24,7 @@ from ..progress import track
 from ..tune.search import Search
 from ..tune.subjects import subjects
 from ..tune.workers import LocalWorker, RayWorker, Worker
-from . import common
+from . import common, selection
 from .common import ConfigOption, JobsOption, KernelsOption, RayOption, ShapesOption
 
 MAX_CHECKERS = 8  # each holds a CUDA context
@@ -46,14 +46,14 @@ def tune(
     kernels = [member.design.kernel for member in loaded.members.values()]
     for name in {*(names or ())} - (known := {name for kernel in kernels for name in (kernel.name, kernel.family)}):
         raise UsageError(f"--kernel: {config} has no kernel named {name!r}. {suggestion(name, sorted(known))}")
-    chosen = {kernel.name: sizes for kernel, sizes in common.shapes_by_kernel(kernels, shapes or ()).items()}
+    chosen = {kernel.name: sizes for kernel, sizes in selection.shapes_by_kernel(kernels, shapes or ()).items()}
     if not (wanted := subjects(loaded, names or (), chosen)):
         raise UsageError("there is nothing to tune. Give the kernels `shapes` in the config, or pass --shape.")
     path = loaded.tuning or config.with_name("tuned.json")
     common.check_output(path)
     common.check_image("--plot", plot := plot or path.with_suffix(".png"))
     workers = _workers(ray, len(wanted))
-    able = common.runnable(
+    able = selection.runnable(
         [*dict.fromkeys(x.members[0].kernel for x in wanted)], workers[0].call(timeout, driver.device, 0)
     )
     wanted = [x for x in wanted if x.members[0].kernel in able]

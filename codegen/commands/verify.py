@@ -10,15 +10,8 @@ from cutlass_codegen.runtime.core.errors import suggestion
 from ..checks.verify import verify as verify_kernel
 from ..errors import CheckError, UsageError
 from ..ops import OPERATIONS
-from .common import (
-    BundleArgument,
-    KernelsOption,
-    ShapesOption,
-    compile_with_progress,
-    print_table,
-    runnable,
-    shapes_by_kernel,
-)
+from .common import BundleArgument, KernelsOption, ShapesOption, compile_with_progress, print_table
+from .selection import runnable, shapes_by_kernel
 
 
 def verify(
