@@ -11,6 +11,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import typer
+
+from codegen import cli
 
 from .support.helpers import ROOT, design, library_of, run_python
 
@@ -24,12 +27,18 @@ print(*{name.split(".")[0] for name in sys.modules}, *(x for x in ("libcuda.so",
 """
 
 
-@pytest.mark.parametrize("module", ["runtime", "codegen", "codegen.cli"])
+@pytest.mark.parametrize("module", ["runtime", "codegen", "codegen.cli; codegen.cli.application()"])
 def test_importing_brings_in_no_framework_and_starts_no_cuda(module):
     forbid = "from cuda.bindings import driver\ndriver.cuInit = driver.cuDriverGetVersion = None\n"
     loaded = set(run_python(f"{forbid}import {module}\n{REPORT}").split())
     assert "cutlass_codegen" in loaded
     assert loaded & {"torch", "cupy", "jax", "matplotlib", "ml_dtypes", "libcuda.so", "libnvrtc.so"} == set()
+
+
+def test_each_command_loads_alone_and_build_loads_none_of_the_generator():
+    for name in typer.main.get_command(cli.application()).commands:
+        loaded = run_python(f"from codegen import cli\ncli.application({name!r})\n{REPORT}").split()
+        assert name != "build" or {*loaded}.isdisjoint({"jinja2", "numpy", "ruamel"})
 
 
 def test_the_runtime_launches_under_another_name_with_none_of_the_generator(tmp_path):
