@@ -103,7 +103,7 @@ class _Timer:
         self._sms, self._mean, self._longest = sms, sum(blocks) / len(blocks), max(1, *blocks)
         self._evenness = min(blocks) / self._longest
         self._block_us, block_bytes = block_us, problem.kv_size * tile[1] * problem.columns
-        # A last block is loaded only as far as the keys go.
+        # A last block is loaded about as far as the keys go.
         loaded = problem.keys / (max(1, ceil_div(problem.keys, tile[1])) * tile[1])
         self._memory_us = block_bytes * loaded / readers / (_MEMORY_SHARE * device.bytes_per_us)
 

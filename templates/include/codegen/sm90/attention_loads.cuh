@@ -61,7 +61,7 @@ struct RowPerKey : Slabs<Element, Keys, Width, Inner> {
   using Tile = Slabs<Element, Keys, Width, Inner>;
   static constexpr bool kRowPerKey = true;
 
-  // Runs beyond the sequence are left out: they may have no page, and TMA is slow to fill rows with zeros.
+  // Unless it is one box, runs beyond the sequence are left out: they may have no page, and TMA is slow to write zeros.
   static __device__ void load(const HeadMatrix& x, const PagedRuns& pages, const Piece& piece, int key,
                               const Claim& claim, Element* tile) {
     const int keys = uniform(::min(Keys, piece.k.length - key)), head = piece.kv_head * x.by_head;
