@@ -61,7 +61,7 @@ def design_product(config: SkeletonConfig, family: str, op: str, keys: dict[str,
         config.SIDE_BY_SIDE,
         _has_fixed_runs(config, geometry),
     )
-    joining = ports.Joining(types, strip.columns, geometry.add_map, *ways)
+    joining = ports.Joining(types, strip.columns, geometry.stored_columns, geometry.add_map, *ways)
     signature = _signature(config, geometry, joining)
     sizes = budget.threads, math.prod(geometry.cluster) * config.cluster_k, budget.shared_bytes
     entry = Entry(f"{op}_{config.name}", *sizes, tuple(signature.parameters), budget.resident)

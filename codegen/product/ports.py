@@ -46,6 +46,7 @@ class Joining:
 
     types: Types
     columns: int  # of a strip
+    stored_columns: int  # as a `Geometry` says
     add_map: Callable[[Signature, type, str, str], bool]  # an output's tensor map, if the skeleton has them
     lookahead: int
     keeps_periods: bool = False
@@ -54,7 +55,7 @@ class Joining:
     invariant: bool = False
 
     def box_columns(self, dtype: str) -> int:
-        return output_box(dtype, self.columns).inner
+        return output_box(dtype, self.stored_columns).inner
 
 
 def stored_type(dtype: str) -> str:

@@ -206,8 +206,13 @@ class Geometry(abc.ABC):
         stage_bytes = tile_k * (tile_m * form.a.bits + tile_n * form.b.bits) // 8
         return self.stages == "auto" or self.stages * stage_bytes <= self.shared_limit
 
+    @property
+    def stored_columns(self) -> int:
+        """An output's box is the widest that divides this many."""
+        return self.strip.columns
+
     def store_box(self) -> Box:
-        return largest_box(self.types, self.strip.columns)
+        return largest_box(self.types, self.stored_columns)
 
     def check_layouts(self) -> None:
         if self.format.quantized and not (self.a_k_major and self.b_k_major):

@@ -1,11 +1,12 @@
 """What keeps a row's bits the same whatever else is in the batch: K is never cut, and the kernels sum in one order."""
 
+import math
 from collections.abc import Hashable
 
 from ..core.archs import HOPPER_SKELETON, UNSTAGED_SKELETON
 from ..core.errors import ArgumentError
 from ..core.manifest import Kernel
-from .schedule import Choice
+from .schedule import Choice, is_thin
 from .spec import row_run_of, spec_of, types_of
 
 UNCUT: Choice = ("data_parallel", None)
@@ -28,4 +29,6 @@ def order_of(kernel: Kernel) -> Hashable | None:
     # Hopper's tensor cores go along K in the same steps under any tile. Other loops work a stage at a time.
     by_stage = kernel.skeleton != HOPPER_SKELETON or types.format.promotes or types.format.nibbles
     loop = (spec.tile[2], spec.warps[0] == 1, spec.layout["b"]) if by_stage else ()
+    if is_thin(types.format, spec.tile[0], math.prod(spec.cluster)):  # its chains of sums depend on its warps' columns
+        return kernel.name
     return kernel.skeleton, loop, spec.staged_addends, types.reduces_rows and row_run_of(kernel)

@@ -7,7 +7,7 @@ from ..core.archs import HOPPER, facts
 from ..core.driver import Device
 from ..integers import ceil_div
 from .rates import GATHER_BYTES, PORTABLE_RATES, RATES, Rates, cold_share
-from .schedule import FRACTIONS, Choice, Problem, Schedule, Strategy, Tiling
+from .schedule import FRACTIONS, Choice, Problem, Schedule, Strategy, Tiling, is_thin
 
 _H100 = facts(HOPPER)  # another card's multiplies and l2_bytes are scaled from this one's
 _ADDS_PER_US = 128 * 1700
@@ -165,6 +165,7 @@ class Model:
         if form.quantized:
             converting = n * k / (rates.nibbles if form.b.bits == 4 else rates.bytes_converted)
             multiplying = (1 - rates.under_conversion) * max(m, rates.fewest_rows) * n * k / rates.multiplies
+            multiplying *= not is_thin(form, m, self._blocks)
             return multiplying + converting + rates.few_warpgroups * (3 - warpgroups)
         splitting = (m + n) * k * form.split / rates.splits
         slowness = 1 + rates.lone_promotion * (alone and form.promotes and form.size == 1)

@@ -93,6 +93,11 @@ class Tiling(NamedTuple):
         )
 
 
+def is_thin(form: Format, rows: int, blocks: int) -> bool:
+    """Whether a Hopper kernel with a tile of these rows, in a cluster of these blocks, has `thin_product.cuh`."""
+    return form.quantized and not form.nibbles and rows == 8 and blocks == 1
+
+
 class Tiles(NamedTuple):
     """How many of a cluster's tiles a problem has along each axis."""
 

@@ -146,7 +146,7 @@ def _in_strips(types: Types, signature: Signature) -> _Kind:
     """It has the epilogue of a product, for a program that needs more than one element at a time."""
     together = types.formula.columns
     columns = next((x for x in range(64, 257, 16) if x % together == 0), together)
-    joining = ports.Joining(types, columns, lambda *_: False, lookahead=_STRIP_LOOKAHEAD)
+    joining = ports.Joining(types, columns, columns, lambda *_: False, lookahead=_STRIP_LOOKAHEAD)
     ports.add_main_output(signature, joining)
     ports.add_ports(signature.add(Sizes).add(Raster), joining)
     buffer_bytes = largest_box(types, columns).bytes

@@ -15,7 +15,7 @@ TURNED_POOL = (
 )
 
 QUANTIZED_POOL = (
-    Choices((8, 128, 128)),
+    *(Choices((8, n, 128)) for n in (128, 256)),
     *(Choices((m, n, 128), (1, 1)) for m in (16, 32, 64) for n in (64, 128)),
     *(Choices((m, 256, 128), (1, 1)) for m in (16, 32)),
     *(Choices((m, 128, 128), (1, 2)) for m in (96, 128, 192, 256)),
@@ -23,7 +23,7 @@ QUANTIZED_POOL = (
     Choices((256, 128, 64), (1, 2)),  # 8-bit codes leave the deeper tile only two stages
     *(Choices((m, 64, 128), cluster_k=2) for m in (16, 32, 64)),
     *(Choices((m, 128, 128), cluster_k=2) for m in (16, 32, 64, 128)),
-    Choices((16, 192, 128), warps=(1, 12)),
+    *(Choices((m, 192, 128), warps=(1, 12)) for m in (8, 16)),
 )
 # Beside an operation's own, where scales change along K.
 BY_STAGE_POOL = (

@@ -1,5 +1,6 @@
 """The rules of the Hopper GEMM skeleton."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any, ClassVar
 from cutlass_codegen.runtime.formats import SCALED_DEPTH, Format
 from cutlass_codegen.runtime.integers import ceil_div, round_up
 from cutlass_codegen.runtime.product.bind import MappedMatrix
+from cutlass_codegen.runtime.product.schedule import is_thin
 from cutlass_codegen.runtime.product.weights import Codes, MappedFactors
 
 from ...abi import MapFormat, Signature
@@ -16,13 +18,11 @@ from ...errors import RuleError
 from .. import product as shared
 from ..epilogue import ADDEND_TURN_REGISTERS
 from ..product import Box, Extents, tile_depth, times, widest
+from .memory import Memory
 
 MAX_CLUSTER = 8
 MAX_INSTRUCTION_N = 256
 MAX_BOX = 256
-MAX_AUTO_STAGES = 16
-CODE_BYTES_IN_FLIGHT = 70_000  # more would delay the first stage, and conversion is too slow to catch up
-SCHEDULER_BYTES = 48
 MAX_LOOKAHEAD = 32
 # Where operands fill the registers, ptxas needs fewer working ones than usual, and more for adding up a shared tile.
 LOOKAHEAD_SLACK, SHARING_MARGIN = 12, 6
@@ -33,7 +33,8 @@ REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
 GATHER_REGISTERS = {1: (255, 255), 2: (56, 224), 3: (56, 152), 4: (56, 104)}
 SM_REGISTERS = 65_536
 INSTRUCTION_REGISTERS = 26  # that ptxas wants beside one wgmma's accumulators
-TURNED = ("register", "quantized", "nibble")  # the products that feed B through registers
+CONVERTING = ("quantized", "thin")  # the products that make 16-bit weights of codes
+TURNED = ("register", *CONVERTING, "nibble")  # the products that feed B through registers
 QUANTIZED_SLICE_REGISTERS = 26  # for 16 columns: two chunks of weights, and their codes and factors
 # CuTe keeps the instructions of other widths in headers that are slow to parse.
 COMMON_INSTRUCTION_N = (8, 16, 32, 64, 96, 128, 192, 256)
@@ -71,6 +72,8 @@ class Geometry(shared.Geometry):
     @property
     def product(self) -> str:
         usual = product_for(self.format, self.b_k_major)
+        if is_thin(self.format, self.tile[0], math.prod(self.cluster) * self.cluster_k):
+            return "thin"
         return "exchanged" if usual == "shared" and self.warps in _TURNED_WARPS else usual
 
     @property
@@ -143,7 +146,7 @@ class Geometry(shared.Geometry):
     def port_registers(self) -> tuple[int, int]:
         """Addends work in the registers that held a quantized weight."""
         registers, fragment = super().port_registers()
-        return registers - ADDEND_TURN_REGISTERS * bool(self.types.addends and self.product == "quantized"), fragment
+        return registers - ADDEND_TURN_REGISTERS * bool(self.types.addends and self.product in CONVERTING), fragment
 
     def default_tiles(self) -> Sequence[Extents]:
         return [(m, n, tile_depth(self.format)) for m, n in (_TURNED_TILES if self.turned else _TILES)]
@@ -174,7 +177,7 @@ class Geometry(shared.Geometry):
             signature.add(MappedMatrix, prefix=name, maps=[_map_format(dtype, box)] * 2)
 
     def add_map(self, signature: Signature, group: type, prefix: str, dtype: str) -> bool:
-        signature.add(group, prefix=prefix, maps=[_map_format(dtype, shared.output_box(dtype, self.strip.columns))])
+        signature.add(group, prefix=prefix, maps=[_map_format(dtype, shared.output_box(dtype, self.stored_columns))])
         return True
 
     def layout(self) -> dict[str, Any]:
@@ -195,36 +198,26 @@ class Geometry(shared.Geometry):
         _check_shape(self)
         self.check_columns()
         _check_width(self)
-        summing_bytes = _summing_bytes(self)
-        producer_registers, registers = self.register_limits
-        store, (accumulators, lookahead), (b_box, b_bytes) = (
-            self.store_box(),
-            _registers(self, registers),
-            _b_stage(self),
-        )
+        (producer_registers, registers), memory = self.register_limits, self._memory()
+        (accumulators, lookahead), stages, columns = _registers(self, registers), memory.stages(), self.stored_columns
+        stage_bytes = memory.a_bytes + memory.b_bytes
+        self.check_stages(stages, stage_bytes, memory.total(stages, columns, 1), memory.total(2, columns, 1))
+        buffers = memory.buffers()
+        sizes = stages, stage_bytes, memory.total(stages, columns, buffers), 128 * (1 + self.consumer_groups)
+        own = producer_registers, buffers, _a_box(self), _b_stage(self)[0]
+        return Budget(*sizes, None, registers, accumulators, lookahead, self.store_box(), *own)
+
+    @functools.cached_property
+    def stored_columns(self) -> int:
+        return self._memory().stored_columns()
+
+    def _memory(self) -> Memory:
         a_bytes = self.tile[0] * self.tile[2] * self.format.size
-        buffer_bytes = 4 * self.consumer_groups * store.bytes  # one for every warp
-
-        def shared_bytes(stages: int, buffers: int) -> int:
-            # Each stage has two barriers and the teams have two more. With the scheduler, they are padded to 128 bytes.
-            rest = round_up(16 * (stages + 1) + SCHEDULER_BYTES, 128)
-            rest += self.tile[0] * self.gather.row_bytes if self.gather else 0
-            rest += 2 * a_bytes * self.format.split  # A's remainders
-            rest += 32 * round_up(self.tile[0], 128) * self.consumer_groups * self.format.nibbles  # A's rows' sums
-            return buffers * buffer_bytes + self.trading_bytes + summing_bytes + stages * (a_bytes + b_bytes) + rest
-
-        matrices = sum(not x.reduction for x in self.epilogue.outputs.values())
-        boxes = max(matrices * self.strip.slices * self.strip.columns // store.inner, 1)
-        stages, limit = self.stages, self.shared_limit
-        if stages == "auto":  # two buffers let a warp fill one while TMA reads the other
-            most = min(max(CODE_BYTES_IN_FLIGHT // b_bytes, 4), 7) if self.format.quantized else MAX_AUTO_STAGES
-            stages = max(n for n in range(2, most + 1) if n == 2 or shared_bytes(n, min(2, boxes)) <= limit)
-        self.check_stages(stages, a_bytes + b_bytes, shared_bytes(stages, 1), shared_bytes(2, 1))
-        buffers = max(n for n in range(1, min(boxes, 8) + 1) if shared_bytes(stages, n) <= limit)
-        sizes = stages, a_bytes + b_bytes, shared_bytes(stages, buffers), 128 * (1 + self.consumer_groups)
-        return Budget(
-            *sizes, None, registers, accumulators, lookahead, store, producer_registers, buffers, _a_box(self), b_box
-        )
+        others = self.trading_bytes + _summing_bytes(self)
+        others += self.tile[0] * self.gather.row_bytes if self.gather else 0
+        others += 2 * a_bytes * self.format.split  # A's remainders
+        others += 32 * round_up(self.tile[0], 128) * self.consumer_groups * self.format.nibbles  # A's rows' sums
+        return Memory(self, a_bytes, _b_stage(self)[1], 4 * self.consumer_groups, others)
 
 
 def _summing_bytes(geometry: Geometry) -> int:
@@ -296,7 +289,7 @@ def _row_step(geometry: Geometry) -> tuple[int, str]:
     """What tile M is a multiple of, and why."""
     if not geometry.turned:
         return 64, ", the rows of one wgmma"
-    if geometry.product not in ("exchanged", "quantized") or geometry.gather or geometry.tile[2] % 64:
+    if geometry.product not in ("exchanged", *CONVERTING) or geometry.gather or geometry.tile[2] % 64:
         return 16, ""
     if geometry.trades or any(x.reduction for x in geometry.epilogue.statements):
         return 16, " where the epilogue reduces, or needs another warp's columns"

@@ -27,10 +27,7 @@ struct StoredByLines : Stored<Element, Columns> {
 
     template <class Store>
     __device__ void take(int fragment, const Fragment& values, Store& store) {
-      if (!this->box.put(fragment, values)) return;
-      const Spread<Strip> spread{this->strip, y.width, y.gap};
-      store.write(y.output, this->box, spread, spread.first_row(fragment),
-                  spread.first_column(fragment) + 8 - Plain::kColumns);
+      Plain::take(fragment, values, store, Spread<Strip>{this->strip, y.width, y.gap});
     }
   };
 };

@@ -5,7 +5,7 @@
 
 namespace codegen {
 
-// y[m, n], in boxes that are Columns wide.
+// y[m, n], in boxes that are Columns wide. If they do not divide a slice, its last two overlap.
 template <class Element, int Columns>
 struct Stored {
   static constexpr bool kNeedsStrips = false;
@@ -16,7 +16,7 @@ struct Stored {
   template <class Strip>
   struct Reader {
     static constexpr int kColumns = Strip::kFragments == 1 ? 8 : Columns;
-    static_assert(Strip::kColumns % kColumns == 0, "boxes must divide the strip");
+    static_assert(kColumns <= Strip::kColumns);
 
     const Output<Element>& output;
     const Strip& strip;
@@ -27,8 +27,18 @@ struct Stored {
 
     template <class Store>
     __device__ void take(int fragment, const Fragment& values, Store& store) {
-      if (!box.put(fragment, strip.cleared ? Fragment{} : values)) return;
-      store.write(output, box, strip, strip.first_row(fragment), strip.first_column(fragment) + 8 - kColumns);
+      take(fragment, strip.cleared ? Fragment{} : values, store, strip);
+    }
+
+    // `place` is the strip as the store should see it.
+    template <class Store, class Place>
+    __device__ void take(int fragment, const Fragment& values, Store& store, const Place& place) {
+      const int along = fragment % Strip::kMmaN;
+      if (!box.put(along, values) && along + 1 < Strip::kMmaN) return;
+      Box<Element, kColumns> latest;
+      CUTE_UNROLL
+      for (int i = 0; i < box.kFragments; ++i) latest.packed[i] = box.packed[(along + 1 + i) % box.kFragments];
+      store.write(output, latest, place, strip.first_row(fragment), strip.first_column(fragment) + 8 - kColumns);
     }
   };
 };

@@ -70,14 +70,19 @@ class Patch {
                         tile.x * Taps::kStride - image.width.padding};
     const int first = Group::first_channel(tile.filter) / 8 * 8;
     const Element* origin = image.data + image.offset(corner) + first;
-#pragma unroll 2
-    for (unsigned item = threadIdx.x; item < Images * kHeight * kWidth * kVectors; item += 32 * Warps) {
-      const int vector = item % kVectors, x = item / kVectors % kWidth, row = item / kVectors / kWidth;
-      const int later = Images > 1 && row >= kHeight, y = row - later * kHeight;
-      const bool inside = image.holds(corner.y + y, corner.x + x) && 8 * vector < image.channels - first &&
-                          (Images == 1 || later < tile.images);
-      const Element* source = origin + image.offset({later, y, x}) + 8 * vector;
-      sm80::copy_rest(&vectors[index(row, x, vector)], reinterpret_cast<const char*>(source), inside ? 16 : 0);
+    // Finding a vector takes ten times the instructions of going down to the next, so a thread keeps to a column.
+    CUTE_NO_UNROLL
+    for (unsigned item = threadIdx.x; item < Images * kWidth * kVectors; item += 32 * Warps) {
+      const int vector = item % kVectors, x = item / kVectors % kWidth, later = item / kVectors / kWidth;
+      const bool wanted = 8 * vector < image.channels - first && later < tile.images;
+      const unsigned height = wanted && unsigned(corner.x + x) < image.width.size ? image.height.size : 0;
+      const Element* source = origin + image.offset({later, 0, x}) + 8 * vector;
+      cute::uint128_t* target = &vectors[index(later * kHeight, x, vector)];
+      CUTE_UNROLL
+      for (int y = 0; y < kHeight; ++y, source += image.height.step) {
+        sm80::copy_rest(target + index(y, 0, 0), reinterpret_cast<const char*>(source),
+                        unsigned(corner.y + y) < height ? 16 : 0);
+      }
     }
     sm80::cp_async_fence();
   }

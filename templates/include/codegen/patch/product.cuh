@@ -15,8 +15,13 @@ struct Filters {
   const Element* data;
   int64_t filter_step, row_step, column_step, channel_step;
 
-  __device__ Element operator()(int filter, int row, int column, int channel) const {
+  __device__ const Element& operator()(int filter, int row, int column, int channel) const {
     return data[filter * filter_step + row * row_step + column * column_step + channel * channel_step];
+  }
+
+  // Whether each even channel and the next make an aligned word.
+  __device__ bool in_pairs() const {
+    return channel_step == 1 && (reinterpret_cast<uint64_t>(data) / 2 | filter_step | row_step | column_step) % 2 == 0;
   }
 };
 
@@ -37,15 +42,19 @@ class Product {
     vector_ = ::min(Group::first_channel(filter_) / 8 - patch_vector, Patch::kVectors - kVectors);
     const int filter = filter_ + fragment_row();
     const int first = 8 * (patch_vector + vector_) + fragment_column() - Group::first_channel(filter);
+    const bool in_pairs = Group::kChannels % 2 == 0 && filters.in_pairs();
     filters.data += filter * filters.filter_step + first * filters.channel_step;
-    CUTE_UNROLL
-    for (int i = 0; i < Taps::kRows * kSteps; ++i) {
-      const int row = i / kSteps, step = i % kSteps;
-      const auto bits = [&](int channel) -> uint32_t {
-        const bool own = filter < count && unsigned(first + channel) < Group::kChannels;
-        return own ? filters(0, row, step / kVectors, channel).raw() : 0;
-      };
-      weights_[row][step] = bits(step % kVectors * 8) | bits(step % kVectors * 8 + 1) << 16;
+    const auto own = [&](int channel) { return filter < count && unsigned(first + channel) < Group::kChannels; };
+    if (in_pairs) {  // each load has a line for each of 8 filters, and L1 takes them one at a time
+      filters.channel_step = 1;
+      hold([&](int row, int column, int channel) -> uint32_t {
+        return own(channel) ? reinterpret_cast<const uint32_t&>(filters(0, row, column, channel)) : 0;
+      });
+    } else {
+      hold([&](int row, int column, int channel) {
+        const auto bits = [&](int c) -> uint32_t { return own(c) ? filters(0, row, column, c).raw() : 0; };
+        return bits(channel) | bits(channel + 1) << 16;
+      });
     }
   }
 
@@ -93,6 +102,15 @@ class Product {
   }
 
  private:
+  // `pair(row, column, channel)` gives the weights of two channels, counted from this thread's first.
+  template <class Pair>
+  __device__ void hold(const Pair& pair) {
+    CUTE_UNROLL
+    for (int i = 0; i < Taps::kRows * kSteps; ++i) {
+      weights_[i / kSteps][i % kSteps] = pair(i / kSteps, i % kSteps / kVectors, i % kVectors * 8);
+    }
+  }
+
   static constexpr int offset(int step) { return Patch::index(0, step / kVectors * Taps::kDilation, step % kVectors); }
 
   // The line of the tile that multiplies line y of the patch by this row of taps, or -1.

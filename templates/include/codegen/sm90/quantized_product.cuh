@@ -28,7 +28,7 @@ struct QuantizedProduct : TurnedProduct<TileShape, WarpLayout, Instruction, A, B
     using namespace cute;
     const MMA_Atom<Instruction> mma;
     const Tensor a = Base::template descriptors<Stages>(storage.smem_A.data());
-    const int first_column = Base::strip_column(uniform(thread / 32)) + fragment_row();
+    const int column = first_column(thread);
     auto released = state;
     clear(accumulators);
     warpgroup_fence_operand(accumulators);
@@ -41,15 +41,9 @@ struct QuantizedProduct : TurnedProduct<TileShape, WarpLayout, Instruction, A, B
       for (int chunk = 0; chunk < kChunks; ++chunk) {
         uint32_t words[2 * kParts][kMmaM][4];  // by step of 16
         CUTE_UNROLL
-        for (int i = 0; i < kParts * 2 * kMmaM; ++i) {
-          const int part = i / (2 * kMmaM), half = i % (2 * kMmaM);
-          uint32_t pairs[4];
-          readers[half].read(storage.smem_B[state.index()][8 * half / kColumns], first_column + 8 * half % kColumns,
-                             chunk * kParts + part, pairs);
-          CUTE_UNROLL
-          for (int j = 0; j < 4; ++j) {
-            warpgroup_fence_operand(words[2 * part + j / 2][half / 2][j % 2 * 2 + half % 2] = pairs[j]);
-          }
+        for (int part = 0; part < kParts; ++part) {
+          convert</* pinned */ true>(readers, storage.smem_B[state.index()], column, chunk * kParts + part,
+                                     words + 2 * part);
         }
         const Tensor b = make_tensor(make_rmem_ptr(reinterpret_cast<typename B::Element*>(words)),
                                      Shape<_8, Int<kMmaM>, Int<2 * kParts>>{});
@@ -62,6 +56,26 @@ struct QuantizedProduct : TurnedProduct<TileShape, WarpLayout, Instruction, A, B
         warpgroup_wait<1>();
         // Halfway, because ptxas serialises the instructions if three chunks follow each other without a branch.
         if (chunk == kChunks / 2 - 1 && k > 0) pipeline.consumer_release(released), ++released;
+      }
+    }
+  }
+
+ protected:
+  static __device__ int first_column(int thread) { return Base::strip_column(uniform(thread / 32)) + fragment_row(); }
+
+  // This thread's weights for the two steps of a part. It has a reader for each 8 of its warp's columns.
+  // Pinned ones are ready by this point, as the fence before a wgmma needs.
+  template <bool Pinned>
+  static __device__ void convert(typename B::Reader* readers, const typename B::Stage* stage, int column, int part,
+                                 uint32_t (*words)[kMmaM][4]) {
+    CUTE_UNROLL
+    for (int half = 0; half < 2 * kMmaM; ++half) {
+      uint32_t pairs[4];
+      readers[half].read(stage[8 * half / kColumns], column + 8 * half % kColumns, part, pairs);
+      CUTE_UNROLL
+      for (int j = 0; j < 4; ++j) {
+        uint32_t& word = words[j / 2][half / 2][j % 2 * 2 + half % 2] = pairs[j];
+        if constexpr (Pinned) cute::warpgroup_fence_operand(word);
       }
     }
   }
