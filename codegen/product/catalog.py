@@ -26,8 +26,9 @@ from .config import SkeletonConfig
 
 PER_LAYER = 8
 # The sizes of M that a layer's kernels are chosen for. Odd numbers of tiles are there because they suit other clusters.
-_ROWS: tuple[int, ...] = (1, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 512, 640, 768, 896, 1024, 1152, 1408)
-_ROWS += (1664, 2048, 2688, 3200, 4096, 5504, 6656, 8192, 12288, 16384, 65536, 262144)
+_ROWS: tuple[int, ...] = (1, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024, 1152)
+_ROWS += (1280, 1408, 1664, 1792, 2048, 2304, 2688, 3200, 3584, 4096, 4608, 5504, 6656, 8192, 10240, 12288, 16384)
+_ROWS += (32768, 65536, 262144)
 
 Designer = Callable[[Any, str], Design]
 
@@ -130,7 +131,9 @@ def _shortlist(layer: Problem, device: Device, sms: int, kernels: tuple[tuple[Ti
         workers = cost.likely_workers(sms, tiling, device)
         return math.log(cost.best_strategy(layer._replace(m=m), tiling, device, workers, choice)[0])
 
-    return _covering(numpy.array([[log_time(m, *kernel) for m in _ROWS] for kernel in kernels]))
+    # A weight is quantized for the sake of few rows, so those count for more.
+    counts = [3 if m <= 256 and kernels[0][0].format.quantized else 1 for m in _ROWS]
+    return _covering(numpy.array([[log_time(m, *kernel) for m in _ROWS] for kernel in kernels]) * counts)
 
 
 def _covering(log_times: numpy.ndarray) -> tuple[int, ...]:

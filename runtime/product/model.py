@@ -7,7 +7,7 @@ from ..core.archs import HOPPER, facts
 from ..core.driver import Device
 from ..integers import ceil_div
 from .rates import GATHER_BYTES, PORTABLE_RATES, RATES, Rates, cold_share
-from .schedule import FRACTIONS, Choice, Problem, Schedule, Strategy, Tiling, is_thin
+from .schedule import FRACTIONS, Choice, Problem, Schedule, Strategy, Tiling, is_thin, overlapping_boxes
 
 _H100 = facts(HOPPER)  # another card's multiplies and l2_bytes are scaled from this one's
 _ADDS_PER_US = 128 * 1700
@@ -71,8 +71,11 @@ class Model:
         finished = ceil_div(owners, parts) / owners  # the share of them that one block finishes
         self._store_bytes *= finished
         self._partial_bytes = 4 * 16 * strips * n * finished  # of one block
-        box_bytes = math.gcd(n // tiling.warps[1] // sums * problem.out_bytes, 128)
+        strip = n // tiling.warps[1] // sums
+        box, *_ = *overlapping_boxes(strip), strip
+        box_bytes = math.gcd(box * problem.out_bytes, 128)
         boxes = ceil_div(min(n // sums, problem.n) * problem.out_bytes, box_bytes)
+        self._store_bytes *= 1 + rates.narrow_box * (128 / box_bytes - 1)
         each = rates.accumulator + rates.turning * (tiling.warps[0] == 1) + rates.column_total * tiling.column_totals
         self._own_epilogue = (
             rates.epilogue + each * tiling.tile[0] * n / (32 * math.prod(tiling.warps)),
@@ -126,12 +129,13 @@ class Model:
             rounds = ceil_div(shared * schedule.splits, workers)
             mainloop += rounds * ceil_div(schedule.head, schedule.splits) * self._iteration(active)
             reduction = rounds * (self._reduction(schedule, active) + rates.part * schedule.splits)
-            reduction += rates.tails * bool(schedule.tail_workers)
+            if schedule.tail_workers:
+                reduction += rates.tails + self._late_iterations(schedule, active) * self._iteration(active)
             stores.append((schedule.finishers == 1, self._epilogue(min(shared, workers))))
             tails = shared * (schedule.k_tiles - schedule.head) * self._iteration_bytes
             memory += rates.tail_misses * min(tails / self._memory_bytes, 4 * memory)
 
-        mainloop += (waves + bool(last) + bool(shared)) * (self._program() + self._summing)
+        mainloop += (waves + bool(last) + bool(shared)) * (self._program() + self._summing) + self._queueing(schedule)
         storing = sum(count * time for count, time in stores) * (1 - rates.staggered * self._staggers(schedule))
         if self._tiling.pingpong:  # one team stores while the other multiplies
             exposed = next((time for count, time in reversed(stores) if count), 0.0)
@@ -139,6 +143,25 @@ class Model:
         start = rates.launch + rates.cluster * (self._blocks > 1) + rates.wide_cluster * (self._blocks > 2)
         start += rates.block * workers * self._blocks + rates.cold * cold_share(batch * read) + self._first_stage
         return start, mainloop, storing, memory, reduction
+
+    def _late_iterations(self, schedule: Schedule, active: int) -> float:
+        """By which the tails end after the heads."""
+        tiles = schedule.shared_tiles / schedule.tail_workers
+        tails = tiles * (schedule.k_tiles - schedule.head) + (tiles + 1) * self._tail_cost(active)
+        return max(0.0, tails - schedule.head / schedule.splits)
+
+    def _queueing(self, schedule: Schedule) -> float:
+        """For the few lines of a small operand that many tiles read. L2 serves each line to one at a time."""
+        problem, tiling, rates = self._problem, self._tiling, self._rates
+        readers_of_b = schedule.tiles_m
+        if schedule.tiles_n == 1 and tiling.stages % schedule.k_tiles == 0 and not schedule.shared_tiles:
+            readers_of_b = min(readers_of_b, schedule.workers * tiling.stages // schedule.k_tiles)  # the stages keep it
+        row = problem.k * tiling.format.size
+        a, b = (
+            readers * (1 + rates.queued_sector * (x < 32)) / math.sqrt(1 + rows * row / rates.queued_bytes)
+            for readers, rows, x in zip((schedule.tiles_n, readers_of_b), problem[:2], problem.alignments, strict=False)
+        )
+        return rates.queued * max(a, b) * schedule.k_tiles * tiling.tile[2] * tiling.cluster_k / max(problem.k, 8)
 
     def _staggers(self, schedule: Schedule) -> bool:
         """As `multiply_in_steps` has it, for two warpgroups whose warps have one slice each.
@@ -245,11 +268,3 @@ class PortableModel(Model):
         own = blocks * self._alone * (1 + rates.lone_warps * (blocks * math.prod(self._tiling.warps) <= 4))
         waiting = rates.latency / (self._tiling.stages - 1)
         return self._slowest(own, waiting, workers * self._iteration_bytes / rates.l2_bytes)
-
-    def _reduction(self, schedule: Schedule, active: int) -> float:
-        late = 0.0  # the iterations by which the tails end after the heads
-        if schedule.tail_workers:
-            tiles = schedule.shared_tiles / schedule.tail_workers
-            tails = tiles * (schedule.k_tiles - schedule.head) + (tiles + 1) * self._tail_cost(active)
-            late = max(0.0, tails - schedule.head / schedule.splits)
-        return super()._reduction(schedule, active) + late * self._iteration(active)

@@ -22,6 +22,9 @@ class Rates(NamedTuple):
     issue: float = 0.0866  # of a stage's loads
     paired: float = 0.223  # the share of an operand's loads that are merged with the next block's, outside a cluster
     merged: float = 0.3  # and of the smaller one's, within a GPC, if a cluster leaves them out of its multicast
+    queued: float = 0.000531  # for each tile that reads a small operand
+    queued_sector: float = 6.39  # the extra cost of that where its rows straddle sectors
+    queued_bytes: float = 4.13e5  # of such an operand, from which its lines spread the queue over L2
     iteration: float = 0.00101  # of barriers, where no other warpgroup hides them
     epilogue: float = 0.381
     accumulator: float = 0.00419  # more, for each that a thread has
@@ -31,6 +34,7 @@ class Rates(NamedTuple):
     staggered: float = 0.3  # the share of an epilogue that falls under the other warpgroup's last iterations
     store_bytes: float = 1.42e6  # out of one SM
     all_store_bytes: float = 5.46e6  # out of all SMs
+    narrow_box: float = 0.161  # the extra cost of stores for each further box that a line's width takes
     split_line: float = 0.55  # the extra cost of rows that straddle lines
     split_sector: float = 0.649  # and of rows that straddle sectors
     fed_line: float = 1.61  # the same two, for TMA rather than L2
@@ -46,7 +50,8 @@ class Rates(NamedTuple):
     partial_bytes: float = 1.05e5  # through one SM
     all_partial_bytes: float = 6.34e6
     part: float = 0.0273  # for each part of a shared tile
-    tails: float = 2.23  # for having any
+    tails: float = 1.0  # for having any
+    refill: float = 1.22  # of the pipeline, for each tile whose tail a worker takes
     tail_misses: float = 0.37  # the share of the tails' operands that must come from memory
     sharpness: float = 2.83  # of `_slowest`
     memory_sharpness: float = 3.54  # and of the maximum of the SMs' time and memory's
@@ -67,7 +72,6 @@ class Rates(NamedTuple):
     # Only the portable kernels pay these.
     lone_warps: float = 0.0  # the extra cost where no second warp on a quarter of the SM hides the first one's waits
     half_lines: float = 0.0  # the extra cost to L2 of stages whose rows have only 64 bytes
-    refill: float = 0.0  # of the pipeline, for each tile whose tail a worker takes
 
 
 RATES = Rates()
@@ -85,6 +89,8 @@ PORTABLE_RATES = Rates(  # fitted in the same way, except shared_bytes and bytes
     box_rows=math.inf,
     split_store_line=0.0,
     tails=0.0,
+    queued=0.0,
+    narrow_box=0.0,
     memory_sharpness=2.94,
     memory_share=0.866,
     multiplies=2.38e6,

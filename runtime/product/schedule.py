@@ -98,6 +98,11 @@ def is_thin(form: Format, rows: int, blocks: int) -> bool:
     return form.quantized and not form.nibbles and rows == 8 and blocks == 1
 
 
+def overlapping_boxes(columns: int) -> list[int]:
+    """The widths that a Hopper kernel tries for the boxes of a strip, where only narrower ones divide it."""
+    return [x for x in (64, 32) if columns % 32 and x < columns and -columns % x < 32]
+
+
 class Tiles(NamedTuple):
     """How many of a cluster's tiles a problem has along each axis."""
 

@@ -74,6 +74,7 @@ FACTORS |= {
 
 BLOCKS = {"dtype": "e4m3", "scales": {"a": [1, 128], "b": [128, 128]}}
 W4A8 = {"dtype": {"a": "e4m3", "b": "int4"}, "scales": {"a": "row"}}
+THIN = {"dtype": {"a": "bf16", "b": "int4"}, "cluster": "1x1"}
 BY_COLUMN = {"a": [1, 128], "b": [128, 1]}
 
 # What no pair of those values reaches.
@@ -215,6 +216,15 @@ CORNERS = [
     {"dtype": {"a": "bf16", "b": "int4"}, "tile": "8x128x128", "addends": ["bf16"], "epilogue": "gate * up + c[m, n]"},
     BLOCKS | {"op": "grouped_gemm", "tile": "128x128x128", "cluster": "2x1"},
     W4A8 | {"op": "moe_gemm", "tile": "32x128x128", "cluster": "2x2"},
+    THIN | {"tile": "8x256x128", "addends": ["bf16"], "epilogue": "silu(gate) * up + c[m, n]"},
+    THIN | {"tile": "8x192x128", "warps": "1x12", "group_size": 32, "schedule": "stream_k"},
+    THIN | {"dtype": {"a": "fp16", "b": "int8"}, "tile": "8x192x64", "warps": "1x4"},
+    THIN | {"dtype": {"a": "bf16", "b": "nvfp4"}, "tile": "8x128x128"},
+    # The last two boxes of each of these overlap.
+    {"tile": "128x112x64", "outputs": {"y": "fp32", "q": "e4m3"}, "epilogue": "y[m, n] = acc; q[m, n] = acc / 64; acc"},
+    {"tile": "256x88x64", "cluster": "1x2", "epilogue": "acc + c[m, n]"},
+    {"op": "moe_gemm", "tile": "128x144x64", "epilogue": "acc * r[m]"},
+    {"op": "conv_transpose2d", "tile": "128x80x64"},
 ]
 PORTABLE_CORNERS = [
     {},

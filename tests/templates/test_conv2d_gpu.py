@@ -77,6 +77,14 @@ def test_a_patch_kernel_takes_any_image_padding_and_sm_limit(torch, arch, tmp_pa
         check(kernels, x, w, draw.choice([None, None, 1, 7]), stride=stride, padding=padding, groups=groups)
 
 
+@pytest.mark.parametrize(("first", "pitch", "step"), [(0, 8, 1), (2, 10, 1), (1, 10, 1), (0, 9, 1), (0, 16, 2)])
+def test_a_patch_kernel_takes_filters_whose_pairs_are_not_words(torch, tmp_path, first, pitch, step):
+    kernels = library_of(tmp_path, design(op="conv2d", patch={"size": 3, "channels": 8}))
+    x, w = randn(2, 11, 20, 40), poisoned(40, 3, 3, pitch)[0][..., first : first + 8 * step : step]
+    out = kernels.conv2d(x, w.copy_(randn(40, 3, 3, 8)), padding=1, groups=5)
+    assert_convolves(out, x, w, padding=pad(1), groups=5)
+
+
 @pytest.mark.parametrize("channels", [1, 4, 12])
 @pytest.mark.parametrize("value", [math.inf, math.nan])
 def test_a_patch_kernel_keeps_an_infinity_within_its_group(torch, tmp_path, arch, channels, value):

@@ -62,6 +62,10 @@ def test_compiles_to_wgmma_and_tma_without_spills(case, tmp_path):
     if getattr(case.context["geometry"], "FORM", "") == "decoding":
         assert all(word in code for word in ("HMMA", "LDSM", "UTMALDG"))
         return
+    if getattr(case.context["geometry"], "product", "") == "thin":
+        assert all(word in code for word in ("HMMA", "LDSM", "UTMALDG", "UBLKCP"))
+        assert "GMMA" not in code
+        return
     op = "gemm" if "pointwise" in spec else case.kernel.op.removesuffix("_backward")
     assert ("IM2COL" in code) == op.startswith("conv")
     assert ("LDGSTS" in code) == (op not in ("gemm", "attention", "grouped_weight_grad") and "turned" not in spec)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from cutlass_codegen.runtime.integers import ceil_div, round_up
+from cutlass_codegen.runtime.product.schedule import overlapping_boxes
 
 from ..product import Geometry, largest_box
 
@@ -41,10 +42,8 @@ class Memory(NamedTuple):
         So where only a narrow box divides a strip, wider ones that overlap take its place, if the stages leave room.
         """
         geometry, columns = self.geometry, self.geometry.strip.columns
-        scatters = any(x.kind == "indexed" for x in geometry.epilogue.outputs.values())  # which may add to an element
-        if largest_box(geometry.types, columns).inner >= 32 or scatters:
-            return columns
-        wider = (x for x in (64, 32) if x < columns and -columns % x < 32)
+        scatters = any(x.kind == "indexed" for x in geometry.epilogue.outputs.values())  # only in boxes that divide
+        wider = [] if scatters else overlapping_boxes(columns)
         return next((x for x in wider if self._fits(self.stages(), x, 1)), columns)
 
     def buffers(self) -> int:

@@ -72,7 +72,7 @@ class Geometry(shared.Geometry):
     @property
     def product(self) -> str:
         usual = product_for(self.format, self.b_k_major)
-        if is_thin(self.format, self.tile[0], math.prod(self.cluster) * self.cluster_k):
+        if self.tile and is_thin(self.format, self.tile[0], math.prod(self.cluster) * self.cluster_k):
             return "thin"
         return "exchanged" if usual == "shared" and self.warps in _TURNED_WARPS else usual
 
@@ -198,6 +198,7 @@ class Geometry(shared.Geometry):
         _check_shape(self)
         self.check_columns()
         _check_width(self)
+        shared.largest_box(self.types, self.strip.columns)  # which checks that its rows fill 16 bytes
         (producer_registers, registers), memory = self.register_limits, self._memory()
         (accumulators, lookahead), stages, columns = _registers(self, registers), memory.stages(), self.stored_columns
         stage_bytes = memory.a_bytes + memory.b_bytes
