@@ -26,9 +26,9 @@ def order_of(kernel: Kernel) -> Hashable | None:
         return None
     if kernel.skeleton == UNSTAGED_SKELETON:  # its warps share K
         return kernel.name
+    if is_thin(types.format, spec.tile[0], math.prod(spec.cluster)):  # its chains of sums depend on its warps' columns
+        return kernel.name
     # Hopper's tensor cores go along K in the same steps under any tile. Other loops work a stage at a time.
     by_stage = kernel.skeleton != HOPPER_SKELETON or types.format.promotes or types.format.nibbles
     loop = (spec.tile[2], spec.warps[0] == 1, spec.layout["b"]) if by_stage else ()
-    if is_thin(types.format, spec.tile[0], math.prod(spec.cluster)):  # its chains of sums depend on its warps' columns
-        return kernel.name
     return kernel.skeleton, loop, spec.staged_addends, types.reduces_rows and row_run_of(kernel)

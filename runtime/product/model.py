@@ -130,7 +130,7 @@ class Model:
             mainloop += rounds * ceil_div(schedule.head, schedule.splits) * self._iteration(active)
             reduction = rounds * (self._reduction(schedule, active) + rates.part * schedule.splits)
             if schedule.tail_workers:
-                reduction += rates.tails + self._late_iterations(schedule, active) * self._iteration(active)
+                reduction += self._iterations_lost_to_tails(schedule, active) * self._iteration(active)
             stores.append((schedule.finishers == 1, self._epilogue(min(shared, workers))))
             tails = shared * (schedule.k_tiles - schedule.head) * self._iteration_bytes
             memory += rates.tail_misses * min(tails / self._memory_bytes, 4 * memory)
@@ -144,11 +144,11 @@ class Model:
         start += rates.block * workers * self._blocks + rates.cold * cold_share(batch * read) + self._first_stage
         return start, mainloop, storing, memory, reduction
 
-    def _late_iterations(self, schedule: Schedule, active: int) -> float:
-        """By which the tails end after the heads."""
-        tiles = schedule.shared_tiles / schedule.tail_workers
+    def _iterations_lost_to_tails(self, schedule: Schedule, active: int) -> float:
+        """They slow the heads down, and may end after them."""
+        tiles, part = schedule.shared_tiles / schedule.tail_workers, schedule.head / schedule.splits
         tails = tiles * (schedule.k_tiles - schedule.head) + (tiles + 1) * self._tail_cost(active)
-        return max(0.0, tails - schedule.head / schedule.splits)
+        return self._rates.tails * part + max(0.0, tails - part)
 
     def _queueing(self, schedule: Schedule) -> float:
         """For the few lines of a small operand that many tiles read. L2 serves each line to one at a time."""

@@ -50,8 +50,8 @@ class Rates(NamedTuple):
     partial_bytes: float = 1.05e5  # through one SM
     all_partial_bytes: float = 6.34e6
     part: float = 0.0273  # for each part of a shared tile
-    tails: float = 1.0  # for having any
-    refill: float = 1.22  # of the pipeline, for each tile whose tail a worker takes
+    tails: float = 0.044  # the extra share of the heads' time, since tails load out of step with them
+    refill: float = 1.28  # of the pipeline, for each tile whose tail a worker takes
     tail_misses: float = 0.37  # the share of the tails' operands that must come from memory
     sharpness: float = 2.83  # of `_slowest`
     memory_sharpness: float = 3.54  # and of the maximum of the SMs' time and memory's

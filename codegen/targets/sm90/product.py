@@ -192,6 +192,8 @@ class Geometry(shared.Geometry):
             }
             for group in range(count)
         ]
+        if self.product == "thin":
+            return {"mma": "mma.sync", "instruction": [16, 8, 16], "layout": groups}
         return {"mma": "wgmma", "instruction": [64, self.instruction_n, 32 // self.format.size], "layout": groups}
 
     def budget(self) -> Budget:
