@@ -14,6 +14,7 @@ from scipy.optimize import least_squares
 
 from cutlass_codegen.runtime.core.driver import Device
 from cutlass_codegen.runtime.product import cost
+from cutlass_codegen.runtime.product.rates import RATES
 from cutlass_codegen.runtime.product.schedule import Problem, Schedule, Tiling
 
 PULL = 0.3  # towards the present rates, which keeps those that the times say little about
@@ -46,11 +47,14 @@ def estimates(times: Sequence[Time], device: Device, rates: Rates) -> list[float
     return [cost.model_of(x.problem, x.tiling, device, rates[x.tiling.skeleton]).estimate(x.schedule) for x in times]
 
 
-def fit(shapes: Sequence[Sequence[Time]], device: Device, skeleton: str) -> Any:
+def fit(shapes: Sequence[Sequence[Time]], device: Device, skeleton: str, only: Sequence[str] = ()) -> Any:
     """Least squares on logarithms. An error that all of a shape's times share changes no choice, so it counts half."""
-    _, start = cost.MODELS[skeleton]
+    start = cost.rates_of(skeleton, device)
     shapes = [own for times in shapes if (own := [x for x in times if x.tiling.skeleton == skeleton])]
     free = {name: rate for name, rate in start._asdict().items() if name not in KEPT and 0 < rate < math.inf}
+    free = {name: rate for name, rate in free.items() if name in only or not only}
+    if not free:
+        return start
 
     def rates(logs: Sequence[float]) -> Any:
         return start._replace(**{name: free[name] * math.exp(log) for name, log in zip(free, logs, strict=True)})
@@ -78,10 +82,12 @@ def quality(shapes: Sequence[Sequence[Time]], device: Device, rates: Rates) -> s
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("times", type=Path)
-    device, shapes = read(parser.parse_args().times)
+    parser.add_argument("--only", nargs="+", default=(), choices=RATES._fields, metavar="RATE", help="fit just these")
+    arguments = parser.parse_args()
+    device, shapes = read(arguments.times)
     kept, held_out = [x for index, x in enumerate(shapes) if index % 4], shapes[::4]
-    start = {x.tiling.skeleton: cost.MODELS[x.tiling.skeleton][1] for times in shapes for x in times}
-    fitted = {skeleton: fit(kept, device, skeleton) for skeleton in start}
+    start = {x.tiling.skeleton: cost.rates_of(x.tiling.skeleton, device) for times in shapes for x in times}
+    fitted = {skeleton: fit(kept, device, skeleton, arguments.only) for skeleton in start}
     for skeleton, rates in fitted.items():
         print(f"# {skeleton}")
         for name, old, new in zip(rates._fields, start[skeleton], rates, strict=True):

@@ -131,8 +131,9 @@ def _shortlist(layer: Problem, device: Device, sms: int, kernels: tuple[tuple[Ti
         workers = cost.likely_workers(sms, tiling, device)
         return math.log(cost.best_strategy(layer._replace(m=m), tiling, device, workers, choice)[0])
 
-    # A weight is quantized for the sake of few rows, so those count for more.
-    counts = [3 if m <= 256 and kernels[0][0].format.quantized else 1 for m in _ROWS]
+    # A weight is quantized for the sake of few rows. Otherwise, batches most often come in powers of two.
+    quantized = kernels[0][0].format.quantized
+    counts = [3 if (m <= 256 if quantized else m.bit_count() == 1) else 1 for m in _ROWS]
     return _covering(numpy.array([[log_time(m, *kernel) for m in _ROWS] for kernel in kernels]) * counts)
 
 

@@ -10,7 +10,7 @@ from ..integers import ceil_div
 from ..planning.select import by_brackets
 from ..tracing import folded, opaque
 from .model import Model, PortableModel
-from .rates import CHAIN_US, GROUPED_RATES, PORTABLE_RATES, RATES
+from .rates import CHAIN_US, GROUPED_RATES, H100_RATES, PORTABLE_RATES, RATES, SIX_STACKS
 from .schedule import (
     MAX_ITEMS,
     Choice,
@@ -97,9 +97,16 @@ MODELS: dict[str, tuple[type[Model | UnstagedModel], Any]] = {
 }
 
 
+def rates_of(skeleton: str, device: Device) -> Any:
+    """For plain products."""
+    return H100_RATES if skeleton == HOPPER_SKELETON and device.bytes_per_us < SIX_STACKS else MODELS[skeleton][1]
+
+
 def model_of(problem: Problem, tiling: Tiling, device: Device, rates: Any = None) -> Model | UnstagedModel:
-    """With the skeleton's fitted rates, unless others are given."""
+    """With the fitted rates, unless others are given."""
     model, fitted = MODELS[tiling.skeleton]
     if problem.grouped and tiling.skeleton == HOPPER_SKELETON:
         fitted = GROUPED_RATES
+    elif not tiling.format.quantized:  # whose conversions were set against one table, for both cards
+        fitted = rates_of(tiling.skeleton, device)
     return model(problem, tiling, device, rates or fitted)

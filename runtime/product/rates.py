@@ -75,6 +75,28 @@ class Rates(NamedTuple):
 
 
 RATES = Rates()
+# An H100 has five stacks of memory to an H200's six, and less of L2 with them. These rates are fitted to its own times.
+SIX_STACKS = 3.6e6  # bytes in a µs, which five do not reach
+H100_RATES = Rates(
+    launch=1.65,
+    l2_bytes=1.27e7,
+    latency=0.357,
+    remote=1.07,
+    paired=0.526,
+    merged=0.1,
+    queued=0.00108,
+    queued_sector=4.66,
+    epilogue=0.194,
+    turning=0.00669,
+    lone_team=1.69,
+    staggered=0.134,
+    split_line=0.585,
+    split_sector=0.296,
+    fed_line=2.84,
+    cluster=0.122,
+    all_partial_bytes=5.87e6,
+    part=0.0916,
+)
 # Grouped products were not in that fit. Their tiles go in an order of their own, and read weights from memory, not L2.
 GROUPED_RATES = Rates(staggered=0.0, remote=0.0, paired=0.0, merged=0.0, both_halves=0.403, latency=0.801)
 PORTABLE_RATES = Rates(  # fitted in the same way, except shared_bytes and bytes_converted

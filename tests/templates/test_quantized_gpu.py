@@ -98,7 +98,7 @@ def test_any_size(jit, torch, bits, m, n, k):
     assert all(torch.equal(jit.gemm(a, weight), out) for _ in range(20))
 
 
-@pytest.mark.parametrize("options", [{"splits": 2}, {"splits": 7}, {"schedule": "stream_k", "sms": 9}], ids=str)
+@pytest.mark.parametrize("options", [{"splits": 2}, {"splits": 7}, {"schedule": "stream_k", "sms": 20}], ids=str)
 def test_tiles_are_shared_along_k(jit, options):
     a, weight = randn(9, 4000), jit.quantize(randn(4000, 1400))
     assert jit.plan("gemm", a, weight, **options).scratch_bytes

@@ -72,7 +72,7 @@ def tile_of(tiling: PatchTiling) -> tuple[int, int, int]:
 
 def pool(patch: Patch) -> list[PatchTiling]:
     """What the JIT chooses among."""
-    warps = dict.fromkeys((_best_warps(patch), *[2, 3] * (patch.filters <= VECTOR)))
+    warps = dict.fromkeys((_best_warps(patch), *[2, 3, 5, 6, 7] * (patch.filters <= VECTOR)))
     return [PatchTiling(patch, *x) for x in itertools.product((14, 7, 4, 2), warps, (1, 2))]
 
 

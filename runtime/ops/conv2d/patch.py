@@ -24,6 +24,7 @@ _TILE_US, _VECTOR_US, _LINE_US, _STEP_US = 0.075, 0.00128, 0.0093, 0.002  # of o
 _LONE_WARP = 1.34  # how much longer those take where it has the quarter to itself
 _PART_LINES = 0.7  # the extra cost to memory of a tile that has no whole 64 bytes of each pixel
 _SHARPNESS = 2.4
+_SPLIT_PIXELS = 1.8e4  # that all tiles write in a µs, where pixels straddle sectors. From races on an H100
 
 
 @dataclass(frozen=True)
@@ -127,10 +128,13 @@ def estimate_us(kernel: Kernel, tiling: PatchTiling, out: Images, device: Device
     loaded = tiling.images * patch.span(tiling.lines, 0) * patch.span(tiling.run, 1) * tiling.vectors
     warp_us = _TILE_US + loaded / tiling.warps * _VECTOR_US + tiling.lines * (_LINE_US + tiling.steps * _STEP_US)
     moved = math.prod(out) * (types.out_bytes + types.format.size * patch.stride**2 * patch.channels / patch.filters)
+    straddles = out.filters * types.out_bytes % 32 > 0  # so a tile writes part of a sector for each pixel
+    part_lines = deep > 1 and (tiling.vectors < 4 if straddles else tiling.vectors % 4 > 0)
     times = (
         ceil_div(tiles, blocks) * (_TRIP_US + _LONE_WARP * warp_us),
         ceil_div(tiles, sms) * tiling.warps / 4 * warp_us,
-        moved * (1 + _PART_LINES * (deep > 1 and tiling.vectors % 4 > 0)) / device.bytes_per_us,
+        moved * (1 + _PART_LINES * part_lines) / device.bytes_per_us,
+        straddles * (deep > 1) * deep * math.prod(out[:3]) / _SPLIT_PIXELS,
     )
     weights_us = tiling.steps * _WEIGHT_US * ceil_div(blocks * tiling.warps, 4 * sms)
     return _LAUNCH_US + weights_us + math.pow(sum(time**_SHARPNESS for time in times), 1 / _SHARPNESS)
