@@ -124,6 +124,6 @@ def test_an_example_config_is_accepted(config):
 
 def test_the_walkthrough_quotes_what_explain_prints(tmp_path):
     page = [ROOT / "docs" / "walkthrough.md"]
-    (tmp_path / "tiles.yaml").write_text(examples("yaml", page)[-1].values[0])
-    printed = codegen(tmp_path, "explain", "qkv", "--shape", "16x6144x4096")
-    assert [x.values[0] in printed for x in examples("text", page)] == [True, True]
+    for config, quoted in zip(examples("yaml", page), examples("text", page), strict=True):
+        (tmp_path / "tiles.yaml").write_text(config.values[0])
+        assert quoted.values[0] in codegen(tmp_path, "explain", "qkv", "--shape", "16x6144x4096")

@@ -29,6 +29,20 @@ def test_the_fit_finds_a_rate_that_has_changed():
     assert fitted.memory_share == true.memory_share
 
 
+@pytest.mark.parametrize(("bytes_per_us", "start"), [(3.35e6, cost.H100_RATES), (4.8e6, cost.RATES)])
+def test_a_fit_of_one_rate_keeps_the_rest_of_that_cards(bytes_per_us, start):
+    device, true = H100._replace(bytes_per_us=bytes_per_us), start._replace(l2_bytes=start.l2_bytes / 2)
+    tiling, shapes = Tiling((128, 64, 64), (8, 1), (1, 1), 6, False, 1, "auto"), []
+    for problem in (Problem(m, 4096, k, 1, 2) for m in (1024, 2048, 4096) for k in (512, 1024, 2048, 8192)):
+        whole = data_parallel(count_tiles(problem, tiling), tiling, 132)
+        us = model.Model(problem, tiling, device, true).estimate(whole)
+        assert cost.model_of(problem, tiling, device).estimate(whole) < us
+        shapes.append([fit_cost_model.Time(problem, tiling, whole, us)])
+    fitted = fit_cost_model.fit(shapes, device, "sm90", ["l2_bytes"])
+    assert fitted.l2_bytes == pytest.approx(true.l2_bytes, rel=0.25)
+    assert fitted._replace(l2_bytes=start.l2_bytes) == start
+
+
 @pytest.mark.parametrize(("end", "status"), [("time.sleep, -1", 1), ("signal.raise_signal, 9", -9)])
 def test_a_timing_process_that_ends_early_leaves_none_waiting(end, status):
     pytest.importorskip("torch")

@@ -111,13 +111,16 @@ def _design(kind: _Kind, layout: tuple[tuple[str, str], ...], choices: Choices) 
 
 
 def shortlist(
-    request: ProductRequest, kernels: Sequence[Kernel], problem: Problem, device: Device, sms: int
+    request: ProductRequest, kernels: Sequence[Kernel], problem: Problem, device: Device, sms: int, own_a: bool = False
 ) -> Sequence[Kernel]:
-    """The kernels that together serve this problem's layer best. M plays no part in the choice."""
+    """The kernels that together serve this problem's layer best. M plays no part in the choice.
+
+    A's alignment may follow M, so B's stands in for it, unless `own_a`.
+    """
     k, batch = (
         1 << round(math.log2(max(size, 1))) for size in (problem.k, problem.batch)
     )  # near layers share the work
-    pitches = problem.alignments[1], problem.alignments[1], problem.n * problem.out_bytes
+    pitches = problem.alignments[0 if own_a else 1], problem.alignments[1], problem.n * problem.out_bytes
     layer = Problem.of(0, problem.n, k, batch, problem.out_bytes, pitches)
     choices = tuple(
         (tiling_of(kernel), spec_of(kernel).choice(UNCUT if request.invariant else None)) for kernel in kernels

@@ -7,6 +7,7 @@ import pytest
 import codegen
 import runtime
 from codegen.config import loader
+from codegen.product import catalog
 from runtime.ops.conv2d.choose import Loader
 
 from ..support.fake_gpu import Array
@@ -150,3 +151,16 @@ def test_of_several_patch_kernels_the_one_whose_lines_divide_the_image_is_chosen
     (launch,) = fake_gpu.launches
     assert launch["kernel"] == f"m{tile}"
     assert launch["blocks"] % 5 == 0  # so that each keeps to one of the five tiles along the filters
+
+
+@pytest.mark.parametrize(("channels", "filters"), [(72, 40), (88, 48), (104, 56), (96, 32), (144, 32)])
+def test_pixels_that_straddle_sectors_are_cut_among_fewer_tiles(jit, channels, filters):
+    plan = jit.plan("conv2d", Array(64, 56, 56, channels), Array(channels, 3, 3, 1), groups=channels, padding=1)
+    assert f"x{filters}x16" in plan.kernel
+
+
+def test_a_pointwise_layer_is_shortlisted_for_its_pixels_alignment(jit, monkeypatch):
+    layers, real = [], catalog._shortlist
+    monkeypatch.setattr(catalog, "_shortlist", lambda layer, *rest: layers.append(layer) or real(layer, *rest))
+    jit.plan("conv2d", Array(64, 7, 7, 888), jit.pack_filter(Array(888, 888, 1, 1)))
+    assert {layer.alignments[:2] for layer in layers} == {(16, 128)}

@@ -90,7 +90,10 @@ def candidates(request: ConvRequest, arch: str, sms: int) -> list[Design]:
 def shortlist(
     request: ConvRequest, kernels: Sequence[Kernel], problem: Any, device: Device, sms: int
 ) -> Sequence[Kernel]:
-    return catalog.shortlist(request, kernels, problem, device, sms) if request.pointwise else kernels
+    if not request.pointwise:
+        return kernels
+    # A packed filter's rows start on lines, whether or not the pixels do.
+    return catalog.shortlist(request, kernels, problem, device, sms, own_a="row" in request.pointwise.a)
 
 
 def _patches(request: ConvRequest, arch: str) -> list[Design]:
