@@ -115,7 +115,8 @@ def shortlist(
 ) -> Sequence[Kernel]:
     """The kernels that together serve this problem's layer best. M plays no part in the choice.
 
-    A's alignment may follow M, so B's stands in for it, unless `own_a`.
+    A's alignment may follow M, as that of a column-major A or of a prompt's last rows does. So B's stands in for it,
+    unless `own_a`.
     """
     k, batch = (
         1 << round(math.log2(max(size, 1))) for size in (problem.k, problem.batch)

@@ -98,7 +98,7 @@ MODELS: dict[str, tuple[type[Model | UnstagedModel], Any]] = {
 
 
 def rates_of(skeleton: str, device: Device) -> Any:
-    """For plain products."""
+    """For products that are neither grouped nor quantized."""
     return H100_RATES if skeleton == HOPPER_SKELETON and device.bytes_per_us < SIX_STACKS else MODELS[skeleton][1]
 
 

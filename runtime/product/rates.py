@@ -75,7 +75,7 @@ class Rates(NamedTuple):
 
 
 RATES = Rates()
-# An H100 has five stacks of memory to an H200's six, and less of L2 with them. These rates are fitted to its own times.
+# An H100 has five stacks of memory to an H200's six, and its L2 measures slower. These rates are fitted to its times.
 SIX_STACKS = 3.6e6  # bytes in a µs, which five do not reach
 H100_RATES = Rates(
     launch=1.65,
@@ -97,7 +97,7 @@ H100_RATES = Rates(
     all_partial_bytes=5.87e6,
     part=0.0916,
 )
-# Grouped products were not in that fit. Their tiles go in an order of their own, and read weights from memory, not L2.
+# Grouped products were in neither fit. Their tiles go in an order of their own, and read weights from memory, not L2.
 GROUPED_RATES = Rates(staggered=0.0, remote=0.0, paired=0.0, merged=0.0, both_halves=0.403, latency=0.801)
 PORTABLE_RATES = Rates(  # fitted in the same way, except shared_bytes and bytes_converted
     launch=1.13,
