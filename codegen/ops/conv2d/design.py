@@ -10,7 +10,7 @@ from cutlass_codegen.runtime.core.manifest import Entry, Kernel
 from cutlass_codegen.runtime.dtypes import FLOATS
 from cutlass_codegen.runtime.ops.conv2d import bind
 from cutlass_codegen.runtime.ops.conv2d.choose import ConvRequest
-from cutlass_codegen.runtime.ops.conv2d.patch import PatchTiling
+from cutlass_codegen.runtime.ops.conv2d.patch import Images, PatchTiling, patch_tiling
 from cutlass_codegen.runtime.product.bind import Raster, Sizes
 from cutlass_codegen.runtime.product.spec import Types
 
@@ -90,6 +90,9 @@ def candidates(request: ConvRequest, arch: str, sms: int) -> list[Design]:
 def shortlist(
     request: ConvRequest, kernels: Sequence[Kernel], problem: Any, device: Device, sms: int
 ) -> Sequence[Kernel]:
+    if request.patch and isinstance(problem, Images) and not problem.straddles(request.types.out_bytes):
+        usual = {*patch.pool(request.patch, wide=False)}  # each new size estimates all that are left
+        return [x for x in kernels if patch_tiling(x) in usual] or kernels
     if not request.pointwise:
         return kernels
     # A packed filter's rows start on lines, whether or not the pixels do.

@@ -1,6 +1,7 @@
 """The rules of the kernel for small groups, and its default tile."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -70,12 +71,13 @@ def tile_of(tiling: PatchTiling) -> tuple[int, int, int]:
     return PIXELS * tiling.lines, VECTOR * tiling.warps, DEPTH
 
 
-def pool(patch: Patch) -> list[PatchTiling]:
-    """What the JIT chooses among."""
-    warps = dict.fromkeys((_best_warps(patch), *[2, 3, 5, 6, 7] * (patch.filters <= VECTOR)))
+def pool(patch: Patch, wide: bool = True) -> list[PatchTiling]:
+    """What the JIT chooses among. The `wide` tiles are for pixels that straddle sectors."""
+    warps = dict.fromkeys((_best_warps(patch), *[2, 3, *[5, 6, 7] * wide] * (patch.filters <= VECTOR)))
     return [PatchTiling(patch, *x) for x in itertools.product((14, 7, 4, 2), warps, (1, 2))]
 
 
+@functools.cache
 def _best_warps(patch: Patch) -> int:
     """Those that read the fewest channels for each filter."""
     return min((4, 3, 5, 6, 7), key=lambda count: patch.vectors(VECTOR * count) / count)

@@ -75,6 +75,10 @@ class Images(NamedTuple):
     width: int
     filters: int
 
+    def straddles(self, out_bytes: int) -> bool:
+        """Whether pixels straddle sectors, so that a tile writes part of one for each."""
+        return self.filters * out_bytes % 32 > 0
+
 
 class PatchTiling(NamedTuple):
     patch: Patch
@@ -128,7 +132,7 @@ def estimate_us(kernel: Kernel, tiling: PatchTiling, out: Images, device: Device
     loaded = tiling.images * patch.span(tiling.lines, 0) * patch.span(tiling.run, 1) * tiling.vectors
     warp_us = _TILE_US + loaded / tiling.warps * _VECTOR_US + tiling.lines * (_LINE_US + tiling.steps * _STEP_US)
     moved = math.prod(out) * (types.out_bytes + types.format.size * patch.stride**2 * patch.channels / patch.filters)
-    straddles = out.filters * types.out_bytes % 32 > 0  # so a tile writes part of a sector for each pixel
+    straddles = out.straddles(types.out_bytes)
     part_lines = deep > 1 and (tiling.vectors < 4 if straddles else tiling.vectors % 4 > 0)
     times = (
         ceil_div(tiles, blocks) * (_TRIP_US + _LONE_WARP * warp_us),
