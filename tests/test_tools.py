@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from runtime.core.driver import Device
-from runtime.product import cost, model
+from runtime.product import correction, cost, model
 from runtime.product.schedule import Problem, Tiling, count_tiles, data_parallel, divide
 from tools import fit_cost_model
 
@@ -64,3 +64,21 @@ def test_measured_times_can_be_fitted(tmp_path, portable_arch):
     output = subprocess.check_output([sys.executable, ROOT / "tools/fit_cost_model.py", times], text=True)
     assert len(fit_cost_model.read(times)[1]) == 4
     assert output.splitlines()[-1].startswith("The fitted rates")
+
+
+def test_the_correction_learns_what_the_model_misses(monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.syspath_prepend(ROOT / "tools")
+    from tools import fit_correction
+
+    def times(m, n, k):
+        for tiling in (Tiling((128, x, 64), (8, 1), (y, 1), 6, False, 1, "auto") for x in (64, 128) for y in (1, 2)):
+            problem = Problem(m, n, k, 1, 2)
+            whole = data_parallel(count_tiles(problem, tiling), tiling, 132 // tiling.blocks)
+            us = cost.model_of(problem, tiling, H100).estimate(whole) * (1.2 if tiling.blocks > 1 else 1)
+            yield fit_cost_model.Time(problem, tiling, whole, us)
+
+    shapes = [[*times(m, n, k)] for m in (256, 512, 1024) for n in (256, 1024) for k in (128, 512)]
+    network = correction.Network.read(fit_correction.fit(shapes, H100, steps=3000))
+    factors = [network.factor(fit_correction.features(x, H100)) for x in times(640, 512, 256)]
+    assert factors == pytest.approx([1, 1.2**correction.SHORT_TRUST] * 2, abs=0.03)

@@ -69,10 +69,10 @@ def fit(shapes: Sequence[Sequence[Time]], device: Device, skeleton: str, only: S
     return rates(least_squares(residuals, np.zeros(len(free)), loss="soft_l1", f_scale=OUTLIER, ftol=1e-4).x)
 
 
-def quality(shapes: Sequence[Sequence[Time]], device: Device, rates: Rates) -> str:
+def quality(shapes: Sequence[Sequence[Time]], estimated: Sequence[Sequence[float]]) -> str:
     errors, losses = list[float](), []
-    for times in shapes:
-        pairs = list(zip(estimates(times, device, rates), (x.us for x in times), strict=True))
+    for times, own in zip(shapes, estimated, strict=True):
+        pairs = list(zip(own, (x.us for x in times), strict=True))
         errors += (abs(estimate / us - 1) for estimate, us in pairs)
         losses.append(min(pairs)[1] / min(x.us for x in times))
     loss = f"{statistics.geometric_mean(losses) - 1:.1%} longer than the best, and at worst {max(losses) - 1:.0%}"
@@ -94,7 +94,8 @@ def main() -> None:
             if not math.isclose(new, old, rel_tol=0.005):
                 print(f"{name}={new:.3g},")
     for name, rates in (("present", start), ("fitted", fitted)):
-        print(f"The {name} rates, on {len(held_out)} shapes left out of the fit: {quality(held_out, device, rates)}.")
+        verdict = quality(held_out, [estimates(times, device, rates) for times in held_out])
+        print(f"The {name} rates, on {len(held_out)} shapes left out of the fit: {verdict}.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Times the JIT's bf16 GEMM kernels under several schedules, on random shapes, for `fit_cost_model.py`.
+"""Times the JIT's bf16 GEMM kernels under several schedules, on random shapes, for the two fits.
 
 Preparing a shape takes far longer than timing it. So several processes prepare one each, and then time in turn.
 """
@@ -28,6 +28,7 @@ from cutlass_codegen.resolver import Resolver
 from cutlass_codegen.runtime import Library
 from cutlass_codegen.runtime.core import driver
 from cutlass_codegen.runtime.formats import Format
+from cutlass_codegen.runtime.integers import round_up
 from cutlass_codegen.runtime.ops.gemm.choose import GemmRequest
 from cutlass_codegen.runtime.product import cost
 from cutlass_codegen.runtime.product.choose import Usable
@@ -36,20 +37,42 @@ from cutlass_codegen.runtime.product.spec import Types, spec_of, tiling_of
 
 CHOICES: list[Choice] = [("auto", None), ("data_parallel", None), ("stream_k", None)]
 CHOICES += [("split_k", splits) for splits in (2, 4, 12)]
-# The ranges of M, N and K, which are drawn from in turn: general, with few rows, small, and tall.
+# The ranges of M, N, K and the batches, which are drawn from in turn.
 RANGES = (
-    ((128, 8192), (128, 8192), (128, 16384)),
-    ((1, 256), (128, 32768), (256, 16384)),
-    ((1, 4096), (8, 2048), (8, 2048)),
-    ((128, 8192), (128, 8192), (128, 8192)),
-    ((4096, 400_000), (16, 1024), (16, 1024)),
+    ((128, 8192), (128, 8192), (128, 16384), (1, 1)),
+    ((1, 256), (128, 32768), (256, 16384), (1, 1)),  # few rows
+    ((1, 4096), (8, 2048), (8, 2048), (1, 1)),  # small
+    ((128, 8192), (128, 8192), (128, 8192), (1, 1)),
+    ((4096, 800_000), (16, 1024), (16, 1024), (1, 1)),  # tall
+    ((400, 16384), (64, 4096), (64, 4096), (1, 1)),
+    ((512, 16384), (1024, 32768), (1024, 16384), (1, 1)),  # large enough to meet the power limit
+    ((128, 8192), (128, 8192), (128, 8192), (1, 1)),
+    ((32, 2048), (32, 2048), (32, 131_072), (1, 1)),  # few tiles, and a long K
+    ((32, 4096), (32, 2048), (32, 2048), (2, 128)),
+    ((32, 32768), (16, 2048), (16, 2048), (1, 1)),
 )
-HOPELESS = 1.7  # times the lowest estimate for a shape, above which a schedule is not timed
-BEST, OTHERS = 20, 20  # how many of the rest are timed: each skeleton's lowest estimates, and some at random
+MOST_PRODUCTS, MOST_ELEMENTS = 6e11, 3e8
+# How many candidates are timed: those with the lowest estimates, and then those that are lowest after adding noise.
+BEST, OTHERS, NOISE = 8, 24, 0.1
 
 CONTEXT = multiprocessing.get_context("spawn")
 
-Shape = tuple[int, int, int]
+
+class Shape(NamedTuple):
+    m: int
+    n: int
+    k: int
+    batch: int
+    b_stride: int  # a packed filter's rows start on lines, whatever K is
+
+    def problem(self) -> Problem:
+        return Problem.of(*self[:4], 2, (2 * self.k, 2 * self.b_stride, 2 * self.n))
+
+    def contest(self) -> GemmContest:
+        contest = GemmContest(GemmWorkload("fit", *self[:4]))
+        rows = torch.nn.functional.pad(contest.inputs.arrays[1].mT, (0, self.b_stride - self.k))
+        contest.inputs.arrays[1] = rows[..., : self.k].mT
+        return contest
 
 
 class Candidate(NamedTuple):
@@ -61,10 +84,13 @@ class Candidate(NamedTuple):
 
 def draw(generator: random.Random, ranges: Sequence[tuple[int, int]]) -> Shape:
     """Half have rows that start on whole lines, as most models' do."""
-    m, *rest = (low * (high / low) ** generator.random() for low, high in ranges)
-    step = generator.choice((8, 64))
-    n, k = (round(x / 8) * 8 if x < step else round(x / step) * step for x in rest)
-    return round(m), n, k
+    while True:
+        m, n, k, batch = (round(low * (high / low) ** generator.random()) for low, high in ranges)
+        step = generator.choice((8, 8, 64, 256))
+        n, k = (round(x / 8) * 8 if x < step else round(x / step) * step for x in (n, k))
+        m = round(m / step) * step if 8 < step < m else m
+        if batch * m * n * k <= MOST_PRODUCTS and batch * (m * k + n * k + m * n) <= MOST_ELEMENTS:
+            return Shape(m, n, k, batch, round_up(k, 64) if m > n and generator.random() < 0.4 else k)
 
 
 @functools.cache
@@ -88,11 +114,8 @@ def candidates(problem: Problem, pool: dict[str, Design]) -> list[Candidate]:
             estimate, schedule = cost.best_schedule(problem, tiling, device, workers, choice)
             found[name, schedule] = Candidate(estimate, name, choice, schedule)
     ranked = sorted(found.values(), key=lambda x: x.estimate)
-    hopeful = [x for x in ranked if x.estimate < HOPELESS * ranked[0].estimate]
-    skeletons = ([x for x in hopeful if pool[x.name].kernel.skeleton == name] for name in cost.MODELS)
-    best = sorted((x for alike in skeletons for x in alike[:BEST]), key=lambda x: x.estimate)
-    rest = [x for x in hopeful if x not in best]
-    return best + random.Random(problem.m).sample(rest, min(OTHERS, len(rest)))
+    noise = functools.partial(random.Random(problem.m).lognormvariate, 0, NOISE)
+    return ranked[:BEST] + sorted(ranked[BEST:], key=lambda x: x.estimate * noise())[:OTHERS]
 
 
 class Timer:
@@ -103,7 +126,7 @@ class Timer:
 
     def __call__(self, shapes: Sequence[Shape]) -> None:
         for shape in shapes:
-            lines = [json.dumps(record) + "\n" for record in self.records(*shape)]
+            lines = [json.dumps(record) + "\n" for record in self.records(shape)]
             with self.lock, self.output.open("a") as output:
                 output.writelines(lines)
             torch.cuda.empty_cache()
@@ -116,13 +139,12 @@ class Timer:
             yield
         self.barrier.wait()
 
-    def records(self, m: int, n: int, k: int) -> Iterator[dict[str, Any]]:
+    def records(self, shape: Shape) -> Iterator[dict[str, Any]]:
         def call(candidate: Candidate, index: int) -> None:
             kind, splits = candidate.choice
             sets[index].inputs.run(library(self.arch, candidate.name).gemm, schedule=kind, splits=splits)
 
-        problem = Problem.of(m, n, k, 1, 2, (2 * k, 2 * k, 2 * n))
-        sets = timing.rotation(lambda: GemmContest(GemmWorkload("fit", m, n, k)))
+        problem, sets = shape.problem(), timing.rotation(shape.contest)
         chosen, peers = candidates(problem, designs(self.arch)), [x.peers()["cublas"] for x in sets]
         calls: list[timing.Call] = [lambda index: peers[index](), *(functools.partial(call, x) for x in chosen)]
         peer_us, *times = timing.microseconds(calls, len(sets), 4 * chosen[0].estimate, rounds=3, alone=self.alone)

@@ -27,8 +27,9 @@ from .config import SkeletonConfig
 PER_LAYER = 8
 # The sizes of M that a layer's kernels are chosen for. Odd numbers of tiles are there because they suit other clusters.
 _ROWS: tuple[int, ...] = (1, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024, 1152)
-_ROWS += (1280, 1408, 1664, 1792, 2048, 2304, 2688, 3200, 3584, 4096, 4608, 5504, 6656, 8192, 10240, 12288, 16384)
+_ROWS += (1280, 1408, 1664, 1792, 2048, 2304, 2688, 3136, 3584, 4096, 4608, 5504, 6656, 8192, 10240, 12544, 16384)
 _ROWS += (32768, 65536, 262144)
+_CLIFFS = 1.5  # the power of a loss, so that one large loss counts for more than several small ones
 
 Designer = Callable[[Any, str], Design]
 
@@ -111,44 +112,50 @@ def _design(kind: _Kind, layout: tuple[tuple[str, str], ...], choices: Choices) 
 
 
 def shortlist(
-    request: ProductRequest, kernels: Sequence[Kernel], problem: Problem, device: Device, sms: int, own_a: bool = False
+    request: ProductRequest, kernels: Sequence[Kernel], problem: Problem, device: Device, sms: int, pixels: bool = False
 ) -> Sequence[Kernel]:
     """The kernels that together serve this problem's layer best. M plays no part in the choice.
 
     A's alignment may follow M, as that of a column-major A or of a prompt's last rows does. So B's stands in for it,
-    unless `own_a`.
+    unless A's rows are an image's `pixels`.
     """
-    k, batch = (
-        1 << round(math.log2(max(size, 1))) for size in (problem.k, problem.batch)
-    )  # near layers share the work
-    pitches = problem.alignments[0 if own_a else 1], problem.alignments[1], problem.n * problem.out_bytes
+    k, batch = (1 << round(math.log2(max(size, 1))) for size in (problem.k, problem.batch))
+    # Where K is tokens or keys, it changes from call to call, and near sizes share their kernels. A weight's does not.
+    if pixels or dict(request.layout) == {"a": "row", "b": "col"}:
+        k = max(problem.k, 1)
+    pitches = problem.alignments[0 if pixels else 1], problem.alignments[1], problem.n * problem.out_bytes
     layer = Problem.of(0, problem.n, k, batch, problem.out_bytes, pitches)
     choices = tuple(
         (tiling_of(kernel), spec_of(kernel).choice(UNCUT if request.invariant else None)) for kernel in kernels
     )
-    return [kernels[index] for index in _shortlist(layer, device, sms, choices)]
+    return [kernels[index] for index in _shortlist(layer, device, sms, choices, pixels)]
 
 
 @functools.lru_cache(maxsize=1024)
-def _shortlist(layer: Problem, device: Device, sms: int, kernels: tuple[tuple[Tiling, Choice], ...]) -> tuple[int, ...]:
+def _shortlist(
+    layer: Problem, device: Device, sms: int, kernels: tuple[tuple[Tiling, Choice], ...], pixels: bool
+) -> tuple[int, ...]:
     def log_time(m: int, tiling: Tiling, choice: Choice) -> float:
         workers = cost.likely_workers(sms, tiling, device)
         return math.log(cost.best_strategy(layer._replace(m=m), tiling, device, workers, choice)[0])
 
-    # A weight is quantized for the sake of few rows. Otherwise, batches most often come in powers of two.
+    # A weight is quantized for the sake of few rows. Otherwise, batches most often come in powers of two, and so do
+    # the pixels of an image, unless they are that many times 7x7.
     quantized = kernels[0][0].format.quantized
-    counts = [3 if (m <= 256 if quantized else m.bit_count() == 1) else 1 for m in _ROWS]
-    return _covering(numpy.array([[log_time(m, *kernel) for m in _ROWS] for kernel in kernels]) * counts)
+    usual = {side**2 << shift for side in ((1, 7) if pixels else (1,)) for shift in range(20)}
+    counts = [3 if (m <= 256 if quantized else m in usual) else 1 for m in _ROWS]
+    logs = numpy.array([[log_time(m, *kernel) for m in _ROWS] for kernel in kernels])
+    return _covering((logs - logs.min(0)) ** _CLIFFS * counts)
 
 
-def _covering(log_times: numpy.ndarray) -> tuple[int, ...]:
+def _covering(losses: numpy.ndarray) -> tuple[int, ...]:
     """A few of its rows, so that each column has one near its least."""
     chosen = list[int]()
     # An early choice is a compromise, which the later ones may make needless. So each is made a second time.
     for _ in range(2 * PER_LAYER):
         chosen = chosen[1 - PER_LAYER :]
-        others = log_times[chosen].min(0, initial=math.inf)
-        if (index := int(numpy.minimum(others, log_times).sum(1).argmin())) not in chosen:
+        others = losses[chosen].min(0, initial=math.inf)
+        if (index := int(numpy.minimum(others, losses).sum(1).argmin())) not in chosen:
             chosen.append(index)
     return tuple(chosen)
 

@@ -92,6 +92,7 @@ def _schedule(design: Design, geometry: Geometry, shape: dict[str, int], device:
     if schedule.whole_tiles + schedule.slots > MAX_PIECES:
         raise UsageError(f"--shape: this has over {MAX_PIECES:,} pieces of work, which is too many to list.")
     blocks, demands = tiling.blocks, cost.model_of(problem, tiling, device).demands(schedule)
+    demands = {name: min(us, time) for name, us in demands.items()}  # the time is corrected, and they are not
     moved = shape["batch"] * (k * (m * size + n * sums * geometry.format.b.bytes) + m * n * out_bytes)
     return {
         "shape": shape,

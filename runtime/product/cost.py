@@ -9,6 +9,7 @@ from ..core.driver import Device
 from ..integers import ceil_div
 from ..planning.select import by_brackets
 from ..tracing import folded, opaque
+from . import correction
 from .model import Model, PortableModel
 from .rates import CHAIN_US, GROUPED_RATES, H100_RATES, PORTABLE_RATES, RATES, SIX_STACKS
 from .schedule import (
@@ -24,6 +25,8 @@ from .schedule import (
     divide,
 )
 from .unstaged import UnstagedModel, UnstagedRates
+
+_HOPEFUL = 1.15  # times a kernel's lowest estimate, beyond which a schedule is not worth correcting
 
 
 def likely_workers(sms: int, tiling: Tiling, device: Device) -> int:
@@ -42,7 +45,7 @@ def best_schedule(
 ) -> tuple[float, Schedule]:
     """The estimated time, and the problem's schedule by the best strategy for its bucket."""
     schedule = _schedule(problem.bucket(), count_tiles(problem, tiling), tiling, device, workers, choice)
-    return _estimate(problem, tiling, device, schedule), schedule
+    return _estimate(problem, tiling, device, workers, schedule), schedule
 
 
 @functools.lru_cache(maxsize=8192)
@@ -57,7 +60,11 @@ def best_strategy(
     for strategy in model.strategies(whole, workers, choice):
         strategy = strategy._replace(spreads=tiling.spreads)
         strategies.setdefault(divide(whole, workers, strategy), strategy)
-    us, schedule = min((model.estimate(schedule), schedule) for schedule in strategies)
+    estimates = {schedule: model.estimate(schedule) for schedule in strategies}
+    most = _HOPEFUL * min(estimates.values())
+    us, schedule = min(
+        (_corrected(problem, tiling, device, workers, x, us), x) for x, us in estimates.items() if us <= most
+    )
     return us, strategies[schedule]
 
 
@@ -76,9 +83,15 @@ def _strategy(bucket: Problem, tiling: Tiling, device: Device, workers: int, cho
 
 
 @opaque
-def _estimate(problem: Problem, tiling: Tiling, device: Device, schedule: Schedule) -> float:
+def _estimate(problem: Problem, tiling: Tiling, device: Device, workers: int, schedule: Schedule) -> float:
     """Only a report uses this, so a trace leaves it out."""
-    return model_of(problem, tiling, device).estimate(schedule)
+    return _corrected(problem, tiling, device, workers, schedule, model_of(problem, tiling, device).estimate(schedule))
+
+
+def _corrected(problem: Problem, tiling: Tiling, device: Device, workers: int, schedule: Schedule, us: float) -> float:
+    if not correction.applies(problem, tiling, device, workers):
+        return us
+    return us * correction.network().factor(correction.features(problem, tiling, schedule, us))
 
 
 @opaque

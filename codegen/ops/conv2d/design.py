@@ -40,6 +40,7 @@ POOL = (
     Choices((256, 32, 64), (1, 1), stages=4),
     Choices((128, 32, 64), (1, 1), stages=6),
     *(Choices((128, 128, 64), (1, 1), pingpong) for pingpong in (False, True)),
+    Choices((64, 16, 64), (1, 1), stages=8),
 )
 
 
@@ -96,7 +97,7 @@ def shortlist(
     if not request.pointwise:
         return kernels
     # A packed filter's rows start on lines, whether or not the pixels do.
-    return catalog.shortlist(request, kernels, problem, device, sms, own_a="row" in request.pointwise.a)
+    return catalog.shortlist(request, kernels, problem, device, sms, pixels="row" in request.pointwise.a)
 
 
 def _patches(request: ConvRequest, arch: str) -> list[Design]:
